@@ -1,0 +1,89 @@
+"""Times one Llama block's four products on CUDA beside cuBLAS and bitsandbytes, in microseconds.
+
+    python benchmarks/cuda_products.py [CONFIG.json] [--rows 1 8 16 64 256 2048]
+
+Each figure is the median of 15 replays of a CUDA graph, over copies of the weights that together far
+exceed the L2 cache. Each product waits for the one before it, as in a model.
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qbackend.backends.cuda import layout
+from qbackend.backends.cuda.graphs import capture
+from qbackend.backends.cuda.products import multiply, operand
+from qbackend.registry import registry
+
+COPIES = 6
+Product = Callable[[Tensor], Any]
+
+
+def block_shapes(config: dict[str, int]) -> list[tuple[int, int]]:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    return [(hidden + 2 * kv_width, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)]
+
+
+def microseconds(calls: list[Callable[[], Any]]) -> float:
+    def run() -> None:
+        for call in calls:
+            call()
+
+    replay, times = capture(torch.device("cuda", torch.cuda.current_device()), run), []
+    for _ in range(15):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        replay()  # so that the timed replay is queued before the GPU reaches it
+        start.record()
+        replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1000)
+    return statistics.median(times)
+
+
+def ours(quant: str, weight: Tensor) -> Product:
+    quantized = registry().quantizer(quant).quantize(weight)
+    return partial(multiply, layers=[operand(layout.pack(quantized), quantized.spec, None)], overlap=True)
+
+
+def bitsandbytes(weight: Tensor) -> Product:
+    import bitsandbytes as bnb
+
+    codes, state = bnb.functional.quantize_4bit(weight, quant_type="nf4")
+    return lambda x: bnb.matmul_4bit(x, codes.t(), state)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("config", nargs="?", type=Path, default=Path(__file__).parent / "shapes/llama-3.1-8b.json")
+    parser.add_argument("--rows", nargs="*", type=int, default=[1, 8, 16, 64, 256, 2048])
+    parser.add_argument("--dtype", default="bfloat16")
+    options = parser.parse_args()
+    draw = partial(torch.randn, device="cuda", dtype=getattr(torch, options.dtype))
+    weights = [draw(shape) * 0.02 for _ in range(COPIES) for shape in block_shapes(json.loads(options.config.read_text()))]
+    contenders: dict[str, Callable[[Tensor], Product]] = {
+        "dense cuBLAS": lambda weight: partial(F.linear, weight=weight),
+        "bitsandbytes nf4": bitsandbytes,
+        **{f"qbackend {quant}": partial(ours, quant) for quant in ("nf4", "int8-gptq", "fp8")},
+    }
+    print(f"{torch.cuda.get_device_name():24}", *(f"{rows:7}" for rows in options.rows))
+    for name, prepare in contenders.items():
+        products, times = [prepare(weight) for weight in weights], []
+        for rows in options.rows:
+            inputs = {columns: draw(rows, columns) for columns in {weight.shape[1] for weight in weights}}
+            calls = [partial(product, inputs[w.shape[1]]) for product, w in zip(products, weights, strict=True)]
+            times.append(microseconds(calls) / COPIES)
+        print(f"{name:24}", *(f"{time:7.1f}" for time in times), flush=True)
+
+
+if __name__ == "__main__":
+    main()

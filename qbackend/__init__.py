@@ -1,0 +1,55 @@
+"""Quantized inference for transformers models: fast on each device, and checked on load."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qbackend.errors import (
+    BackendUnavailableError,
+    CheckpointError,
+    ConsistencyError,
+    OptionError,
+    PlacementError,
+    QBackendError,
+)
+
+if TYPE_CHECKING:
+    from qbackend.inventory import devices
+    from qbackend.loader import load, plan
+    from qbackend.quantizers import FP8, NF4, Int8GPTQ
+    from qbackend.registry import register
+    from qbackend.reports import report
+
+__all__ = [
+    "FP8",
+    "NF4",
+    "BackendUnavailableError",
+    "CheckpointError",
+    "ConsistencyError",
+    "Int8GPTQ",
+    "OptionError",
+    "PlacementError",
+    "QBackendError",
+    "devices",
+    "load",
+    "plan",
+    "register",
+    "report",
+]
+
+# These need torch, which takes seconds to import, so each loads on first use.
+_HOMES = {
+    "FP8": "quantizers",
+    "NF4": "quantizers",
+    "Int8GPTQ": "quantizers",
+    "devices": "inventory",
+    "load": "loader",
+    "plan": "loader",
+    "register": "registry",
+    "report": "reports",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qbackend' has no attribute {name!r}")
+    return getattr(import_module(f"qbackend.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from qbackend.cli import main
+
+main()

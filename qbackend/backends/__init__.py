@@ -1,0 +1,1 @@
+"""The built-in backends. Each uses only `qbackend.plugin`, as an outside plugin would."""

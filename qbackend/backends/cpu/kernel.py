@@ -1,0 +1,86 @@
+"""The CPU kernel: what it accepts, and how one product becomes a task."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qbackend.backends.cpu import layout
+from qbackend.backends.cpu.isa import instruction_set
+from qbackend.backends.cpu.program import Program, compiled
+from qbackend.plugin import Kernel, Packed, QuantizedWeight, WeightSpec, ceil_div, code_values
+
+SCRATCH_BYTES = (layout.ROW_BLOCK + layout.PANEL) * layout.TILE * 4
+ITEM_WORK = 2**20  # multiplications; smaller items cost more to hand out than they gain in balance
+
+
+class VectorKernel(Kernel):
+    name = "cpu-vector"
+    device_type = "cpu"
+
+    def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
+        if spec.bits == 8 and isinstance(spec.values, tuple):
+            return "has no lookup for 8-bit tables"
+        if layout.window_columns(spec) < layout.STEP:
+            return f"needs groups of a multiple of {layout.STEP} columns, not {spec.block[1]}"
+        return None
+
+    def prepare(self, weight: QuantizedWeight) -> Packed:
+        return layout.pack(weight)
+
+    def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
+        return layout.unpack(packed, spec)
+
+    def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
+        if x.dtype == torch.float16:
+            return self.multiply(x.float(), packed, spec, None if bias is None else bias.float()).half()
+        if spec.columns % layout.STEP:
+            x = F.pad(x, (0, -spec.columns % layout.STEP))
+        program, out = Program(), x.new_empty((x.shape[0], spec.rows))
+        add_product(program, x, packed, spec, bias, None, out)
+        program.run()
+        return out
+
+    def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
+        return 2, layout.DIRECT_ROWS, 6, layout.ROW_BLOCK
+
+
+def count_items(program: Program, units: int, work: int) -> int:
+    """How many items to cut `units` pieces into: a multiple of the threads, each worth handing out."""
+    return min(units, program.threads * max(1, min(16, work // (ITEM_WORK * program.threads))))
+
+
+@cache
+def _task(spec: WeightSpec, dtype: torch.dtype) -> tuple[Any, int]:
+    values: object = spec.values
+    if spec.bits == 4:
+        pairs = instruction_set().has_bf16_dot and dtype == torch.bfloat16
+        table = torch.tensor(code_values(spec.values, 4), dtype=dtype if pairs else torch.float32, device="cpu")
+        values = tuple(table.tolist())
+    form = spec.bits, values, layout.window_columns(spec), spec.has_zeros, spec.wraps
+    return compiled("quantized.product", dtype, *form), layout.group_columns(spec)
+
+
+def add_product(
+    program: Program,
+    x: Tensor,
+    packed: Packed,
+    spec: WeightSpec,
+    bias: Tensor | None,
+    add: Tensor | None,
+    out: Tensor,
+    alongside: bool = False,
+) -> None:
+    """Append `out = x @ weight.T + bias + add`. `out` and `add` may be columns of wider matrices."""
+    (task, group), (rows, columns), at = _task(spec, x.dtype), x.shape, program.address
+    codes, scales = packed["codes"], packed["scales"]
+    extra = packed.get("splits" if spec.wraps else "zeros")
+    units = codes.shape[0] * ceil_div(rows, layout.ROW_BLOCK)
+    program.add(
+        task, count_items(program, units, rows * spec.rows * columns),
+        at(x), rows, columns, at(codes), at(scales), at(extra), group, scales.shape[1],
+        spec.rows, at(bias), at(add), at(out), out.stride(0),
+        scratch=SCRATCH_BYTES, alongside=alongside, warm=codes,
+    )  # fmt: skip

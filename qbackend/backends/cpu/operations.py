@@ -1,0 +1,120 @@
+"""The fused step's operations on the CPU. Each appends tasks, so a recorded step is one program."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from qbackend.backends.cpu.kernel import VectorKernel, add_product, count_items
+from qbackend.backends.cpu.layout import STEP
+from qbackend.backends.cpu.program import Program, compiled
+from qbackend.plugin import Attention, Decoder, Norm, Operations, QuantizedLinear, Rows, ceil_div
+
+SHARED_ELEMENTS = 2**14  # below this, a row-wise task is quicker on one thread
+
+_recording = threading.local()
+
+
+@contextmanager
+def _program() -> Iterator[Program]:
+    """The program being recorded, or else one that runs at once."""
+    recorded = getattr(_recording, "program", None)
+    program = recorded or Program()
+    yield program
+    if recorded is None:
+        program.run()
+
+
+def _row_items(program: Program, x: Tensor) -> int:
+    return 1 if x.numel() < SHARED_ELEMENTS else min(x.shape[0], program.threads)
+
+
+class CpuOperations(Operations):
+    batch_invariant = True
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def refusal(self, decoder: Decoder) -> str | None:
+        if self.dtype == torch.float16:
+            return "on the CPU it computes in bfloat16 or float32"
+        for layer in decoder.layers():
+            if isinstance(layer, QuantizedLinear) and not isinstance(layer.choice.kernel, VectorKernel):
+                return f"layer {layer.name!r} is served by the {layer.choice.kernel.name!r} kernel"
+            if layer.in_features % STEP:
+                return f"it needs widths that {STEP} divides, not {layer.in_features}"
+        return None
+
+    def _rowwise(self, name: str, form: tuple[object, ...], out: Tensor, *inputs: Tensor) -> Tensor:
+        with _program() as program:
+            task = compiled(f"rowwise.{name}", self.dtype, out.shape[1], *form)
+            program.add(task, _row_items(program, out), out.shape[0], *map(program.address, (*inputs, out)))
+        return out
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return self._rowwise("take", (), table.new_empty((indices.numel(), table.shape[1])), table, indices)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._rowwise("norm", (norm.eps,), torch.empty_like(x), x, norm.weight)
+
+    def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
+        widths = [layer.out_features for layer in layers]
+        out = x.new_empty((x.shape[0], sum(widths)))
+        orders = [layer.order if isinstance(layer, QuantizedLinear) else None for layer in layers]
+        inputs = [x if order is None else self._rowwise("reorder", (), torch.empty_like(x), x, order) for order in orders]
+        outputs = out.split_with_sizes(widths, 1)
+        adds = [None] * len(layers) if add is None else add.split_with_sizes(widths, 1)
+        with _program() as program:
+            for index, (layer, source, more, target) in enumerate(zip(layers, inputs, adds, outputs, strict=True)):
+                if isinstance(layer, QuantizedLinear):
+                    add_product(program, source, layer.packed, layer.spec, layer.bias, more, target, index > 0)
+                    continue
+                at, rows, weight = program.address, x.shape[0], layer.weight
+                program.add(
+                    compiled("dense.product", self.dtype, layer.in_features),
+                    count_items(program, ceil_div(layer.out_features, 16), rows * weight.numel()),
+                    at(x), rows, at(weight), layer.out_features, at(layer.bias), at(more), at(target), out.shape[1],
+                    scratch=64, alongside=index > 0, warm=weight,
+                )  # fmt: skip
+        return out
+
+    def gated(self, x: Tensor, layers: Sequence[nn.Linear]) -> Tensor:
+        gate_up = self.linear(x, layers)
+        return self._rowwise("gate", (), x.new_empty((x.shape[0], gate_up.shape[1] // 2)), gate_up)
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
+        shape = attention.heads, attention.kv_heads, attention.head_size
+        count, capacity = qkv.shape[0], cache.shape[3]
+        out = qkv.new_empty((count, attention.heads * attention.head_size))
+        together = max(size for size in range(1, 5) if attention.heads // attention.kv_heads % size == 0)
+        norms = [norm and norm.weight for norm in (attention.query_norm, attention.key_norm)]
+        with _program() as program:
+            at = program.address
+            shared = count, rows.tokens.shape[1], at(qkv), at(cache[0]), at(cache[1]), capacity
+            program.add(
+                compiled("attention.rotate", self.dtype, *shape, attention.key_norm and attention.key_norm.eps),
+                _row_items(program, qkv),
+                *shared, at(rotary), at(rows.positions), at(rows.slots), *map(at, norms),
+            )  # fmt: skip
+            program.add(
+                compiled("attention.attend", self.dtype, *shape, together, attention.scale),
+                min(count * attention.heads // together, 4 * program.threads),
+                *shared, at(rows.visible), at(out),
+                scratch=4 * together * capacity,
+            )  # fmt: skip
+        return out
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        program = _recording.program = Program()
+        try:
+            result = step()
+        finally:
+            _recording.program = None
+
+        def replay() -> Tensor:
+            program.run()
+            return result
+
+        return replay

@@ -1,0 +1,148 @@
+"""The product of activations and a packed weight.
+
+Each output is one fixed chain: a window's products are summed in column order, then scaled and added
+to the total. Every path below runs that same chain, so the row count changes speed and never bits.
+"""
+
+from collections.abc import Callable
+
+from qbackend.backends.cpu.layout import DIRECT_ROWS, ROW_BLOCK, STEP, TILE
+from qbackend.backends.cpu.tasks.decoders import CodeReader
+from qbackend.backends.cpu.tasks.scheduler import Item
+from qbackend.backends.cpu.vectors import F32, I8, I32, Emitter, Value, Variable
+
+PREFETCH_BYTES = 4096
+TOTAL_BYTES = TILE * 4  # one input row's running totals
+
+# The unscaled weights at (column of the window, column of the step, row of the tile).
+Weights = Callable[[Value, int, Value], Value]
+
+
+def product(
+    e: Emitter, frame: Value, bits: int, values: str | tuple[float, ...], window: int, has_zeros: bool, wraps: bool
+) -> None:
+    _Product(e, Item(e, frame), CodeReader(e, bits, values), window, has_zeros, wraps).write()
+
+
+class _Product:
+    def __init__(self, e: Emitter, item: Item, reader: CodeReader, window: int, has_zeros: bool, wraps: bool) -> None:
+        self.e, self.item, self.reader = e, item, reader
+        self.window, self.has_zeros, self.wraps = window, has_zeros, wraps
+        # `extra` is the zero points, or for blocks that wrap, where in each window the second block starts.
+        (self.x, self.rows, self.columns, self.codes, self.scales, self.extra, self.group, self.scale_rows,
+         self.width, self.bias, self.add, self.out, self.out_stride) = item.arguments(13)  # fmt: skip
+        self.totals, self.panel = item.scratch, item.scratch + ROW_BLOCK * TOTAL_BYTES
+        self.stride = 2 if e.multiplies_pairs else 1  # columns that one instruction takes
+
+    def write(self) -> None:
+        e = self.e
+        tiles, blocks = (self.width + (TILE - 1)) // TILE, (self.rows + (ROW_BLOCK - 1)) // ROW_BLOCK
+        with e.loop(*self.item.share(tiles * blocks)) as unit:
+            tile, block = unit % tiles, unit // tiles
+            first_row = block * self.rows // blocks
+            rows = (block + 1) * self.rows // blocks - first_row
+            with e.loop(0, rows * TOTAL_BYTES, 4 * e.isa.lanes) as offset:
+                e.store(self.totals + offset, e.zeros(e.isa.lanes))
+            x = self.x + first_row * self.columns * e.itemsize
+            with e.loop(0, self.columns, self.window) as start, e.loop(0, 1 + self.wraps) as part:
+                self._window(x + start * e.itemsize, rows, tile, start, part)
+            self._finish(first_row, rows, tile * TILE)
+
+    def _window(self, x: Value, rows: Value, tile: Value, start: Value, part: Value) -> None:
+        e, reader, lanes = self.e, self.reader, self.e.isa.lanes
+        columns = (self.columns - start).at_most(self.window)
+        scale_row = tile * self.scale_rows + (start // self.window * 2 + part if self.wraps else start // self.group)
+        scales = self.scales + scale_row * TOTAL_BYTES
+        extra = self.extra + (scale_row // 2 if self.wraps else scale_row) * TILE
+        codes = self.codes + (tile * self.columns + start) // STEP * reader.step_bytes
+        for line in range(0, TOTAL_BYTES, 64):
+            e.prefetch(scales + 4 * TOTAL_BYTES + line)
+
+        def floats(step: Value, at: Value, column: int, row: Value) -> Value:
+            weights = reader.floats(step, row, column)
+            if self.has_zeros:
+                return weights - e.load(extra + row, I8, lanes).convert("sitofp", F32)
+            if self.wraps:
+                split = e.load(extra + row, I8, lanes).convert("zext", I32)
+                in_second = split.compare("<=", (at + column).convert("trunc", I32)).convert("zext", I32)
+                return weights.where(in_second.compare("==", part.convert("trunc", I32)), 0.0)
+            return weights
+
+        def decoded(at: Value, column: int, row: Value) -> Value:
+            step = codes + at // STEP * reader.step_bytes
+            if reader.bits == 8 or column == 0:  # once for each cache line, or more often for short vectors
+                e.prefetch(step + (row * 4 if reader.bits == 4 else e.integer(column * TILE)) + PREFETCH_BYTES)
+            if not e.multiplies_pairs:
+                return floats(step, at, column, row)
+            if reader.bits == 8:
+                e.prefetch(step + (column + 1) * TILE + PREFETCH_BYTES)
+            elif not (self.has_zeros or self.wraps):
+                return reader.table_pairs(step, row, column)
+            even, odd = (floats(step, at, column + side, row).view(I32) for side in (0, 1))
+            return odd | even >> 16  # both are bfloat16 values, so their low halves are zero
+
+        def in_panel(at: Value, column: int, row: Value) -> Value:
+            return self.panel + (at + column) // self.stride * TOTAL_BYTES + row * 4
+
+        def from_panel(at: Value, column: int, row: Value) -> Value:
+            return e.load(in_panel(at, column, row), I32 if e.multiplies_pairs else F32, lanes)
+
+        with e.when(rows.compare("<=", DIRECT_ROWS)):
+            self._sweep((4, 2, 1), decoded, x, rows, columns, scales)
+        with e.when(rows.compare(">", DIRECT_ROWS)):
+            with e.loop(0, columns, STEP) as at, e.loop(0, TILE, lanes) as row:
+                for column in range(0, STEP, self.stride):
+                    e.store(in_panel(at, column, row), decoded(at, column, row))
+            self._sweep((6, 2, 1), from_panel, x, rows, columns, scales)
+
+    def _sweep(
+        self, heights: tuple[int, ...], weights: Weights, x: Value, rows: Value, columns: Value, scales: Value
+    ) -> None:
+        """Add one window to every row's totals, taking as many rows at a time as registers allow."""
+        e, lanes = self.e, self.e.isa.lanes
+        done = Variable(e.integer(0))
+        for height in heights:
+            vectors = 4 if 4 * height <= e.isa.registers * 3 // 4 else 2
+            with e.repeat_while(lambda height=height: (done.value + height).compare("<=", rows)):  # type: ignore[misc]
+                inputs = [x + (done.value + row) * self.columns * e.itemsize for row in range(height)]
+                with e.loop(0, TILE, vectors * lanes) as first:
+                    tile_rows = [first + vector * lanes for vector in range(vectors)]
+                    sums = self._sums(weights, inputs, tile_rows, columns)
+                    for vector, row in enumerate(tile_rows):
+                        scale = e.load(scales + row * 4, F32, lanes) * self.reader.gain
+                        for offset in range(height):
+                            total = self.totals + (done.value + offset) * TOTAL_BYTES + row * 4
+                            e.store(total, sums[offset][vector].value.fma(scale, e.load(total, F32, lanes)))
+                done.value += height
+
+    def _sums(self, weights: Weights, inputs: list[Value], rows: list[Value], columns: Value) -> list[list[Variable]]:
+        e = self.e
+        sums = [[Variable(e.zeros(e.isa.lanes)) for _ in rows] for _ in inputs]
+        with e.loop(0, columns, STEP) as at:
+            for column in range(0, STEP, self.stride):
+                vectors = [weights(at, column, row) for row in rows]
+                for x, row_sums in zip(inputs, sums, strict=True):
+                    factor = e.load(x + (at + column) * 2, I32) if e.multiplies_pairs else e.read(x, at + column)
+                    for total, vector in zip(row_sums, vectors, strict=True):
+                        total.value = e.add_products(total.value, vector, factor)
+        return sums
+
+    def _finish(self, first_row: Value, rows: Value, first_output: Value) -> None:
+        e, lanes = self.e, self.e.isa.lanes
+        outputs = (self.width - first_output).at_most(TILE)
+        whole = outputs // lanes * lanes
+        with e.loop(0, rows) as row:
+            for start, stop, count in ((e.integer(0), whole, lanes), (whole, outputs, None)):
+                with e.loop(start, stop, count or 1) as offset:
+                    total = e.load(self.totals + row * TOTAL_BYTES + offset * 4, F32, count)
+                    output = first_output + offset
+                    finish(e, total, self.bias, output, self.add, self.out, (first_row + row) * self.out_stride + output)
+
+
+def finish(e: Emitter, total: Value, bias: Value, output: Value, add: Value, out: Value, index: Value) -> None:
+    """Store `total + bias[output] + add[index]` at `out[index]`. A null address is left out."""
+    result = Variable(total)
+    for base, at in ((bias, output), (add, index)):
+        with e.when(base.compare("!=", 0)):
+            result.value += e.read(base, at, total.lanes)
+    e.write(out, index, result.value)

@@ -1,0 +1,67 @@
+"""The CUDA backend. Triton is imported only when a kernel is first needed."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+
+from qbackend.backends.cuda.graphs import Result, capture
+from qbackend.backends.cuda.kernel import TritonKernel, triton_refusal
+from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, Operations, hookimpl
+
+PCIE_5_RATE = 64e9  # bytes a second over sixteen lanes
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    priority = 100
+
+    def devices(self) -> list[DeviceInfo]:
+        if not torch.backends.cuda.is_built():
+            raise BackendUnavailableError(f"torch {torch.__version__} was built without CUDA")
+        if not torch.cuda.is_available():
+            raise BackendUnavailableError("torch sees no GPU; check the driver and CUDA_VISIBLE_DEVICES")
+        cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        return [DeviceInfo(torch.device("cuda", at), card.name, card.total_memory) for at, card in enumerate(cards)]
+
+    def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
+        if torch.cuda.get_device_capability(device) >= (8, 0):
+            return torch.bfloat16, torch.float16
+        return torch.float16, torch.float32
+
+    def free_memory(self, device: torch.device) -> int:
+        held_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + held_unused
+
+    def guard(self, device: torch.device) -> AbstractContextManager[object]:
+        # Triton launches on the current device, whichever one the tensors are on.
+        return torch.cuda.device(device.index)
+
+    def synchronize(self, device: torch.device) -> None:
+        torch.cuda.synchronize(device)
+
+    def paging_rate(self, device: torch.device) -> float:
+        return 0.0 if torch.cuda.get_device_properties(device).is_integrated else PCIE_5_RATE
+
+    def capture(self, device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
+        return capture(device, work)
+
+    def work_device(self, device: torch.device) -> torch.device:
+        return device
+
+    def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations | None:
+        if triton_refusal(device):
+            return None
+        from qbackend.backends.cuda.operations import CudaOperations
+
+        return CudaOperations(device, dtype, batch_invariant)
+
+
+@hookimpl
+def qbackend_backends() -> list[Backend]:
+    return [CudaBackend()]
+
+
+@hookimpl
+def qbackend_kernels() -> list[Kernel]:
+    return [TritonKernel()]

@@ -1,0 +1,23 @@
+"""Facts about the card, and the one place where programs are launched."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    is_hopper_or_later: bool
+
+
+@cache
+def card(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.major >= 9)
+
+
+def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """`OVERLAP` lets a program start, and fetch its weights, while the one before it ends."""
+    program.run(*arguments, grid=grid, warmup=False, launch_pdl=constants.get("OVERLAP", False), **constants)

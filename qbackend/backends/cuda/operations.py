@@ -1,0 +1,122 @@
+"""The fused step's operations on CUDA. A recorded step is a CUDA graph."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from triton import next_power_of_2
+
+from qbackend.backends.cuda.graphs import capture
+from qbackend.backends.cuda.kernel import TritonKernel
+from qbackend.backends.cuda.launch import card, launch
+from qbackend.backends.cuda.products import Operand, activate, dense_operand, multiply, operand, suits_skinny
+from qbackend.backends.cuda.programs import attention as attention_programs
+from qbackend.backends.cuda.programs import rowwise
+from qbackend.plugin import Attention, Decoder, Norm, Operations, QuantizedLinear, Rows, ceil_div
+
+SPLITS = 16  # programs that share one token's keys
+SPLIT_ROWS = 256  # tokens attended in splits at once, which bounds the memory for their sums
+LARGEST_HEAD = 128
+
+
+def _operand(layer: nn.Linear) -> Operand:
+    if isinstance(layer, QuantizedLinear):
+        return operand(layer.packed, layer.spec, layer.bias)
+    return dense_operand(layer.weight, layer.bias)
+
+
+class CudaOperations(Operations):
+    runs_ahead = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> None:
+        self.device, self.dtype, self.batch_invariant = device, dtype, batch_invariant
+        self._overlap = card(device).is_hopper_or_later
+
+    def refusal(self, decoder: Decoder) -> str | None:
+        if self.dtype == torch.float32:
+            return "on CUDA it computes in bfloat16 or float16"
+        if decoder.blocks[0].attention.head_size > LARGEST_HEAD:
+            return f"on CUDA it takes heads of up to {LARGEST_HEAD} features"
+        for layer in decoder.layers():
+            if isinstance(layer, QuantizedLinear) and not isinstance(layer.choice.kernel, TritonKernel):
+                return f"layer {layer.name!r} is served by the {layer.choice.kernel.name!r} kernel"
+            if self.batch_invariant and not suits_skinny(_operand(layer), layer.in_features, self.dtype):
+                return "batch invariance on CUDA needs widths and groups that 64 divides"
+        return None
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if not tensor.is_cuda:
+            return tensor.cpu
+        copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return copy
+
+        return wait
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return table.index_select(0, indices.flatten())
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out, block = torch.empty_like(x), next_power_of_2(x.shape[1])
+        launch(
+            rowwise.norm, (len(x),), x, norm.weight, out, norm.eps,
+            WIDTH=x.shape[1], BLOCK=block, OVERLAP=self._overlap, num_warps=max(1, min(8, block // 512)),
+        )  # fmt: skip
+        return out
+
+    def _multiply(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None, gated: bool) -> Tensor:
+        orders = [layer.order if isinstance(layer, QuantizedLinear) else None for layer in layers]
+        operands, mode = [*map(_operand, layers)], {"invariant": self.batch_invariant, "overlap": self._overlap}
+        if all(order is None for order in orders):
+            return multiply(x, operands, add, gated=gated, **mode)
+        inputs = [x if order is None else x.index_select(1, order) for order in orders]
+        if len(layers) == 1:
+            return multiply(inputs[0], operands, add, gated=gated, **mode)
+        out = torch.cat([multiply(own, [one], **mode) for own, one in zip(inputs, operands, strict=True)], dim=1)
+        return activate(out) if gated else out if add is None else out + add
+
+    def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
+        return self._multiply(x, layers, add, gated=False)
+
+    def gated(self, x: Tensor, layers: Sequence[nn.Linear]) -> Tensor:
+        return self._multiply(x, layers, None, gated=True)
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
+        (sequences, tokens), capacity, (keys, values) = rows.tokens.shape, cache.shape[3], cache
+        heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
+        group, features = heads // kv_heads, max(16, next_power_of_2(size))
+        shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "OVERLAP": self._overlap}
+        query_norm, key_norm = attention.query_norm, attention.key_norm
+        launch(
+            attention_programs.rotate, (len(qkv), kv_heads), qkv, keys, values, rotary, rows.positions, rows.slots,
+            query_norm and query_norm.weight, key_norm and key_norm.weight, key_norm.eps if key_norm else 0.0,
+            tokens, capacity, HEADS_BLOCK=next_power_of_2(group + 2), HALF_BLOCK=features // 2, num_warps=2, **shape,
+        )  # fmt: skip
+        out, inputs = qkv.new_empty((len(qkv), heads * size)), (qkv, keys, values, rows.visible)
+        if tokens > 1 and not self.batch_invariant:
+            queries = max(64, next_power_of_2(group))
+            launch(
+                attention_programs.attend, (sequences * ceil_div(tokens, queries // group), kv_heads, 1),
+                *inputs, out, None, attention.scale, 0, tokens, capacity,
+                TILE_TOKENS=queries // group, QUERIES=queries, KEYS=64, FEATURES=features, SPLITS=1, num_stages=2, **shape,
+            )  # fmt: skip
+            return out
+        split = {"KEYS": 64, "FEATURES": features, "SPLITS": SPLITS}
+        for first in range(0, len(qkv), SPLIT_ROWS):
+            count = min(SPLIT_ROWS, len(qkv) - first)
+            parts, statistics = (qkv.new_empty((count, heads, SPLITS, last), dtype=torch.float32) for last in (size, 2))
+            launch(
+                attention_programs.attend, (count, kv_heads, SPLITS),
+                *inputs, parts, statistics, attention.scale, first, tokens, capacity,
+                TILE_TOKENS=1, QUERIES=max(16, next_power_of_2(group)), num_stages=2, **split, **shape,
+            )  # fmt: skip
+            launch(
+                attention_programs.combine, (count, heads), parts, statistics, rows.visible, out, first,
+                HEADS=heads, SIZE=size, OVERLAP=self._overlap, num_warps=2, **split,
+            )  # fmt: skip
+        return out
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return capture(self.device, step)

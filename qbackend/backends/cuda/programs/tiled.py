@@ -1,0 +1,125 @@
+"""The product for many rows and for every weight that the skinny one refuses, and decoding for the largest batches."""
+
+import triton
+import triton.language as tl
+
+from qbackend.backends.cuda.programs import threads
+
+
+@triton.jit
+def _values(
+    rows: tl.tensor, values: tl.tensor, BITS: tl.constexpr, DECODE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    """A window's unscaled values, from a pointer to each row's bytes."""
+    codes = tl.load(rows + tl.arange(0, 8 * BITS)[None, :])
+    if BITS == 4:
+        if DECODE is None:
+            low, high = tl.load(values + codes.to(tl.int32) % 16), tl.load(values + codes.to(tl.int32) // 16)
+        else:
+            low, high = tl.inline_asm_elementwise(DECODE, "=r,=r,=r,=r,r", [codes], (tl.int16, tl.int16), True, 4)
+        found = tl.join(low, high).permute(0, 2, 1).reshape(codes.shape[0], 64)
+    elif DECODE is None:
+        found = tl.load(values + codes.to(tl.int32))
+    else:
+        found = tl.inline_asm_elementwise(DECODE, "=r,=r,r", [codes], tl.int16, True, 4)
+    return found if DECODE is None else found.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _window(
+    layer: tl.tuple, values: tl.tensor, outputs: tl.tensor, window: tl.tensor, width: tl.tensor, columns: tl.tensor,
+    BITS: tl.constexpr, GROUP: tl.constexpr, WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr,
+    DTYPE: tl.constexpr, SCALED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A window's `[outputs, 64]` weights. `GROUP` is 0 for one scale a row."""
+    strips, rows = (outputs // 16).to(tl.int64)[:, None], (outputs % 16)[:, None]
+    start = layer[0] + strips * (tl.cdiv(columns, 64) * (128 * BITS)) + rows * (8 * BITS)
+    weights = _values(start + window * (128 * BITS), values, BITS, DECODE, DTYPE)
+    column = window * 64
+    if WRAPS or GROUP % 64:
+        column = tl.minimum(column + tl.arange(0, 64)[None, :], columns - 1)
+    if WRAPS:
+        at = (tl.minimum(outputs, width - 1).to(tl.int64)[:, None] * columns + column) // GROUP
+    elif GROUP:
+        at = strips * (tl.cdiv(columns, GROUP) * 16) + rows + column // GROUP * 16
+    else:
+        at = strips * 16 + rows
+    if ZEROS:
+        weights -= tl.load(layer[2] + at).to(tl.float32).to(weights.dtype)
+    if SCALED:
+        scales = tl.load(layer[1] + at)
+        # A scale can be too small for float16, though the weight that it gives is not.
+        weights = weights * scales.to(DTYPE) if weights.dtype == tl.bfloat16 else weights.to(tl.float32) * scales
+    return weights.to(DTYPE)
+
+
+@triton.jit
+def _store(
+    total: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, outputs: tl.tensor, at: tl.tensor,
+    wanted: tl.tensor,
+) -> None:  # fmt: skip
+    if bias is not None:
+        total += tl.load(bias + outputs, wanted, 0.0).to(tl.float32)
+    if add is not None:
+        total += tl.load(add + at, wanted, 0.0).to(tl.float32)
+    tl.store(out + at, total, wanted)
+
+
+@triton.jit(do_not_specialize=["rows", "windows"])
+def tiled_product(
+    x: tl.tensor, layer: tl.tuple, values: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor,
+    width: tl.tensor, columns: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr,
+    WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, RAGGED: tl.constexpr, ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The third grid axis splits the columns into runs of `windows`, each with its own `[rows, width]` of `out`."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    # Tiles past an edge read rows that exist, and are masked only when stored.
+    readable = outputs % (tl.cdiv(width, 16) * 16)
+    inputs = x + tl.minimum(row, rows - 1).to(tl.int64)[None, :] * columns + tl.arange(0, 64)[:, None]
+    # The weights are the left operand, which tensor cores can take straight from registers.
+    total = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    first = tl.program_id(2) * windows
+    for window in range(first, tl.minimum(first + windows, tl.cdiv(columns, 64))):
+        weights = _window(
+            layer, values, readable, window, width, columns, BITS, GROUP, WRAPS, ZEROS, DECODE, DTYPE, GROUP != 0
+        )
+        if RAGGED:
+            part = tl.load(inputs + window * 64, window * 64 + tl.arange(0, 64)[:, None] < columns, 0.0)
+        else:
+            part = tl.load(inputs + window * 64)
+        total = tl.dot(weights, part, total, input_precision="ieee")
+    if GROUP == 0:
+        total *= tl.load(layer[1] + readable)[:, None]
+    at = (tl.program_id(2) * rows + row).to(tl.int64)[None, :] * out_stride + outputs[:, None]
+    _store(total, bias, add, out, outputs[:, None], at, (row < rows)[None, :] & (outputs < width)[:, None])
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def sum_parts(
+    parts: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, out_stride: tl.tensor, count: tl.tensor,
+    OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds a split product's parts in order. Atomic adds would round differently from run to run."""
+    threads.await_inputs(OVERLAP)
+    row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    total = tl.zeros([OUTPUTS], tl.float32)
+    for part in tl.range(count, loop_unroll_factor=4):
+        total += tl.load(parts + (part * rows + row) * width + outputs, outputs < width, 0.0)
+    _store(total, bias, add, out, outputs, row * out_stride + outputs, outputs < width)
+
+
+@triton.jit
+def decode_weight(
+    layer: tl.tuple, values: tl.tensor, out: tl.tensor, width: tl.tensor, columns: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr,
+    WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    window, outputs = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    readable = outputs % (tl.cdiv(width, 16) * 16)
+    weights = _window(layer, values, readable, window, width, columns, BITS, GROUP, WRAPS, ZEROS, DECODE, DTYPE, True)
+    column = window * 64 + tl.arange(0, 64)[None, :]
+    wanted = (outputs < width)[:, None] & (column < columns)
+    tl.store(out + outputs.to(tl.int64)[:, None] * columns + column, weights, wanted)

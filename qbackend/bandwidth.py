@@ -1,0 +1,59 @@
+"""How fast a device reads memory, and whether a model's weights are really on it."""
+
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from qbackend.registry import registry
+
+LARGE_BYTES = 2**22  # under this, a launch takes longer than the read
+PAGING_PARTS = 8  # timed apart, since a driver pages out only what does not fit
+CEILING_BYTES = 2**30
+
+
+def read_rate(tensors: Sequence[Tensor], repeats: int) -> float:
+    """The best of several tries, in bytes a second."""
+    device = tensors[0].device
+    backend, best = registry().backend(device.type), float("inf")
+    words = [tensor.detach().flatten().view(torch.uint8) for tensor in tensors]
+    words = [raw[: len(raw) // 4 * 4].view(torch.int32) for raw in words]
+    for _ in range(repeats):
+        backend.synchronize(device)
+        started = time.perf_counter()
+        for tensor in words:
+            tensor.amax()
+        backend.synchronize(device)
+        best = min(best, time.perf_counter() - started)
+    return sum(tensor.nbytes for tensor in words) / best
+
+
+def device_read_rate(device: torch.device) -> float:
+    """The ceiling for decoding: one pass over a buffer far larger than any cache."""
+    return read_rate([torch.ones(CEILING_BYTES // 4, dtype=torch.int32, device=device)], 5)
+
+
+def measure_residency(model: nn.Module) -> dict[str, dict[str, float | bool]]:
+    """For each device that holds large weights: the slowest rate at which a part of them is read."""
+    by_device = defaultdict(list)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.nbytes >= LARGE_BYTES:
+            by_device[tensor.device].append(tensor)
+    found: dict[str, dict[str, float | bool]] = {}
+    for device, tensors in by_device.items():
+        size, floor = -(-len(tensors) // PAGING_PARTS), registry().backend(device.type).paging_rate(device)
+        parts = [tensors[start : start + size] for start in range(0, len(tensors), size)]
+        # A slow part is timed again, in case the machine was only busy.
+        rates = [rate if (rate := read_rate(part, 1)) > floor else read_rate(part, 5) for part in parts]
+        found[str(device)] = {"bytes_per_second": min(rates), "paging": min(rates) <= floor}
+        if min(rates) <= floor:
+            warnings.warn(
+                f"Some weights on {device} are read at {min(rates) / 1e9:.1f} GB/s, no faster than its bus. The driver "
+                "is probably paging them to system memory. Use a smaller format, or lower max_memory and add a device.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+    return found

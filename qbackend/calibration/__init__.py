@@ -1,0 +1,1 @@
+"""Calibration: the data, and the pass that quantizes each layer from the inputs that reach it."""

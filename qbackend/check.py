@@ -1,0 +1,167 @@
+"""Chooses each layer's kernel, and proves it against the CPU reference on the same codes."""
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor
+
+from qbackend.contract import Kernel, Packed
+from qbackend.errors import ConsistencyError, PlacementError, first_line
+from qbackend.registry import registry
+from qbackend.weights import QuantizedWeight, WeightSpec, ceil_div
+
+PROBE_KINDS = 5  # distinct input rows; a larger probe repeats them, scaled exactly
+
+
+@cache
+def limits() -> dict[str, Any]:
+    return yaml.safe_load((files("qbackend.configs") / "tolerances.yaml").read_text(encoding="utf-8"))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def tolerance(kind: str, dtype: torch.dtype) -> float:
+    return limits()[kind][dtype_name(dtype)]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    error: float  # of the worst output; configs/tolerances.yaml defines it
+    tolerance: float
+    row_counts: tuple[int, ...]
+    outputs: int  # how many of the layer's outputs were compared
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel
+    rejected: dict[str, str]  # each better kernel's name, and why it does not serve
+    measurement: Measurement | None
+
+
+class Probe:
+    """Inputs for one layer, and what the reference decoder makes of them."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, stride: int) -> None:
+        spec, generator = weight.spec, torch.Generator().manual_seed(weight.spec.rows)
+        self.inputs = _probe_rows(spec.columns, generator).to(dtype)
+        # One output from every run of `stride`, so that no region goes unseen; the edges always.
+        starts = torch.arange(0, spec.rows, stride, device="cpu")
+        picks = starts + torch.randint(stride, starts.shape, generator=generator, device="cpu")
+        self.outputs = torch.cat([starts[:1], picks, starts.new_tensor([spec.rows])]).clamp(max=spec.rows - 1).unique()
+        self.bias = 0.0 if bias is None else bias.detach().cpu()[self.outputs].double()
+
+        x, weight = self.inputs.double(), weight.to("cpu")
+        products, squares = [], []
+        for rows in self.outputs.split(next(spec.row_runs(x.device)).stop):
+            values = weight.decode(rows).double()
+            products.append(values @ x.T)
+            squares.append(values.square_() @ x.square().T)
+        self.products = torch.cat(products).T
+        # Under the smallest normal number, rounding is absolute and no longer relative.
+        self.floor = torch.finfo(dtype).tiny
+        self.spread = torch.cat(squares).T.sqrt() + self.floor * x.norm(dim=1, keepdim=True)
+
+    def error(self, multiply: Callable[[Tensor], Tensor], rows: int, width: int) -> float:
+        """The worst output's error in a product of `rows` rows."""
+        index = torch.arange(rows, device="cpu")
+        kinds = index % PROBE_KINDS
+        factors = torch.tensor([1.0, -2.0, 0.5, -1.0, 2.0, -0.5, 4.0], device="cpu")[index // PROBE_KINDS % 7, None]
+        result = multiply(self.inputs[kinds] * factors.to(self.inputs.dtype))
+        if result.shape != (rows, width) or result.dtype != self.inputs.dtype:
+            raise ValueError(f"it returned {result.dtype} {list(result.shape)} for {rows} rows")
+        products = self.products[kinds] * factors
+        expected = products + self.bias
+        size = torch.maximum(expected.abs(), products.abs()) + self.spread[kinds] * factors.abs() + self.floor
+        errors = (result.cpu()[:, self.outputs].double() - expected).abs() / size
+        return errors.nan_to_num(torch.inf, torch.inf).max().item()
+
+
+def _probe_rows(columns: int, generator: torch.Generator) -> Tensor:
+    """Two ordinary rows, one with outlier features, one with only its last feature, and one of zeros."""
+    rows = torch.randn(PROBE_KINDS, columns, generator=generator, dtype=torch.float32, device="cpu")
+    # Multiples of 2^-10 can be halved exactly in every dtype. Small, so that float16 outputs stay finite.
+    rows = (rows * 128).round() / 1024
+    rows[2, ::97] *= 32
+    rows[3:] = 0
+    rows[3, -1] = 1
+    return rows
+
+
+@dataclass
+class Checker:
+    """Serves the layers of one model. `stride` thins the outputs compared, and None skips the check."""
+
+    stride: int | None = 1
+    _swept: set[tuple[str, WeightSpec, torch.device, torch.dtype]] = field(default_factory=set)
+    _failed: dict[tuple[str, WeightSpec, torch.device, torch.dtype], str] = field(default_factory=dict)
+
+    @classmethod
+    def for_model(cls, check: bool | str, weights: int) -> "Checker":
+        if check == "full":
+            return cls(1)
+        return cls(max(1, ceil_div(weights, limits()["reference_weights"])) if check else None)
+
+    def serve(
+        self, name: str, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Choice, Packed]:
+        """The best kernel that accepts a weight and passes, and the weight as that kernel holds it."""
+        backend = registry().backend(device.type)
+        weight = weight.without_order().to(backend.work_device(device))
+        rejected: dict[str, str] = {}
+        failures = []
+        for kernel in registry().kernels_for(device):
+            key = kernel.name, weight.spec, device, dtype
+            try:
+                with backend.guard(device), torch.no_grad():
+                    if reason := self._failed.get(key) or kernel.refusal(weight.spec, device, dtype):
+                        rejected[kernel.name] = reason
+                        continue
+                    packed = {part: tensor.to(device) for part, tensor in kernel.prepare(weight).items()}
+                    measurement = self._measure(kernel, packed, weight, bias, device, dtype)
+            except torch.OutOfMemoryError as error:
+                raise PlacementError(f"{device} ran out of memory at layer {name!r}: {first_line(error)}") from error
+            except Exception as error:  # a kernel that cannot run gives way, as a wrong one does
+                rejected[kernel.name] = self._failed[key] = f"failed on layer {name!r}: {first_line(error)}"
+                failures.append(f"Kernel {kernel.name!r} on {device} {rejected[kernel.name]}.")
+                continue
+            for failure in failures:
+                warnings.warn(f"{failure} Using {kernel.name!r}, which may be slower.", RuntimeWarning, stacklevel=2)
+            return Choice(kernel, rejected, measurement), packed
+        reasons = "; ".join(f"{kernel!r} {reason}" for kernel, reason in rejected.items())
+        raise ConsistencyError(f"No kernel computes layer {name!r} correctly on {device}: {reasons}.")
+
+    def _measure(
+        self,
+        kernel: Kernel,
+        packed: Packed,
+        weight: QuantizedWeight,
+        bias: Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> Measurement | None:
+        if self.stride is None:
+            return None
+        started, spec, limit = time.perf_counter(), weight.spec, tolerance("kernel", dtype)
+        key = kernel.name, spec, device, dtype
+        row_counts = {PROBE_KINDS}
+        if key not in self._swept:
+            row_counts |= {1, *(edge + side for edge in kernel.row_thresholds(spec) for side in (0, 1))}
+        probe, worst = Probe(weight, bias, dtype, self.stride), 0.0
+        for rows in sorted(row_counts):
+            error = probe.error(lambda x: kernel.multiply(x.to(device), packed, spec, bias), rows, spec.rows)
+            if error > limit:
+                raise ValueError(f"its error at {rows} rows is {error:.3g}, and the limit is {limit:g}")
+            worst = max(worst, error)
+        self._swept.add(key)
+        return Measurement(worst, limit, tuple(sorted(row_counts)), len(probe.outputs), time.perf_counter() - started)

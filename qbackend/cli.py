@@ -1,0 +1,161 @@
+"""The `qbackend` command. Each command imports what it needs, so that `--help` answers at once."""
+
+import json
+import sys
+import time
+import warnings
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qbackend.errors import QBackendError
+
+if TYPE_CHECKING:
+    from qbackend.tables import Result
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_QUANT = "nf4"
+DEFAULT_PROMPT = "In three sentences, why is the sky blue?"
+
+app = typer.Typer(
+    help="Quantized inference for transformers models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+Quant = Annotated[
+    str | None,
+    typer.Option(help="nf4, int8-gptq, fp8, a plugin's name, or none. [default: the checkpoint's, else nf4]"),
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1, hpu, or several with commas.")]
+Dtype = Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")]
+Skip = Annotated[list[str] | None, typer.Option(help="A pattern of layers to leave dense. May be repeated.")]
+Calibration = Annotated[str | None, typer.Option(help="A text or JSONL file, or auto.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _show(result: "Result", as_json: bool) -> None:
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+def _arguments(model: str, quant: str | None, device: str, trust: bool, shapes: bool = False) -> tuple[Any, Any, Any]:
+    """The first three arguments of `load`. With `shapes`, the model may be a config file."""
+    from pathlib import Path
+
+    from qbackend.hardware import find_devices
+    from qbackend.registry import registry
+    from qbackend.sources import open_source
+    from qbackend.synthetic import RandomWeights
+
+    devices = [name.strip() for name in device.split(",")] if "," in device else device
+    home = find_devices(devices, None).devices[0]
+    if shapes and Path(model).is_file():
+        source: Any = RandomWeights(Path(model), registry().backend(home.type).work_device(home))
+    else:
+        source = open_source(model, {"trust_remote_code": trust})
+    default = None if source.stored_specs else DEFAULT_QUANT
+    return source, default if quant is None else None if quant == "none" else quant, devices
+
+
+@app.command()
+def run(
+    model: Model = DEFAULT_MODEL,
+    prompt: Annotated[str, typer.Option("--prompt", "-p", help="What to ask.")] = DEFAULT_PROMPT,
+    quant: Quant = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    skip: Skip = None,
+    calibration: Calibration = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    show_report: Annotated[bool, typer.Option("--report", help="Also print what was chosen and checked.")] = False,
+    trust: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Load a model and stream its answer to a prompt."""
+    from qbackend import load, report
+    from qbackend.chat import answer
+    from qbackend.tables import printable
+
+    source, *rest = _arguments(model, quant, device, trust)
+    tokenizer = source.tokenizer
+    loaded = load(source, *rest, dtype=dtype, skip=skip or (), calibration=calibration)
+    found = report(loaded)
+    facts = found.to_dict()
+    if not as_json:
+        summary = f"{facts['model']}: {facts['quant'] or 'dense'}, {facts['dtype']} on {', '.join(facts['devices'])}"
+        print(found if show_report else f"{printable(summary)}, checked", end="\n\n", file=sys.stderr)
+    started = time.perf_counter()
+    tokens = answer(loaded, tokenizer, prompt, max_new_tokens, temperature, stream=not as_json)
+    rate = len(tokens) / (time.perf_counter() - started)
+    if as_json:
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        print(json.dumps({"text": text, "tokens": len(tokens), "tokens_per_second": rate, "report": facts}, indent=2))
+    else:
+        print(f"\n{len(tokens)} tokens, {rate:.1f} tokens/s", file=sys.stderr)
+
+
+@app.command()
+def plan(
+    model: Annotated[str, typer.Argument(help="A hub id, a folder, or a config file.")],
+    quant: Quant = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    skip: Skip = None,
+    context: Annotated[int | None, typer.Option(help="Tokens of KV cache to plan for.")] = None,
+    trust: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Show what would go where, and the memory that it would take, without reading any weight."""
+    from qbackend import loader
+
+    arguments = _arguments(model, quant, device, trust, shapes=True)
+    _show(loader.plan(*arguments, dtype=dtype, skip=skip or (), context=context), as_json)
+
+
+@app.command()
+def devices(as_json: Json = False) -> None:
+    """List the devices that can be used, and why others cannot."""
+    from qbackend import inventory
+
+    _show(inventory.devices(), as_json)
+
+
+@app.command()
+def bench(
+    model: Annotated[str, typer.Argument(help="A hub id, a folder, or a config file for random weights.")] = DEFAULT_MODEL,
+    quant: Quant = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    batch: Annotated[int, typer.Option(min=1)] = 1,
+    prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    new_tokens: Annotated[int, typer.Option(min=2)] = 128,
+    trust: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Time generate(): tokens a second, memory, and the share of the device's bandwidth."""
+    from qbackend.bench import Benchmark, load_for_timing
+
+    arguments = _arguments(model, quant, device, trust, shapes=True)
+    loaded = load_for_timing(*arguments, dtype=dtype, context=batch * (prompt_tokens + new_tokens))
+    _show(Benchmark(loaded, batch, prompt_tokens, new_tokens), as_json)
+
+
+def _complain(kind: str, message: object) -> None:
+    from qbackend.tables import printable
+
+    print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        try:
+            app()
+        except QBackendError as error:
+            _complain("error", error)
+            sys.exit(1)

@@ -1,0 +1,112 @@
+"""The kinds of plugin. Authors import these from `qbackend.plugin`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from qbackend.rounding import Hessian
+from qbackend.weights import QuantizedWeight, WeightSpec
+
+if TYPE_CHECKING:
+    from qbackend.decoding.operations import Operations
+
+Packed = Mapping[str, Tensor]
+Result = TypeVar("Result")
+
+
+class Quantizer(ABC):
+    """Turns a dense weight into a quantized one. It never asks what device it is on."""
+
+    name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    needs_calibration: ClassVar[bool] = False
+
+    @abstractmethod
+    def spec(self, rows: int, columns: int) -> WeightSpec:
+        """What `quantize` will give for a weight of this shape."""
+
+    @abstractmethod
+    def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
+        """Quantize a finite `[rows, columns]` weight of any float dtype, leaving it unchanged."""
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    device: torch.device
+    name: str
+    memory: int | None = None  # bytes in all
+
+
+class Backend(ABC):
+    """Finds and describes the devices of one torch device type."""
+
+    name: ClassVar[str]  # the torch device type
+    priority: ClassVar[int] = 50  # device="auto" takes the highest that works; the CPU's is 0
+
+    @abstractmethod
+    def devices(self) -> list[DeviceInfo]:
+        """The devices present. Raise `BackendUnavailableError` with the reason if there are none."""
+
+    @abstractmethod
+    def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
+        """The compute dtypes that are fast here, best first."""
+
+    def free_memory(self, device: torch.device) -> int | None:
+        """Bytes that a model could take now, if known."""
+        return None
+
+    def guard(self, device: torch.device) -> AbstractContextManager[object]:
+        """Make `device` current. The core enters this around every call to a kernel."""
+        return nullcontext()
+
+    def synchronize(self, device: torch.device) -> None:  # noqa: B027 (optional)
+        """Wait for queued work."""
+
+    def paging_rate(self, device: torch.device) -> float:
+        """Bytes a second. Weights that are read no faster than this are not really in the device's memory."""
+        return 0.0
+
+    def capture(self, device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
+        """A quicker way to repeat `work` on the same tensors, such as a graph. Making it may run `work`."""
+        return work
+
+    def work_device(self, device: torch.device) -> torch.device:
+        """Where to quantize, calibrate and repack weights that are bound for `device`."""
+        return torch.device("cpu")
+
+    def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> "Operations | None":
+        """The operations of the fused decoding step, if this backend has them."""
+        return None
+
+
+class Kernel(ABC):
+    """Multiplies by quantized weights. It judges a `WeightSpec`, and never a quantizer's name."""
+
+    name: ClassVar[str]
+    device_type: ClassVar[str | None] = None  # None serves every device
+    priority: ClassVar[int] = 50  # the highest that accepts a layer and passes the check serves it
+
+    @abstractmethod
+    def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why this kernel cannot serve such a layer, or None if it can."""
+
+    def prepare(self, weight: QuantizedWeight) -> Packed:
+        """Repack a weight, once. The core moves the result to the device and keeps nothing else."""
+        return weight.tensors()
+
+    def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
+        """The exact inverse of `prepare`."""
+        return QuantizedWeight(spec, packed["codes"], packed["scales"], packed.get("zeros"))
+
+    @abstractmethod
+    def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias` in x's dtype. `x` is contiguous, `[1 or more, spec.columns]`, and on the device."""
+
+    def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
+        """Row counts after which `multiply` changes method. The load check probes both sides of each."""
+        return ()

@@ -1,0 +1,141 @@
+"""Turns an opened model into a quantized one on its devices, a layer at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qbackend.calibration import automatic
+from qbackend.calibration.data import Batch
+from qbackend.calibration.sequential import calibrate
+from qbackend.check import Checker, dtype_name
+from qbackend.contract import Quantizer
+from qbackend.decoding.engine import Engine
+from qbackend.errors import CheckpointError, OptionError
+from qbackend.layer import QuantizedLinear
+from qbackend.model import adopt
+from qbackend.placement import Placement, float32_patterns
+from qbackend.progress import working
+from qbackend.quantizers import Int8GPTQ
+from qbackend.registry import registry
+from qbackend.rounding import Hessian
+from qbackend.sources import Opened
+from qbackend.split import connect_blocks
+from qbackend.structure import convert_tensors, matches, replace_modules, snapshot
+from qbackend.weights import QuantizedWeight
+
+
+def _require_finite(name: str, tensor: Tensor) -> None:
+    # The extremes show any NaN or infinity, and need no temporary of the tensor's size.
+    if tensor.numel() and tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
+        raise CheckpointError(f"{name!r} holds NaN or infinite values in {dtype_name(tensor.dtype)}.")
+
+
+@dataclass
+class Conversion:
+    opened: Opened
+    placement: Placement
+    links: dict[str, str]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.opened.model
+
+    def _work_device(self, name: str) -> torch.device:
+        device = self.placement.device_of(name)
+        return registry().backend(device.type).work_device(device)
+
+    def _weight(self, name: str, quantizer: Quantizer | None, hessian: Hessian | None = None) -> QuantizedWeight:
+        stored = self.opened.weights[name]()
+        if isinstance(stored, QuantizedWeight):
+            return stored
+        assert quantizer is not None
+        dense = stored.to(self._work_device(name) if hessian is None else hessian.matrix.device).contiguous()
+        _require_finite(f"{name}.weight", dense)
+        weight = quantizer.quantize(dense, hessian)
+        try:
+            weight.validate()
+            if weight.spec != quantizer.spec(*dense.shape):
+                raise ValueError("its spec is not the one that the quantizer announced")
+        except ValueError as error:
+            raise OptionError(f"Quantizer {quantizer.name!r} cannot represent layer {name!r}: {error}.") from error
+        return weight
+
+    def _move_dense_tensors(self, device_of: Callable[[str], torch.device]) -> None:
+        dtype, model = self.placement.dtype, self.model
+        in_float32, saved = float32_patterns(model, dtype), model.state_dict(keep_vars=True)
+
+        def convert(name: str, tensor: Tensor) -> Tensor:
+            wanted = torch.float32 if any(matches(name, pattern) for pattern in in_float32) else dtype
+            # Buffers that a model computes for itself, such as rotary frequencies, keep their precision.
+            wanted = wanted if tensor.is_floating_point() and name in saved else tensor.dtype
+            # A copy, so that the model does not change, or crash, when its file is overwritten.
+            moved = tensor.to(device_of(name), wanted, copy=True, memory_format=torch.contiguous_format)
+            if isinstance(saved.get(name), nn.Parameter):
+                _require_finite(name, moved)
+            return moved
+
+        convert_tensors(model, convert, {model.get_submodule(name) for name in self.opened.weights})
+
+    def install(self, quantizer: Quantizer | None, ready: dict[str, QuantizedWeight], checker: Checker) -> None:
+        """Put every tensor on its device, and a served `QuantizedLinear` in each planned layer's place."""
+        placement, replacements = self.placement, {}
+        self._move_dense_tensors(placement.device_of)
+        with working("Quantizing" if quantizer else "Loading", len(placement.layers)) as advance:
+            for name in placement.layers:
+                layer: Any = self.model.get_submodule(name)
+                if layer.bias is not None:
+                    _require_finite(f"{name}.bias", layer.bias.to(placement.dtype))
+                weight = ready.pop(name, None) or self._weight(name, quantizer)
+                served = QuantizedLinear(name, weight, layer.bias, placement.device_of(name), placement.dtype, checker)
+                replacements[layer] = served.eval()
+                advance()
+        replace_modules(self.model, replacements)  # type: ignore[arg-type]
+        if len(placement.usage) > 1:
+            connect_blocks(self.model, placement, self.links)
+        adopt(self.model)
+
+    def sample_text(self, check: bool | str) -> Tensor:
+        """Text that the model writes while rounded to 8 bits, so that the dense model is never held or run."""
+        undo = snapshot(self.model)
+        try:
+            weights = sum(spec.rows * spec.columns for spec in self.placement.layers.values())
+            self.install(self._sampling_quantizer(weights), {}, Checker.for_model(bool(check), weights))
+            self.model._qbackend_engine = Engine(batch_invariant=False, check=bool(check))  # type: ignore[assignment]
+            return automatic.sample_from_model(self.model)
+        finally:
+            undo()
+
+    def _sampling_quantizer(self, weights: int) -> Quantizer | None:
+        """8 bits if there is room for them, since that is closest to the model; else the planned format."""
+        extra = weights - sum(spec.rows * spec.code_shape[1] for spec in self.placement.layers.values())
+        has_room = all(used.plus(extra, 0).fits for used in self.placement.usage.values())
+        return Int8GPTQ() if has_room else self.placement.quantizer
+
+    def calibrate(self, batch: Batch) -> dict[str, QuantizedWeight]:
+        """The weights of the layers that the batch reaches, on the host."""
+        device, dtype, names = self._work_device(""), self.placement.dtype, list(self.placement.layers)
+        if dtype not in registry().backend(device.type).dtypes(device):
+            dtype = torch.float32
+        undo = snapshot(self.model)
+        try:
+            self._move_dense_tensors(lambda _: device)
+            if dtype != self.placement.dtype:
+                targets = {self.model.get_submodule(name) for name in names}
+                convert_tensors(self.model, lambda _, x: x.to(dtype) if x.is_floating_point() else x, targets)
+            with working("Calibrating", len(names)) as advance:
+
+                def quantize(name: str, hessian: Hessian | None) -> QuantizedWeight:
+                    advance()
+                    return self._weight(name, self.placement.quantizer, hessian).to("cpu")
+
+                inputs = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
+                weights = calibrate(self.model, names, inputs, dtype, quantize)
+        finally:
+            undo()
+        if missed := [name for name in names if name not in weights]:
+            self.notes.append(f"no calibration data reached {len(missed)} layers, such as {missed[0]}: plain rounding")
+        return weights

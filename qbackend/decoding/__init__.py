@@ -1,0 +1,1 @@
+"""The fused decoding step of the Llama family, and the generation loop that drives it."""

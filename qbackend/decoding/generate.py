@@ -1,0 +1,113 @@
+"""Greedy search and sampling over a recorded step, with the processors and criteria that `generate()` prepared."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from qbackend import compat
+from qbackend.decoding.forward import cache_in
+from qbackend.decoding.operations import Rows
+from qbackend.decoding.session import Session
+from qbackend.decoding.step import FusedStep, export_cache
+
+# These judge a token by its score alone, so they give the same answer on a shortlist.
+ORDER_BLIND = (transformers.TopPLogitsWarper, transformers.MinPLogitsWarper, transformers.TemperatureLogitsWarper)
+
+
+def prompt_rows(step: FusedStep, tokens: Tensor, config: Any, arguments: dict[str, Any]) -> tuple[Rows, int] | None:
+    """The prompt's rows and span, or None if this generation is one for transformers' own loop."""
+    mask, positions, cache = arguments.get("attention_mask"), arguments.get("position_ids"), cache_in(arguments)
+    if config.output_attentions or config.output_hidden_states or config.max_length > step.longest:
+        return None
+    if cache is not None and cache.get_seq_length():
+        return None
+    if mask is not None:
+        if not mask[:, -1].all():  # right padding, after which transformers' positions are its own affair
+            return None
+        positions = (mask.long().cumsum(1) - 1).clamp(min=0) if positions is None else positions
+    return step.rows(tokens, mask, positions, 0)
+
+
+def _chooser(processors: Any, config: Any, device: torch.device) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """A function from the text so far and its logits to the next tokens and the processed scores."""
+
+    def choose(ids: Tensor, scores: Tensor, processors: Any = processors) -> tuple[Tensor, Tensor]:
+        scores = processors(ids, scores)
+        return torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1), scores
+
+    kinds = [type(processor) for processor in processors]
+    cut = max((index + 1 for index, kind in enumerate(kinds) if kind not in ORDER_BLIND), default=0)
+    if not (config.do_sample and device.type == "cpu" and cut and kinds[cut - 1] is transformers.TopKLogitsWarper):
+        return choose
+    top_k = processors[cut - 1]
+    before, after = (transformers.LogitsProcessorList(part) for part in (processors[: cut - 1], processors[cut:]))
+
+    def choose_from_shortlist(ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        # On a CPU, sorting and sampling a whole vocabulary costs as much as a small model's step.
+        scores = before(ids, scores)
+        best, tokens = scores.topk(min(2 * top_k.top_k, scores.shape[1]))
+        threshold = best[:, : top_k.top_k][:, -1:]
+        if top_k.filter_value != -torch.inf or (best[:, -1:] == threshold).any():  # ties may run past the list
+            return choose(ids, top_k(ids, scores), after)
+        picks, best = choose(ids, best.masked_fill(best < threshold, -torch.inf), after)
+        return tokens.gather(1, picks[:, None])[:, 0], torch.full_like(scores, -torch.inf).scatter_(1, tokens, best)
+
+    return choose_from_shortlist
+
+
+def generate(
+    session: Session,
+    prompt: tuple[Rows, int],
+    ids: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    cache: Any,
+) -> Any:
+    """`cache` is filled if it is given."""
+    operations, choose = session.step.operations, _chooser(processors, config, ids.device)
+    pads = len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    pad_token = config._pad_token_tensor.to(ids.device) if pads else None
+    finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+
+    upcoming = session.prefill(*prompt, config.max_length)
+    while True:
+        logits = upcoming.to(ids.device, torch.float32, copy=True)
+        tokens, scores = choose(ids, logits)
+        all_scores = None if all_scores is None else (*all_scores, scores)
+        all_logits = None if all_logits is None else (*all_logits, logits)
+        if pad_token is not None:
+            tokens = torch.where(finished, pad_token, tokens)
+        ids = torch.cat([ids, tokens[:, None]], dim=1)
+        finished = finished | criteria(ids, all_scores)
+        news = operations.fetch(torch.stack([tokens, finished]))
+        # A device with a queue starts the next step before Python learns whether it is needed.
+        ahead = operations.runs_ahead and ids.shape[1] < config.max_length
+        if ahead:
+            upcoming = session.advance(tokens)
+        new_tokens, done = news()
+        if streamer is not None:
+            streamer.put(new_tokens.clone())
+        if done.all():
+            break
+        if not ahead:
+            upcoming = session.advance(tokens)
+    if streamer is not None:
+        streamer.end()
+
+    if cache is not None:
+        rows = prompt[0]
+        generated = torch.arange(ids.shape[1] - rows.slots.shape[1] - 1, device=rows.slots.device)
+        slots = torch.cat([rows.slots, rows.visible[:, -1:] + generated], dim=1)
+        for index, block_cache in enumerate(session.caches):
+            cache.update(*export_cache(block_cache, slots), index)
+    if not config.return_dict_in_generate:
+        return ids
+    return GenerateDecoderOnlyOutput(sequences=ids, scores=all_scores, logits=all_logits, **{compat.CACHE: cache})

@@ -1,0 +1,107 @@
+"""What the fused step asks of a backend, and how it describes a model to one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+
+class Norm(NamedTuple):
+    """RMS normalization."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal grouped-query attention, with rotary positions that pair feature `i` with `i + head_size / 2`."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Block:
+    """One transformer block. A tuple of layers reads one input, and its outputs lie side by side."""
+
+    attention_norm: Norm
+    qkv: tuple[nn.Linear, ...]
+    attention: Attention
+    out: nn.Linear
+    mlp_norm: Norm
+    gate_up: tuple[nn.Linear, ...]
+    down: nn.Linear
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A whole model, by reference to its modules' own weights. A layer is a `QuantizedLinear` or a dense one."""
+
+    embedding: Tensor
+    blocks: tuple[Block, ...]
+    norm: Norm
+    head: nn.Linear
+
+    def layers(self) -> Iterator[nn.Linear]:
+        for block in self.blocks:
+            yield from (*block.qkv, block.out, *block.gate_up, block.down)
+        yield self.head
+
+
+class Rows(NamedTuple):
+    """The tokens of one step: contiguous int64 `[sequences, tokens]` tensors. The cache holds no padding."""
+
+    tokens: Tensor
+    positions: Tensor  # rows of the rotary table
+    slots: Tensor  # where the token's key and value go in its sequence's cache; -1 for padding
+    visible: Tensor  # how many slots the token attends to; with 0 its attention gives zeros
+
+
+class Operations(ABC):
+    """A backend's share of the fused step. Activations are contiguous `[rows, features]`, in the compute dtype."""
+
+    batch_invariant = False  # whether a row's bits are the same whatever else is in the step
+    runs_ahead = False  # whether work is queued, so that Python can go on while it runs
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Start copying a tensor to the host. The function returned waits for that copy and for no later work."""
+        return tensor.cpu
+
+    @abstractmethod
+    def refusal(self, decoder: Decoder) -> str | None:
+        """Why these operations cannot run such a model, or None if they can."""
+
+    @abstractmethod
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        """The rows `table[indices.flatten()]`. The indices are in range."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
+        """The layers' outputs side by side, plus `add`."""
+
+    @abstractmethod
+    def gated(self, x: Tensor, layers: Sequence[nn.Linear]) -> Tensor:
+        """`silu(gate) * up`, where those are the two halves of `linear(x, layers)`."""
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
+        """Rotate queries and keys, store keys and values, and attend. May overwrite `qkv`.
+
+        `cache` is `[2, sequences, kv_heads, capacity, head_size]`, keys first, with a capacity that 128
+        divides. Slots not yet written hold anything, NaN included. `rotary` is float32
+        `[positions, head_size]`: a position's cosines, then its sines.
+        """
+
+    @abstractmethod
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Return a function that repeats `step`, which calls only these operations, on the same tensors."""

@@ -1,0 +1,69 @@
+"""The KV cache and the recorded step of one batch of sequences."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from qbackend.decoding.operations import Rows
+from qbackend.decoding.step import FusedStep
+from qbackend.placement import PREFILL_ROWS
+
+ROOM_AHEAD = 1024  # slots reserved past the prompt; a longer answer makes the cache grow
+
+
+class Session:
+    """Serves one generation at a time, and can serve another of the same batch size without recording again."""
+
+    def __init__(self, step: FusedStep, sequences: int) -> None:
+        self.step, self.sequences = step, sequences
+        self.caches: list[Tensor] = []
+        # Made outside inference mode, so that a later call can update it from either side.
+        with torch.inference_mode(False):
+            self._state = torch.zeros(4, sequences, 1, dtype=torch.int64, device=step.device)
+        self._rows, self._counters = Rows(*self._state), self._state[1:]
+        self._rotary = torch.empty(0)
+        self._replay: Callable[[], Tensor] | None = None
+        self._length = self._span = self._limit = 0
+
+    @property
+    def capacity(self) -> int:
+        return self.caches[0].shape[3] if self.caches else 0
+
+    def _reserve(self, kept: int) -> None:
+        wanted = min(self._limit, self._length + max(ROOM_AHEAD, self._length // 4))
+        if not wanted <= self.capacity <= 2 * wanted + ROOM_AHEAD:
+            self._replay, old = None, self.caches if kept else []
+            self.caches = []
+            with torch.inference_mode(False):
+                for _ in self.step.decoder.blocks:
+                    self.caches.append(self.step.new_cache(self.sequences, wanted))
+                    if kept:
+                        self.caches[-1][:, :, :, :kept] = old.pop(0)[:, :, :, :kept]
+        positions = self._span + self.capacity - self._length
+        if len(self._rotary) < positions:
+            self._replay, self._rotary = None, self.step.rotary(positions)
+
+    def prefill(self, rows: Rows, span: int, limit: int) -> Tensor:
+        """Start on new prompts, which may grow to `limit` tokens, and return their next-token logits."""
+        self._length, self._span, self._limit = rows.tokens.shape[1], span, max(limit, rows.tokens.shape[1])
+        self._reserve(0)
+        for chunk in torch.stack(rows).split(max(1, PREFILL_ROWS // self.sequences), dim=2):
+            hidden = self.step.hidden(Rows(*chunk.contiguous()), self.caches, self._rotary)
+        self._state.copy_(chunk[:, :, -1:])
+        self._rows.slots.copy_(self._rows.visible - 1)
+        return self.step.last_logits(hidden, self.sequences, 1)[:, 0]
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """Append a token to each sequence. The logits are valid until the next call."""
+        if self._length >= self.capacity:
+            self._limit = max(self._limit, self._length + 1)
+            self._reserve(self._length)
+        self._length, self._span = self._length + 1, self._span + 1
+        # A logits processor can widen the scores, and an id past the table would be read out of bounds.
+        torch.clamp(tokens.to(self._state)[:, None], 0, len(self.step.decoder.embedding) - 1, out=self._rows.tokens)
+        self._counters += 1
+        if self._replay is None:
+            step, inputs = self.step, (self._rows, self.caches, self._rotary)
+            self._replay = step.operations.record(lambda: step.logits(step.hidden(*inputs)))
+        return self._replay()

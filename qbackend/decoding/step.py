@@ -1,0 +1,110 @@
+"""The fused step, written once over the operations that a backend supplies."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qbackend.decoding import family
+from qbackend.decoding.operations import Block, Operations, Rows
+from qbackend.registry import registry
+from qbackend.weights import ceil_div
+
+CAPACITY_STEP = 128
+ROTARY_STEP = 1024
+MOST_POSITIONS = 2**20  # the rotary table has a row for each
+
+
+class FusedStep:
+    """A model's weights and a backend's operations. It keeps nothing of any one sequence."""
+
+    def __init__(self, model: Any, operations: Operations) -> None:
+        self.decoder, self.operations = family.describe(model), operations
+        self.device, self.dtype = model.device, model.dtype
+        self.longest = min(family.longest_sequence(model), MOST_POSITIONS)
+        rotary = model.model.rotary_emb
+        frequencies = rotary.inv_freq if rotary.rope_type in family.FIXED_ROTARY else rotary.original_inv_freq
+        self._frequencies, self._rotary_gain = frequencies.float().cpu(), rotary.attention_scaling
+        self._rotary = torch.empty(0)
+
+    def guard(self) -> AbstractContextManager[object]:
+        return registry().backend(self.device.type).guard(self.device)
+
+    def rotary(self, positions: int) -> Tensor:
+        """A table of at least so many positions."""
+        table = self._rotary
+        if len(table) < positions:
+            indices = torch.arange(ceil_div(positions, ROTARY_STEP) * ROTARY_STEP, device="cpu")
+            # Float32 angles as in the modules; float64 functions, so that the table's length cannot show in its bits.
+            angles = (indices[:, None].float() * self._frequencies).double()
+            table = torch.cat([angles.cos(), angles.sin()], dim=1) * self._rotary_gain
+            table = self._rotary = table.to(self.device, torch.float32)
+        return table
+
+    def new_cache(self, sequences: int, tokens: int) -> Tensor:
+        """Room for one block's keys and values."""
+        attention, capacity = self.decoder.blocks[0].attention, ceil_div(tokens, CAPACITY_STEP) * CAPACITY_STEP
+        shape = 2, sequences, attention.kv_heads, capacity, attention.head_size
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def block(self, x: Tensor, block: Block, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
+        ops = self.operations
+        qkv = ops.linear(ops.norm(x, block.attention_norm), block.qkv)
+        x = ops.linear(ops.attend(qkv, block.attention, cache, rotary, rows), [block.out], add=x)
+        return ops.linear(ops.gated(ops.norm(x, block.mlp_norm), block.gate_up), [block.down], add=x)
+
+    def hidden(self, rows: Rows, caches: Iterable[Tensor], rotary: Tensor) -> Tensor:
+        x = self.operations.take(self.decoder.embedding, rows.tokens)
+        for block, cache in zip(self.decoder.blocks, caches, strict=True):
+            x = self.block(x, block, cache, rotary, rows)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.operations.linear(self.operations.norm(hidden, self.decoder.norm), [self.decoder.head])
+
+    def last_logits(self, hidden: Tensor, sequences: int, count: int) -> Tensor:
+        """`[sequences, count, vocabulary]` logits for each sequence's last tokens."""
+        kept = hidden.view(sequences, -1, hidden.shape[1])[:, -count:].flatten(0, 1).contiguous()
+        return self.logits(kept).view(sequences, -1, self.decoder.head.out_features)
+
+    def rows(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int) -> tuple[Rows, int] | None:
+        """Rows for new tokens and the positions that they span, or None for inputs that only the modules can judge."""
+        if tokens.ndim != 2 or tokens.numel() == 0 or tokens.dtype not in (torch.int64, torch.int32):
+            return None
+        sequences, count = tokens.shape
+        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (sequences, past + count)):
+            return None
+        if positions is not None and positions.shape not in ((1, count), (sequences, count)):
+            return None
+        # Without a mask, transformers reads a jump in the positions as the start of another, packed sequence.
+        if mask is None and positions is not None and count > 1 and (positions.diff() != 1).any():
+            return None
+        device = self.device
+        real = torch.ones(sequences, past + count, device=device) if mask is None else mask.to(device)
+        visible = (real != 0).cumsum(1)[:, past:]
+        slots = (visible - 1).masked_fill(real[:, past:] == 0, -1)
+        positions = torch.arange(past, past + count, device=device) if positions is None else positions
+        stacked = torch.stack([tokens.to(visible), positions.to(visible).expand_as(visible), slots, visible])
+        lowest, highest = torch.stack(stacked[:2].flatten(1).aminmax(dim=1)).tolist()
+        if min(lowest) < 0 or highest[0] >= len(self.decoder.embedding):
+            return None
+        return (Rows(*stacked), highest[1] + 1) if max(highest[1] + 1, past + count) <= self.longest else None
+
+
+def import_cache(cache: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> None:
+    """Fill a block's cache from transformers' layout, squeezing the padding out."""
+    past = keys.shape[2]
+    for target, source in zip(cache, (keys, values), strict=True):
+        if mask is not None:
+            real_first = (mask[:, :past] == 0).to(source.device, torch.uint8).argsort(dim=1, stable=True)
+            source = source.take_along_dim(real_first[:, None, :, None], dim=2)
+        target[:, :, :past] = source
+
+
+def export_cache(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and values of some tokens in transformers' layout, with zeros for padding."""
+    slots = slots[None, :, None, :, None]
+    keys, values = cache.take_along_dim(slots.clamp(min=0), dim=3).masked_fill_(slots < 0, 0)
+    return keys, values

@@ -1,0 +1,40 @@
+"""Errors that name their cause. The command line prints these without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QBackendError(Exception):
+    """Base of every error that qbackend raises on purpose."""
+
+
+class OptionError(QBackendError, ValueError):
+    """An argument is unknown or has a value that cannot work."""
+
+
+class BackendUnavailableError(QBackendError):
+    """The requested device is missing or cannot be used."""
+
+
+class CheckpointError(QBackendError):
+    """The model cannot be found, read or written."""
+
+
+class PlacementError(QBackendError):
+    """The model does not fit where it was asked to go."""
+
+
+class ConsistencyError(QBackendError):
+    """A device computed something other than the reference."""
+
+
+def unknown_choice(kind: str, name: object, choices: Iterable[str]) -> OptionError:
+    choices = sorted(choices)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return OptionError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, short enough to quote inside ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,182 @@
+"""The module that takes a linear layer's place."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from qbackend.check import Checker
+from qbackend.contract import Packed
+from qbackend.errors import OptionError, QBackendError
+from qbackend.registry import registry
+from qbackend.weights import QuantizedWeight
+
+COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class QuantizedLinear(nn.Linear):
+    """A linear layer that holds its weight only in the layout of the kernel that serves it.
+
+    The layer owns the rules that every kernel relies on: rank, strides, dtype, device and column order.
+    """
+
+    order: Tensor | None
+
+    def __init__(
+        self,
+        name: str,
+        weight: QuantizedWeight,
+        bias: Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        checker: Checker,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.name, self.spec, self.checker = name, weight.spec, checker
+        self.out_features, self.in_features = weight.spec.rows, weight.spec.columns
+        own_bias = None if bias is None else nn.Parameter(bias.detach().to(device, dtype, copy=True), False)
+        self.register_parameter("bias", own_bias)
+        self._hold(weight, own_bias, device, dtype)
+
+    def _hold(self, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
+        weight.validate()
+        self.choice, packed = self.checker.serve(self.name, weight, bias, device, dtype)
+        self.device, self.dtype, self.extras = device, dtype, weight.extras
+        self._buffers.clear()
+        for part, tensor in {**packed, "order": None if weight.order is None else weight.order.to(device)}.items():
+            self.register_buffer(part, tensor, persistent=False)
+
+    @property
+    def packed(self) -> Packed:
+        return self._buffers  # type: ignore[return-value]
+
+    def quantized_weight(self) -> QuantizedWeight:
+        """The weight in its canonical form, whatever the kernel made of it."""
+        work_device = registry().backend(self.device.type).work_device(self.device)
+        packed = {part: tensor.to(work_device) for part, tensor in self._buffers.items() if tensor is not None}
+        order = packed.pop("order", None)
+        return replace(self.choice.kernel.restore(packed, self.spec), order=order, extras=self.extras)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """For code that reads `.weight`: shape, dtype and device cost nothing, and any use decodes it."""
+        return _LazyWeight(self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype != self.dtype or x.device != self.device or x.shape[-1:] != (self.in_features,):
+            x = self._accept(x)
+        if torch.is_grad_enabled() and (x.requires_grad or (self.bias is not None and self.bias.requires_grad)):
+            return _Product.apply(x, self.bias, self)
+        return self._multiply(x)
+
+    def _accept(self, x: Tensor) -> Tensor:
+        if x.device == self.device and x.shape[-1:] == (self.in_features,) and torch.is_autocast_enabled(x.device.type):
+            return x.to(self.dtype)
+        raise OptionError(
+            f"Layer {self.name!r} takes {self.dtype} [..., {self.in_features}] on {self.device}, "
+            f"but got {x.dtype} {list(x.shape)} on {x.device}."
+        )
+
+    @torch.compiler.disable
+    def _multiply(self, x: Tensor) -> Tensor:
+        shape = (*x.shape[:-1], self.out_features)
+        if x.numel() == 0:
+            return x.new_empty(shape)
+        rows, order = x.reshape(-1, self.in_features), self._buffers["order"]
+        rows = rows.contiguous() if order is None else rows.index_select(1, order)
+        with registry().backends[self.device.type].guard(self.device):
+            return self.choice.kernel.multiply(rows, self.packed, self.spec, self.checked_bias()).view(shape)
+
+    def checked_bias(self) -> Tensor | None:
+        """The bias, which users can replace, once it is known to be safe for a kernel to index."""
+        bias = self._parameters["bias"]
+        if bias is None:
+            return None
+        if (bias.dtype, bias.device, bias.shape, bias.stride()) != (self.dtype, self.device, (self.spec.rows,), (1,)):
+            raise OptionError(f"Layer {self.name!r} needs a {self.dtype} [{self.spec.rows}] bias on {self.device}.")
+        return bias
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
+        # `.to()` and `.half()` end here. They must not touch the packed tensors, so learn their aim from an empty one.
+        aim = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        if (aim.device, aim.dtype) != (self.device, self.dtype):
+            if aim.dtype not in COMPUTE_DTYPES:
+                raise OptionError(f"Quantized layers compute in bfloat16, float16 or float32, not {aim.dtype}.")
+            bias = None if self.bias is None else fn(self.bias.data)
+            self._hold(self.quantized_weight(), bias, aim.device, aim.dtype)
+            if bias is not None:
+                self.bias = nn.Parameter(bias, self.bias.requires_grad)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + part: tensor for part, tensor in self.quantized_weight().tensors().items()})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        _, _, missing_keys, _, error_messages = args
+        wanted = ["codes", "scales", *["zeros"] * self.spec.has_zeros, *["order"] * (self.order is not None)]
+        parts = {part: state[prefix + part].clone() for part in wanted if prefix + part in state}
+        missing_keys += [prefix + part for part in wanted if part not in parts]
+        others = {key: tensor for key, tensor in state.items() if key.removeprefix(prefix) not in wanted}
+        super()._load_from_state_dict(others, prefix, *args)
+        if parts:
+            try:
+                weight = replace(self.quantized_weight().to("cpu"), extras={}, **parts).to("cpu")
+                self._hold(weight, self.bias, self.device, self.dtype)
+            except ValueError as error:
+                error_messages.append(f"{self.name}: {error}")
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, bits={self.spec.bits}, kernel={self.choice.kernel.name}"
+
+
+class _Product(torch.autograd.Function):
+    """Lets gradients through to the input and the bias. The weight is frozen."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, bias: Tensor | None, layer: QuantizedLinear) -> Tensor:
+        context.layer = layer
+        return layer._multiply(x).clone()  # autograd forbids later in-place changes to a view made in here
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
+        for_input, for_bias, _ = context.needs_input_grad
+        return (
+            gradient @ context.layer.weight if for_input else None,
+            gradient.reshape(-1, gradient.shape[-1]).sum(0) if for_bias else None,
+            None,
+        )
+
+
+class _LazyWeight(Tensor):
+    """A layer's dense weight, decoded only when an operation reads it. Writing to it is refused, not lost."""
+
+    layer: QuantizedLinear
+
+    def __new__(cls, layer: QuantizedLinear) -> "_LazyWeight":
+        shape = layer.out_features, layer.in_features
+        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.dtype, device=layer.device)
+        lazy.layer = layer
+        return lazy
+
+    def _refuse_write(self, _: object = None) -> None:
+        raise QBackendError(f"The weight of {self.layer.name!r} is quantized, and cannot be changed in place.")
+
+    data = property(lambda self: self, _refuse_write)  # type: ignore[assignment]
+    __setitem__ = lambda self, *_: self._refuse_write()  # noqa: E731
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def _decoded(self) -> Tensor:
+        return self.layer.quantized_weight().decode().to(self.device, self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        named = dict(zip((parameter.name for parameter in func._schema.arguments), args, strict=False)) | (kwargs or {})
+        for parameter in func._schema.arguments:
+            if parameter.alias_info and parameter.alias_info.is_write:
+                tree_map_only(cls, cls._refuse_write, named.get(parameter.name))
+        args, kwargs = tree_map_only(cls, cls._decoded, (args, kwargs or {}))
+        return func(*args, **kwargs)

@@ -1,0 +1,165 @@
+"""`load` and `plan`: from what users ask for to a checked model on its devices."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from qbackend import compat
+from qbackend.bandwidth import measure_residency
+from qbackend.calibration import automatic
+from qbackend.calibration.data import Batch, is_text_model, make_batch
+from qbackend.check import Checker
+from qbackend.contract import Quantizer
+from qbackend.conversion import Conversion
+from qbackend.decoding import family
+from qbackend.decoding.engine import Engine
+from qbackend.errors import OptionError, PlacementError, first_line
+from qbackend.hardware import DeviceRequest, find_devices
+from qbackend.model_check import check_blocks, check_range, trace_blocks
+from qbackend.placement import MemoryLimits, Placement, place
+from qbackend.progress import working
+from qbackend.registry import registry
+from qbackend.reports import LoadRecord, Plan
+from qbackend.sources import ModuleSource, Source, open_source
+from qbackend.split import probe_links
+from qbackend.structure import snapshot
+
+Model = str | os.PathLike[str] | nn.Module | Source
+
+
+def load(
+    model: Model,
+    quant: str | Quantizer | None = None,
+    device: DeviceRequest = "auto",
+    *,
+    fallback: Literal["cpu"] | None = None,
+    dtype: str | torch.dtype = "auto",
+    check: bool | Literal["full"] = True,
+    calibration: Any = None,
+    skip: str | Sequence[str] = (),
+    max_memory: MemoryLimits | None = None,
+    context: int | None = None,
+    batch_invariant: bool = False,
+    **transformers_options: Any,
+) -> Any:
+    """Load a hub id or a folder, or convert a module in place, and return the quantized transformers model.
+
+    docs/loading.md describes each argument. `qbackend.report(model)` says what was chosen and measured.
+    """
+    if not (isinstance(check, bool) or check == "full"):
+        raise OptionError(f"check must be True, False or 'full', not {check!r}.")
+    if not isinstance(batch_invariant, bool):
+        raise OptionError(f"batch_invariant must be True or False, not {batch_invariant!r}.")
+    source, placement = _plan(model, quant, device, fallback, dtype, skip, max_memory, context, transformers_options)
+    if batch_invariant and not family.in_family(source.skeleton):
+        raise OptionError(f"batch_invariant cannot be promised for {type(source.skeleton).__name__}.")
+    data = _calibration_data(calibration, source, placement)
+
+    undo = snapshot(source.skeleton) if isinstance(source, ModuleSource) else lambda: None
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            return _load(source, placement, data, check, batch_invariant)
+    except BaseException as error:
+        undo()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise PlacementError(f"Ran out of memory while loading {source.name}: {first_line(error)}") from error
+        raise
+
+
+def plan(
+    model: Model,
+    quant: str | Quantizer | None = None,
+    device: DeviceRequest = "auto",
+    *,
+    fallback: Literal["cpu"] | None = None,
+    dtype: str | torch.dtype = "auto",
+    skip: str | Sequence[str] = (),
+    max_memory: MemoryLimits | None = None,
+    context: int | None = None,
+    **options: Any,
+) -> Plan:
+    """What `load` would put where, and the memory that it would take. No weight is read."""
+    options = {name: value for name, value in options.items() if name not in ("check", "calibration", "batch_invariant")}
+    source, placement = _plan(model, quant, device, fallback, dtype, skip, max_memory, context, options)
+    return Plan(source.name, placement)
+
+
+def _plan(
+    model: Model,
+    quant: str | Quantizer | None,
+    device: DeviceRequest,
+    fallback: str | None,
+    dtype: str | torch.dtype,
+    skip: str | Sequence[str],
+    max_memory: MemoryLimits | None,
+    context: int | None,
+    options: dict[str, Any],
+) -> tuple[Source, Placement]:
+    quantizer = None if quant is None else registry().quantizer(quant)
+    patterns = [skip] if isinstance(skip, str) else skip
+    if not isinstance(patterns, list | tuple | set) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise OptionError(f"skip must be a list of patterns, not {skip!r}.")
+    devices = find_devices(device, fallback)  # before anything is downloaded
+    source = open_source(model, options)
+    return source, place(source, quantizer, devices, dtype, list(patterns), max_memory, context)
+
+
+def _calibration_data(calibration: Any, source: Source, placement: Placement) -> tuple[Batch | None, str] | None:
+    """The batch and where it came from. The batch is None if the model is to write it."""
+    quantizer = placement.quantizer
+    if quantizer is None or source.stored_specs:
+        if calibration is not None:
+            raise OptionError("calibration needs a dense model and a quant to make of it.")
+        return None
+    if calibration is None and not quantizer.needs_calibration:
+        return None
+    if calibration is not None and not (isinstance(calibration, str) and calibration == "auto"):
+        return make_batch(calibration, source), "the data given"
+    if not is_text_model(source.skeleton):
+        raise OptionError(f"{source.name} does not read text, so pass example inputs as calibration=.")
+    if automatic.writes_text(source.skeleton):
+        return None, "text sampled from the model"
+    tokens, origin = automatic.built_in_text(source)
+    return {"input_ids": tokens}, origin
+
+
+def _load(
+    source: Source,
+    placement: Placement,
+    data: tuple[Batch | None, str] | None,
+    check: bool | str,
+    batch_invariant: bool,
+) -> nn.Module:
+    started = time.perf_counter()
+    conversion = Conversion(source.open(placement.dtype, placement.layers), placement, probe_links([*placement.usage]))
+    model = conversion.model.eval()
+    record, engine = LoadRecord(source.name, placement, conversion.links), Engine(batch_invariant, bool(check))
+    ready = {}
+    if data is not None:
+        batch = data[0] or {"input_ids": conversion.sample_text(check)}
+        shape = " x ".join(map(str, next(iter(batch.values())).shape))
+        record.calibration, ready = f"{data[1]} ({shape})", conversion.calibrate(batch)
+    weights = sum(spec.rows * spec.columns for spec in placement.layers.values())
+    conversion.install(placement.quantizer, ready, Checker.for_model(check, weights))
+    record.notes = source.notes + conversion.notes
+
+    checking, trace = time.perf_counter(), None
+    with working("Checking"):
+        if check and is_text_model(model):
+            trace = trace_blocks(model)
+            record.largest_activation = check_range(trace)
+            record.block_errors = check_blocks(trace, check == "full")
+        if check:
+            record.bandwidth = measure_residency(model)
+        step = engine.step_for(model, trace)
+    if batch_invariant and not (step and step.operations.batch_invariant):
+        raise OptionError(f"batch_invariant needs the fused step, which is off: {engine.refusal}.")
+    record.check_seconds, record.seconds = time.perf_counter() - checking, time.perf_counter() - started
+    model._qbackend_record, model._qbackend_engine = record, engine  # type: ignore[assignment]
+    if hasattr(model, "config"):
+        setattr(model.config, compat.DTYPE, placement.dtype)
+    return model

@@ -1,0 +1,203 @@
+"""Checks a whole model: tokens pass through it, and its blocks and fused step compute what the reference does."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qbackend.calibration.sequential import run_inputs
+from qbackend.check import dtype_name, limits, tolerance
+from qbackend.decoding.operations import Rows
+from qbackend.decoding.session import Session
+from qbackend.decoding.step import FusedStep
+from qbackend.errors import ConsistencyError
+from qbackend.layer import QuantizedLinear
+from qbackend.portable import PortableKernel
+from qbackend.structure import block_lists, convert_tensors
+
+PROBE_SHAPE = (2, 12)  # sequences and tokens
+
+
+def first_tensor(values: Any) -> Tensor:
+    return next(leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point())
+
+
+def distance(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> float:
+    """The worst token's error, as a share of the larger of its expected length and its length as `given`."""
+    actual, expected = actual.cpu().double().reshape(expected.shape), expected.cpu().double()
+    size = expected.norm(dim=-1)
+    if given is not None and given.shape == expected.shape:
+        size = size.maximum(given.cpu().double().norm(dim=-1))
+    return ((actual - expected).norm(dim=-1) / size.clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf).max().item()
+
+
+class _ReferenceLinear(nn.Module):
+    def __init__(self, layer: QuantizedLinear) -> None:
+        super().__init__()
+        self.quantized, self.bias = layer.quantized_weight().to("cpu"), layer.bias
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.dtype = layer.dtype
+
+    @property
+    def weight(self) -> Tensor:
+        return self.quantized.decode().to(self.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, rows = self.quantized, x.reshape(-1, x.shape[-1])
+        rows = rows if weight.order is None else rows[:, weight.order]
+        return PortableKernel().multiply(rows, weight.tensors(), weight.spec, self.bias).view(*x.shape[:-1], -1)
+
+
+def _reference_copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    if isinstance(module, QuantizedLinear):
+        reference = _ReferenceLinear(module)
+        reference.dtype = dtype
+        return reference
+    twin = copy.copy(module)
+    hooks = {key: {} for key in vars(module) if key.startswith("_forward_")}
+    vars(twin).update(hooks, _parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    vars(twin).pop("forward", None)  # one set on the instance is bound to the original
+    twin._modules = {name: child and _reference_copy(child, dtype) for name, child in module._modules.items()}
+    return twin
+
+
+@dataclass
+class BlockCall:
+    name: str
+    block: nn.Module
+    arguments: tuple[Any, Any]
+    output: Tensor
+
+    @property
+    def given(self) -> Tensor:
+        return first_tensor(self.arguments)
+
+    def reference(self, dtype: torch.dtype) -> Tensor:
+        """The block's output on the CPU, from decoded weights, where `dtype` replaces the compute dtype."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            return tensor.to("cpu", dtype if tensor.dtype == self.given.dtype else None)
+
+        twin = _reference_copy(self.block, dtype)
+        convert_tensors(twin, lambda _, tensor: convert(tensor), set())
+        args, kwargs = tree_map_only(Tensor, convert, self.arguments)
+        return first_tensor(twin(*args, **kwargs))
+
+    def judge(self, output: Tensor, who: str) -> float:
+        exact, dtype = self.reference(torch.float32), self.given.dtype
+        error, limit = distance(output, exact, self.given), tolerance("block", dtype)
+        if error > limit:
+            # Some blocks magnify rounding. The reference in the same dtype shows by how much.
+            limit = max(limit, limits()["rounding_multiple"] * distance(self.reference(dtype), exact, self.given))
+        if error > limit:
+            raise ConsistencyError(
+                f"{who} {self.name!r} on {output.device} is off by {error:.3g} from the CPU reference, "
+                f"and the limit is {limit:.3g}."
+            )
+        return error
+
+
+@dataclass
+class BlockTrace:
+    tokens: Tensor
+    stacks: list[list[BlockCall]]
+    output: Tensor
+
+    def calls(self) -> list[BlockCall]:
+        return [call for stack in self.stacks for call in stack]
+
+
+def trace_blocks(model: Any, tokens: Tensor | None = None) -> BlockTrace:
+    """Run tokens through the modules, and keep what each block was given and gave."""
+    embedding = model.get_input_embeddings().weight
+    if tokens is None:
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(len(embedding), PROBE_SHAPE, generator=generator, device="cpu")
+        # A classifier looks for the end of each text, and the first token draws the largest activations.
+        for place, name in ((0, "bos_token_id"), (-1, "eos_token_id")):
+            special = getattr(model.config, name, None)
+            if isinstance(special, int) and 0 <= special < len(embedding):
+                tokens[:, place] = special
+        if getattr(model.config, "pad_token_id", None) is None and not hasattr(model, "generate"):
+            tokens = tokens[:1]  # a decoder's classifier refuses a batch then
+    tokens = tokens.to(embedding.device)
+    stacks, handles = [], []
+
+    def recorder(name: str, calls: list[BlockCall]) -> Callable[..., None]:
+        return lambda block, args, kwargs, output: calls.append(
+            BlockCall(name, block, (args, dict(kwargs)), first_tensor(output).clone())
+        )
+
+    for stack in block_lists(model):
+        stacks.append(calls := [])
+        for name, block in stack.items():
+            handles.append(block.register_forward_hook(recorder(name, calls), with_kwargs=True, prepend=True))
+    try:
+        with torch.no_grad():
+            return BlockTrace(tokens, stacks, first_tensor(run_inputs(model, {"input_ids": tokens})))
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def check_range(trace: BlockTrace) -> float:
+    """The largest activation that passed between blocks."""
+    outputs = [*((f"block {call.name!r}", call.output) for call in trace.calls()), ("the model", trace.output)]
+    for name, output in outputs:
+        if not output.isfinite().all():
+            hint = " The model overflows float16: use bfloat16 or float32." if output.dtype == torch.float16 else ""
+            raise ConsistencyError(
+                f"The output of {name} on {output.device} is not finite in {dtype_name(output.dtype)}.{hint}"
+            )
+    return max(output.abs().max().item() for _, output in outputs)
+
+
+def check_blocks(trace: BlockTrace, every_block: bool) -> dict[str, float]:
+    """Each stack's first and last block on each device, or all, against the CPU reference."""
+    errors = {}
+    for stack in trace.stacks:
+        devices = [None, *(call.output.device for call in stack), None]
+        for before, device, after, call in zip(devices, devices[1:], devices[2:], stack, strict=False):
+            if every_block or before != device or after != device:
+                errors[call.name] = call.judge(call.output, "Block")
+    return errors
+
+
+def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
+    """Every fused block against the modules, as a prompt and then as one more token; then the recording."""
+    sequences, count = trace.tokens.shape
+    found = step.rows(trace.tokens, None, None, 0)
+    if found is None:
+        raise ConsistencyError(f"It cannot take {count} tokens.")
+    prompt, last = (Rows(*part.contiguous()) for part in torch.stack(found[0]).split(count - 1, dim=2))
+    rotary, limit, calls = step.rotary(count), tolerance("block", step.dtype), trace.calls()
+    errors = []
+    for block, call in zip(step.decoder.blocks, calls, strict=True):
+        cache = step.new_cache(sequences, count).fill_(torch.nan)
+        outputs = [
+            step.block(x.flatten(0, 1).contiguous(), block, cache, rotary, rows).view_as(x)
+            for x, rows in zip(call.given.split(count - 1, dim=1), (prompt, last), strict=True)
+        ]
+        error = distance(output := torch.cat(outputs, dim=1), call.output, call.given)
+        errors.append(error if error <= limit else call.judge(output, "Fused block"))
+
+    ends = {
+        "embedding": distance(step.operations.take(step.decoder.embedding, found[0].tokens), calls[0].given),
+        "output head": distance(step.last_logits(calls[-1].output.flatten(0, 1), sequences, 1), trace.output[:, -1:]),
+    }
+    for name, error in ends.items():
+        if error > limit:
+            raise ConsistencyError(f"The fused {name} is off by {error:.3g}, and the limit is {limit:g}.")
+
+    # Two replays, since a launch that escapes the recording still ran once while it was made.
+    session = Session(step, sequences)
+    session.prefill(Rows(*torch.stack(prompt)[:, :, :-1].contiguous()), count - 2, count)
+    session.advance(prompt.tokens[:, -1])
+    replayed = session.advance(last.tokens[:, 0]).clone()
+    if not torch.equal(replayed, step.logits(step.hidden(last, session.caches, rotary))):
+        raise ConsistencyError("Its recording does not repeat what it computes.")
+    return max([*errors, *ends.values()])

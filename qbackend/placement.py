@@ -1,0 +1,216 @@
+"""Decides what goes where, from shapes alone, and refuses a model that would not fit."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from qbackend.contract import Quantizer
+from qbackend.errors import OptionError, PlacementError
+from qbackend.hardware import DeviceOffer, choose_dtype
+from qbackend.registry import registry
+from qbackend.sources import Source
+from qbackend.structure import block_lists, dense_weight, linear_layers, reasons_to_stay_dense
+from qbackend.tables import size_text
+from qbackend.weights import WeightSpec
+
+DEFAULT_CONTEXT = 2048
+PREFILL_ROWS = 4096  # the most tokens that generation puts through the model at once
+MARGIN = 0.03  # for the allocator's rounding and fragments
+
+MemoryLimits = Mapping[str | int | torch.device, int | str]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes on one device."""
+
+    weights: int = 0
+    cache: int = 0
+    workspace: int = 0
+    budget: int | None = None
+
+    @property
+    def margin(self) -> int:
+        return int(MARGIN * (self.weights + self.cache + self.workspace))
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.workspace + self.margin
+
+    @property
+    def fits(self) -> bool:
+        return self.budget is None or self.total <= self.budget
+
+    def plus(self, weights: int, cache: int) -> "Usage":
+        return replace(self, weights=self.weights + weights, cache=self.cache + cache)
+
+
+@dataclass(frozen=True)
+class Placement:
+    quantizer: Quantizer | None
+    dtype: torch.dtype
+    reasons: dict[str, str]  # for "device" and "dtype"
+    layers: dict[str, WeightSpec]  # the quantized ones
+    dense: dict[str, str]  # the other linear layers, with reasons
+    blocks: dict[str, torch.device]
+    usage: dict[torch.device, Usage]  # the first device also holds all that is outside the blocks
+    context: int
+
+    @property
+    def home(self) -> torch.device:
+        return next(iter(self.usage))
+
+    @property
+    def quant_name(self) -> str | None:
+        return self.quantizer.name if self.quantizer else "as stored" if self.layers else None
+
+    def device_of(self, name: str) -> torch.device:
+        while name and name not in self.blocks:
+            name = name.rpartition(".")[0]
+        return self.blocks.get(name, self.home)
+
+
+def float32_patterns(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """The modules that an architecture keeps in float32 when it computes in `dtype`."""
+    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for_range = getattr(model, "_keep_in_fp32_modules", None) or ()
+    return {torch.float32: [], torch.bfloat16: [*always], torch.float16: [*always, *for_range]}[dtype]
+
+
+def place(
+    source: Source,
+    quantizer: Quantizer | None,
+    offer: DeviceOffer,
+    dtype: str | torch.dtype,
+    skip: Sequence[str],
+    max_memory: MemoryLimits | None,
+    context: int | None,
+) -> Placement:
+    devices, device_reason, is_automatic = offer
+    compute_dtype, dtype_reason = choose_dtype(dtype, source.dtype, devices)
+    model, budgets = source.skeleton, _budgets(devices, max_memory)
+    sizes = _Sizes(model, compute_dtype)
+    if context is None:
+        context = min(DEFAULT_CONTEXT, sizes.setting("max_position_embeddings") or DEFAULT_CONTEXT)
+    if isinstance(context, bool) or not isinstance(context, int) or context < 1:
+        raise OptionError(f"context must be a positive number of tokens, not {context!r}.")
+
+    dense = reasons_to_stay_dense(model, skip, float32_patterns(model, compute_dtype))
+    shapes = {name: dense_weight(layer).shape for name, layer in linear_layers(model).items() if name not in dense}
+
+    def specs_from(quantizer: Quantizer | None) -> dict[str, WeightSpec]:
+        return {name: quantizer.spec(*shape) for name, shape in shapes.items()} if quantizer else {}
+
+    layers = source.stored_specs or specs_from(quantizer)
+    if quantizer and not layers:
+        raise OptionError(f"{source.name} has no linear layer left to quantize.")
+    if source.stored_specs or not quantizer:
+        dense = dict.fromkeys((name for name in linear_layers(model) if name not in layers), "dense in the checkpoint")
+
+    # "auto" prefers the one roomiest device, and splits only when it must.
+    roomiest = max(budgets, key=lambda device: budgets[device] or 0)
+    for offered in [{roomiest: budgets[roomiest]}] * is_automatic + [budgets]:
+        blocks, usage = sizes.split(layers, context, offered)
+        if all(used.fits for used in usage.values()):
+            reasons = {"device": device_reason, "dtype": dtype_reason}
+            return Placement(quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context)
+
+    def fits(layers: dict[str, WeightSpec], context: int) -> bool:
+        return all(used.fits for used in sizes.split(layers, context, budgets)[1].values())
+
+    offered_quantizers = {} if source.stored_specs else {q.name: q for q in registry().quantizers.values()}
+    remedies = [f"quant={name!r}" for name, other in offered_quantizers.items() if fits(specs_from(other), context)]
+    shorter = (context >> halvings for halvings in range(1, context.bit_length() - 4))
+    remedies += [f"context={tokens}" for tokens in shorter if fits(layers, tokens)][:1]
+    spill = "" if any(device.type == "cpu" for device in devices) else f", such as device=['{devices[0]}', 'cpu']"
+    needed, available = sum(used.total for used in usage.values()), sum(filter(None, budgets.values()))
+    raise PlacementError(
+        f"{source.name} needs {size_text(needed)} with a context of {context} tokens, and does not fit in the "
+        f"{size_text(available)} on {', '.join(map(str, devices))}. "
+        f"What would fit: {'; '.join([*remedies, f'more memory or more devices{spill}'])}."
+    )
+
+
+def _budgets(devices: list[torch.device], max_memory: MemoryLimits | None) -> dict[torch.device, int | None]:
+    budgets = {device: registry().backend(device.type).free_memory(device) for device in devices}
+    if max_memory is not None and not isinstance(max_memory, Mapping):
+        raise OptionError(f"max_memory must map devices to sizes, as in {{'cuda:0': '20GiB'}}, not {max_memory!r}.")
+    for key, size in (max_memory or {}).items():
+        named = [device for device in devices if str(key) in (str(device), device.type, str(device.index))]
+        if not named:
+            raise OptionError(f"max_memory names {key!r}, which is not among {[str(device) for device in devices]}.")
+        for device in named:
+            budgets[device] = min(limit for limit in (_parse_size(size), budgets[device]) if limit is not None)
+    return budgets
+
+
+def _parse_size(size: int | str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", str(size).strip(), re.IGNORECASE)
+    if found is None:
+        raise OptionError(f"{size!r} is not a size. Write bytes, or a text such as '20GiB' or '500MB'.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper()))
+
+
+def packed_bytes(spec: WeightSpec) -> int:
+    # Kernels repeat a scale that several rows share.
+    scales = spec.scale_shape[0] if spec.wraps else spec.rows * spec.scale_shape[1]
+    return math.prod(spec.code_shape) + scales * (4 + spec.has_zeros)
+
+
+class _Sizes:
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self.model, self.itemsize = model, dtype.itemsize
+        config = getattr(model, "config", None)
+        self.config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+        self.stacks = block_lists(model)
+
+    def setting(self, name: str) -> Any:
+        return getattr(self.config, name, None) or 0
+
+    def _cache_bytes(self, context: int) -> int:
+        """For one block of a model that generates."""
+        heads = self.setting("num_attention_heads")
+        if not (heads and hasattr(self.model, "generate")):
+            return 0
+        head_size = self.setting("head_dim") or self.setting("hidden_size") // heads
+        return 2 * (self.setting("num_key_value_heads") or heads) * head_size * context * self.itemsize
+
+    def split(
+        self, layers: dict[str, WeightSpec], context: int, budgets: dict[torch.device, int | None]
+    ) -> tuple[dict[str, torch.device], dict[torch.device, Usage]]:
+        """Deal blocks out in order: evenly over accelerators, and to the CPU only what they cannot hold."""
+        weights = dict.fromkeys(["", *(name for stack in self.stacks for name in stack)], 0)
+        for name, parameter in self.model.named_parameters():
+            owner, _, leaf = name.rpartition(".")
+            packed = leaf == "weight" and owner in layers
+            size = packed_bytes(layers[owner]) if packed else parameter.numel() * self.itemsize
+            while owner not in weights:
+                owner = owner.rpartition(".")[0]
+            weights[owner] += size
+        shapes = [(spec.rows, spec.columns) for spec in layers.values()] or [(self.setting("intermediate_size"), 0)]
+        # A prefill's widest activations, and one layer decoded for a large product.
+        activations = min(context, PREFILL_ROWS) * 3 * max(map(sum, shapes))
+        workspace = (activations + max(map(math.prod, shapes))) * self.itemsize
+
+        devices = list(budgets)
+        usage = {device: Usage(workspace=workspace, budget=budgets[device]) for device in devices}
+        usage[devices[0]] = usage[devices[0]].plus(weights.pop(""), 0)
+        caches = dict.fromkeys(self.stacks[-1] if self.stacks else (), self._cache_bytes(context))
+        accelerators = [device for device in devices if device.type != "cpu"]
+        room = sum(budgets[device] or 1 for device in accelerators)
+        needed = sum(weights.values()) + sum(caches.values()) + sum(usage[device].total for device in accelerators)
+        blocks, (current, *later) = {}, devices
+        for name, size in weights.items():
+            while later:
+                even_share = needed * (1 + MARGIN) * (budgets[current] or 1) / max(room, 1)
+                has_its_share = current in accelerators[:-1] and usage[current].total >= even_share
+                if usage[current].plus(size, caches.get(name, 0)).fits and not has_its_share:
+                    break
+                current, *later = later
+            blocks[name], usage[current] = current, usage[current].plus(size, caches.get(name, 0))
+        return blocks, {device: used for device, used in usage.items() if used.weights or device == devices[0]}

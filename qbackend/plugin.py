@@ -1,0 +1,40 @@
+"""Everything that a plugin may import. The built-in plugins use nothing else."""
+
+from qbackend.contract import Backend, DeviceInfo, Kernel, Packed, Quantizer
+from qbackend.decoding.operations import Attention, Block, Decoder, Norm, Operations, Rows
+from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError
+from qbackend.layer import QuantizedLinear
+from qbackend.progress import working
+from qbackend.registry import hookimpl
+from qbackend.rounding import Hessian, block_absmax, round_weight
+from qbackend.weights import E4M3_MAX, QuantizedWeight, WeightSpec, ceil_div, code_values, pack_codes, unpack_codes
+
+__all__ = [
+    "E4M3_MAX",
+    "Attention",
+    "Backend",
+    "BackendUnavailableError",
+    "Block",
+    "CheckpointError",
+    "Decoder",
+    "DeviceInfo",
+    "Hessian",
+    "Kernel",
+    "Norm",
+    "Operations",
+    "OptionError",
+    "Packed",
+    "QuantizedLinear",
+    "QuantizedWeight",
+    "Quantizer",
+    "Rows",
+    "WeightSpec",
+    "block_absmax",
+    "ceil_div",
+    "code_values",
+    "hookimpl",
+    "pack_codes",
+    "round_weight",
+    "unpack_codes",
+    "working",
+]

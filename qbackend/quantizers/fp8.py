@@ -1,0 +1,41 @@
+"""FP8 weights in the e4m3 encoding."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from qbackend.plugin import (
+    E4M3_MAX,
+    Hessian,
+    OptionError,
+    QuantizedWeight,
+    Quantizer,
+    WeightSpec,
+    block_absmax,
+    round_weight,
+)
+
+BLOCK = (128, 128)
+
+
+@dataclass(frozen=True)
+class FP8(Quantizer):
+    """FP8 with one scale for each output `"channel"`, for the whole `"tensor"`, or for each 128 x 128 `"block"`."""
+
+    scales: Literal["channel", "tensor", "block"] = "channel"
+
+    name = "fp8"
+
+    def __post_init__(self) -> None:
+        if self.scales not in ("channel", "tensor", "block"):
+            raise OptionError(f"FP8's scales must be 'channel', 'tensor' or 'block', not {self.scales!r}.")
+
+    def spec(self, rows: int, columns: int) -> WeightSpec:
+        block = {"channel": (1, columns), "tensor": (rows, columns), "block": BLOCK}[self.scales]
+        return WeightSpec(rows, columns, 8, "e4m3", block)
+
+    def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
+        spec = self.spec(*weight.shape)
+        # CUDA divides by a constant through its reciprocal, so multiply everywhere to get the same bits.
+        return round_weight(weight, spec, block_absmax(weight, spec) * (1 / E4M3_MAX), hessian)

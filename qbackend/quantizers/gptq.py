@@ -1,0 +1,48 @@
+"""Symmetric integer weights, rounded by GPTQ."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qbackend.plugin import Hessian, OptionError, QuantizedWeight, Quantizer, WeightSpec, block_absmax, round_weight
+
+GROUP_SIZES = (128, 64, 32)  # the ones that vLLM serves
+SMALLEST_FLOAT16 = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Int8GPTQ(Quantizer):
+    """8-bit GPTQ.
+
+    A layer whose width `group_size` does not divide takes the next smaller size that does, or else
+    one scale a row, which is also what -1 asks for. `damping` is a share of the Hessian's mean diagonal.
+    """
+
+    group_size: int = 128
+    damping: float = 0.01
+    activation_order: bool = True
+
+    name = "int8-gptq"
+    aliases = ("int8",)
+    needs_calibration = True
+    bits: ClassVar[int] = 8
+
+    def __post_init__(self) -> None:
+        if self.group_size not in (*GROUP_SIZES, -1):
+            raise OptionError(f"GPTQ's group_size must be 32, 64, 128 or -1, not {self.group_size!r}.")
+        if not (isinstance(self.damping, int | float) and 0 < self.damping < math.inf):
+            raise OptionError(f"GPTQ's damping must be a positive number, not {self.damping!r}.")
+
+    def spec(self, rows: int, columns: int) -> WeightSpec:
+        group = next((size for size in GROUP_SIZES if size <= self.group_size and columns % size == 0), columns)
+        return WeightSpec(rows, columns, self.bits, "int", (1, group))
+
+    def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
+        spec = self.spec(*weight.shape)
+        exact = block_absmax(weight, spec) * (2 / (2**self.bits - 1))
+        # GPTQ files hold float16 scales. Rounding a tiny one down would clip its group, so those go up.
+        scales = torch.where(exact < torch.finfo(torch.float16).tiny, exact + SMALLEST_FLOAT16, exact).half().float()
+        return round_weight(weight, spec, scales, hessian, damping=self.damping, activation_order=self.activation_order)

@@ -1,0 +1,69 @@
+"""NF4, with the codes and scales that bitsandbytes gives."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from qbackend.plugin import Hessian, OptionError, QuantizedWeight, Quantizer, WeightSpec, block_absmax, round_weight
+
+NF4_VALUES = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+NESTED_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class NF4(Quantizer):
+    """4-bit NormalFloat. `double_quant` rounds the scales to 8 bits as well."""
+
+    block_size: int = 64
+    double_quant: bool = False
+
+    name = "nf4"
+
+    def __post_init__(self) -> None:
+        if self.block_size not in BLOCK_SIZES:
+            raise OptionError(f"NF4's block_size must be one of {BLOCK_SIZES}, not {self.block_size!r}.")
+
+    def spec(self, rows: int, columns: int) -> WeightSpec:
+        return WeightSpec(rows, columns, 4, NF4_VALUES, (1, self.block_size), wraps=columns % self.block_size != 0)
+
+    def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
+        spec = self.spec(*weight.shape)
+        scales = block_absmax(weight, spec)
+        if not self.double_quant:
+            return round_weight(weight, spec, scales, hessian)
+        rounded, nested = _round_scales(scales)
+        # bitsandbytes picks codes against the exact scales; GPTQ must see the ones that will be used.
+        quantized = round_weight(weight, spec, scales if hessian is None else rounded, hessian)
+        return replace(quantized, scales=rounded, extras=nested)
+
+
+@cache
+def _scale_values() -> tuple[float, ...]:
+    """bitsandbytes' 8-bit table: seven decades, each cut twice as finely as the one below."""
+    magnitudes = []
+    for decade in range(7):
+        edges = torch.linspace(0.1, 1, 2**decade + 1, dtype=torch.float32, device="cpu")
+        magnitudes += (10 ** (decade - 6) * ((edges[:-1] + edges[1:]) / 2)).tolist()
+    return tuple(sorted([0.0, 1.0, *magnitudes, *(-magnitude for magnitude in magnitudes)]))
+
+
+def _round_scales(scales: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    flat = scales.cpu().view(1, -1)
+    offset = flat.double().mean().float()  # in float64, so that the order of the sum cannot show
+    spec = WeightSpec(1, flat.numel(), 8, _scale_values(), (1, NESTED_BLOCK))
+    nested = round_weight(flat - offset, spec, block_absmax(flat - offset, spec))
+    extras = {
+        "absmax": nested.codes.flatten(),
+        "nested_absmax": nested.scales.flatten(),
+        "nested_quant_map": spec.table(),
+        "nested_offset": offset,
+    }
+    return (nested.decode() + offset).view_as(scales).to(scales.device), extras

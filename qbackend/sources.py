@@ -1,0 +1,85 @@
+"""Where a model comes from. Each source gives a skeleton to plan on, then the model with its weights on tap."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from qbackend.errors import CheckpointError, OptionError, first_line
+from qbackend.structure import dense_weight, linear_layers, quantized_layers
+from qbackend.weights import QuantizedWeight, WeightSpec
+
+
+@dataclass
+class Opened:
+    """A model on the CPU. Each layer in `weights` has a weight that must be fetched from there, one at a time."""
+
+    model: nn.Module
+    weights: dict[str, Callable[[], Tensor | QuantizedWeight]]
+
+
+class Source(ABC):
+    name: str
+    skeleton: nn.Module  # has the model's structure and shapes, but perhaps no values
+    dtype: torch.dtype  # the one that the weights were saved in
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self.tokenizer_options: dict[str, Any] = {}
+
+    @property
+    def stored_specs(self) -> dict[str, WeightSpec]:
+        """The layers that come already quantized."""
+        return {}
+
+    @abstractmethod
+    def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
+        """The model in `dtype`, with the weights of `layers` left where they are."""
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self.tokenizer_options)
+        except Exception as error:  # its failures come as half a dozen types
+            raise CheckpointError(f"Cannot load a tokenizer for {self.name!r}: {first_line(error)}") from error
+        # Given a folder with no vocabulary, transformers makes up a tokenizer that knows only special tokens.
+        if len(tokenizer) <= 2 * len(tokenizer.all_special_ids) and len(tokenizer) < 256:
+            raise CheckpointError(f"Cannot load a tokenizer for {self.name!r}: it has no vocabulary file.")
+        return tokenizer
+
+
+class ModuleSource(Source):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        if linear_layers(module).get(""):
+            raise OptionError("A lone layer cannot be replaced in place. Wrap it in torch.nn.Sequential.")
+        if quantized_layers(module) or getattr(module, "is_quantized", False):
+            raise OptionError("This module is already quantized. Load its checkpoint, or move it with .to(device).")
+        if any(parameter.is_meta for parameter in module.parameters()):
+            raise OptionError("This module has weights on the meta device. Pass its folder or hub id instead.")
+        self.skeleton, self.name = module, getattr(module, "name_or_path", "") or type(module).__name__
+        self.dtype = next((tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()), torch.float32)
+        # A module built in memory has no name that the hub should be asked about.
+        self.tokenizer_options = {"trust_remote_code": False, "local_files_only": True}
+
+    def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
+        model = self.skeleton
+        return Opened(model, {name: partial(dense_weight, model.get_submodule(name)) for name in layers})
+
+
+def open_source(model: object, options: dict[str, Any]) -> Source:
+    from qbackend.checkpoint import Checkpoint
+
+    if isinstance(model, str | os.PathLike):
+        return Checkpoint(os.path.expanduser(os.fspath(model)), options)
+    if not isinstance(model, Source | nn.Module):
+        raise OptionError(f"model must be a hub id, a folder or a torch.nn.Module, not {type(model).__name__}.")
+    if options:
+        raise OptionError(f"Unknown option {min(options)!r}. Options for transformers apply only to a hub id or folder.")
+    return model if isinstance(model, Source) else ModuleSource(model)

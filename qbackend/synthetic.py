@@ -1,0 +1,50 @@
+"""A model of a given shape with seeded random weights, made a layer at a time."""
+
+import copy
+import zlib
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import Tensor
+
+from qbackend import compat
+from qbackend.errors import CheckpointError, first_line
+from qbackend.sources import Opened, Source
+from qbackend.structure import convert_tensors, dense_weight
+
+SPREAD = 0.02
+
+
+class RandomWeights(Source):
+    """A causal model from a `config.json`. Weights are drawn on `device`, which saves minutes at large shapes."""
+
+    def __init__(self, config_file: Path, device: torch.device) -> None:
+        super().__init__()
+        try:
+            config = transformers.AutoConfig.from_pretrained(config_file, trust_remote_code=False)
+            with init_empty_weights(), compat.quiet():
+                self.skeleton = transformers.AutoModelForCausalLM.from_config(config)
+        except Exception as error:  # each architecture validates in its own way
+            raise CheckpointError(f"{config_file} is not a causal model's config: {first_line(error)}") from error
+        self.skeleton.tie_weights()  # type: ignore[operator]
+        self.name, self.dtype, self.device = config_file.stem, compat.config_dtype(config) or torch.bfloat16, device
+
+    def _draw(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        is_gain = len(shape) == 1 and not name.endswith("bias")
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(float(is_gain), SPREAD, generator=generator)
+
+    def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
+        model = copy.deepcopy(self.skeleton)
+        held_back = {f"{name}.weight" for name in layers}
+
+        def fill(name: str, tensor: Tensor) -> Tensor:
+            return self._draw(name, tensor.shape, dtype) if tensor.is_meta and name not in held_back else tensor
+
+        convert_tensors(model, fill, set())
+        shapes = {name: dense_weight(model.get_submodule(name)).shape for name in layers}
+        return Opened(model, {name: partial(self._draw, f"{name}.weight", shapes[name], dtype) for name in layers})

@@ -1,0 +1,52 @@
+"""Results that print as tables."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def printable(text: object, keep: str = "") -> str:
+    """Text with control characters spelled out, so that a name or an answer cannot drive the terminal."""
+    return "".join(
+        ascii(char)[1:-1] if (char < " " or "\x7f" <= char < "\xa0") and char not in keep else char
+        for char in str(text)
+    )
+
+
+def size_text(size: float | None) -> str:
+    if size is None:
+        return "unknown"
+    unit, name = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= pair[0] or pair[0] == 1e3)
+    return f"{size / unit:.{2 if name == 'GB' else 1}f} {name}"
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """With empty headers, a list of labelled facts."""
+    result = Table(box=box.SIMPLE_HEAD if any(headers) else None, show_header=any(headers), show_edge=False)
+    for header in headers:
+        result.add_column(Text(printable(header)), overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(printable(cell)) for cell in row))
+    return result
+
+
+class Result(ABC):
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that `json.dumps` accepts."""
+
+    @abstractmethod
+    def tables(self) -> Iterable[Table]: ...
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        console = Console(file=text, width=max(Console().width, 100), force_jupyter=False, color_system=None)
+        for part in self.tables():
+            console.print(part, "")
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).rstrip()

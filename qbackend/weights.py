@@ -1,0 +1,166 @@
+"""The one description of a quantized weight, and the plain-torch decoder that defines its meaning."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+E4M3_MAX = 448.0
+
+ValueMap = Literal["int", "e4m3"] | tuple[float, ...]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """What a kernel needs to know of a `[rows, columns]` weight in order to accept it.
+
+    `values` maps a code to a number: `"int"` is `code - 2**(bits - 1)`, `"e4m3"` reads the code as
+    `float8_e4m3fn`, and a tuple is a table. One scale covers a `block` of (rows, columns). With
+    `wraps`, blocks run over the flattened weight and so cross from one row to the next.
+    """
+
+    rows: int
+    columns: int
+    bits: int
+    values: ValueMap
+    block: tuple[int, int]
+    wraps: bool = False
+    has_zeros: bool = False
+
+    def __post_init__(self) -> None:
+        if self.bits not in (4, 8):
+            raise ValueError(f"codes must have 4 or 8 bits, not {self.bits}")
+        if min(self.rows, self.columns, *self.block) < 1:
+            raise ValueError(f"shape {self.rows} x {self.columns} and block {self.block} must be positive")
+        if len(code_values(self.values, self.bits)) != 2**self.bits:
+            raise ValueError(f"the value map must have {2**self.bits} entries")
+        if self.has_zeros and self.values != "int":
+            raise ValueError("only integer codes take zero points")
+        if self.wraps and (self.block[0] != 1 or self.has_zeros):
+            raise ValueError("blocks that wrap must be one row high and have no zero points")
+
+    @property
+    def code_shape(self) -> tuple[int, int]:
+        return self.rows, ceil_div(self.columns * self.bits, 8)
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        if self.wraps:
+            return (ceil_div(self.rows * self.columns, self.block[1]),)
+        return ceil_div(self.rows, self.block[0]), ceil_div(self.columns, self.block[1])
+
+    def table(self, device: torch.device | str = "cpu") -> Tensor:
+        """The float32 value of each code."""
+        return torch.tensor(code_values(self.values, self.bits), dtype=torch.float32, device=device)
+
+    def spread(self, per_block: Tensor, rows: Tensor) -> Tensor:
+        """Repeat scales or zero points to one for each weight of the given rows."""
+        if self.wraps:
+            columns = torch.arange(self.columns, device=rows.device)
+            return per_block[(rows[:, None] * self.columns + columns) // self.block[1]]
+        per_row = per_block[rows // self.block[0]]
+        width = min(self.block[1], self.columns)
+        return per_row[:, :, None].expand(-1, -1, width).flatten(1)[:, : self.columns]
+
+    def row_runs(self, device: torch.device) -> Iterator[slice]:
+        """Runs of rows whose float32 values are small enough to work on at once."""
+        # A CPU wants its temporaries in cache; an accelerator wants few launches.
+        weights = 2**19 if device.type == "cpu" else 2**25
+        step = max(1, weights // self.columns)
+        return (slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+
+
+@cache
+def code_values(values: ValueMap, bits: int) -> tuple[float, ...]:
+    if values == "int":
+        return tuple(float(code - 2 ** (bits - 1)) for code in range(2**bits))
+    if values == "e4m3":
+        return tuple(torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().tolist())
+    if isinstance(values, tuple):
+        return values
+    raise ValueError(f"unknown value map {values!r}")
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """One uint8 a code to the stored form: 4-bit codes share a byte, the even column in the high half."""
+    if bits == 8:
+        return codes
+    if codes.shape[-1] % 2:
+        codes = F.pad(codes, (0, 1))
+    return codes[..., 0::2] * 16 + codes[..., 1::2]
+
+
+def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
+    if bits == 8:
+        return packed
+    return torch.stack([packed >> 4, packed & 15], dim=-1).flatten(-2)[..., :columns]
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A weight in `nn.Linear` orientation, whose elements are `(value(code) - zero) * scale`.
+
+    `codes` is uint8, as `pack_codes` gives it. `scales` is float32 and `zeros` int8, both of
+    `spec.scale_shape`. Stored column `j` belongs to input feature `order[j]`. `extras` holds what a
+    format needs to write the same file again, and has no bearing on the weight's value.
+    """
+
+    spec: WeightSpec
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None = None
+    order: Tensor | None = None
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def tensors(self) -> dict[str, Tensor]:
+        parts = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros, "order": self.order}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        moved = {name: part.to(device) for name, part in self.tensors().items()}
+        return QuantizedWeight(self.spec, extras=self.extras, **moved)
+
+    def validate(self) -> None:
+        """Raise `ValueError` unless kernels can safely index and multiply by this weight."""
+        spec = self.spec
+        if spec.has_zeros != (self.zeros is not None):
+            raise ValueError("zero points must be present exactly when the spec says so")
+        layouts = {
+            "codes": (torch.uint8, spec.code_shape),
+            "scales": (torch.float32, spec.scale_shape),
+            "zeros": (torch.int8, spec.scale_shape),
+            "order": (torch.int32, (spec.columns,)),
+        }
+        for name, part in self.tensors().items():
+            dtype, shape = layouts[name]
+            if part.dtype != dtype or part.shape != shape:
+                raise ValueError(f"{name} must be {dtype} {list(shape)}, not {part.dtype} {list(part.shape)}")
+        if not self.scales.isfinite().all():
+            raise ValueError("a scale is NaN or infinite")
+        if spec.values == "e4m3" and (self.codes & 0x7F).max() == 0x7F:
+            raise ValueError("an FP8 code is NaN")
+        if self.order is not None and self.order.sort().values.tolist() != list(range(spec.columns)):
+            raise ValueError("the column order is not a permutation")
+
+    def without_order(self) -> "QuantizedWeight":
+        """What a kernel sees: the layer has already put its input in stored order."""
+        return replace(self, order=None)
+
+    def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        """The float32 weight, or some rows of it. Every kernel is held to this."""
+        spec, device = self.spec, self.codes.device
+        indices = torch.arange(spec.rows, device=device)[rows]
+        codes = unpack_codes(self.codes[rows], spec.bits, spec.columns)
+        values = spec.table(device).expand(len(codes), -1).gather(1, codes.long())
+        if self.zeros is not None:
+            values -= spec.spread(self.zeros, indices)
+        values *= spec.spread(self.scales, indices)
+        return values if self.order is None else values[:, self.order.argsort()]
