@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from shapes import block_shapes
 from torch import Tensor
 
 from qbackend.backends.cuda import layout
@@ -25,12 +26,6 @@ from qbackend.registry import registry
 
 COPIES = 6
 Product = Callable[[Tensor], Any]
-
-
-def block_shapes(config: dict[str, int]) -> list[tuple[int, int]]:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    return [(hidden + 2 * kv_width, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)]
 
 
 def microseconds(calls: list[Callable[[], Any]]) -> float:
@@ -69,7 +64,9 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
     draw = partial(torch.randn, device="cuda", dtype=getattr(torch, options.dtype))
-    weights = [draw(shape) * 0.02 for _ in range(COPIES) for shape in block_shapes(json.loads(options.config.read_text()))]
+    weights = [
+        draw(shape) * 0.02 for _ in range(COPIES) for shape in block_shapes(json.loads(options.config.read_text()))
+    ]
     contenders: dict[str, Callable[[Tensor], Product]] = {
         "dense cuBLAS": lambda weight: partial(F.linear, weight=weight),
         "bitsandbytes nf4": bitsandbytes,

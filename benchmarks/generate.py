@@ -54,7 +54,11 @@ def with_torchao(model: Any) -> Any:
     return model
 
 
-PEERS: dict[str, Callable[[Any], Any]] = {"bf16": lambda model: model, "bitsandbytes": with_bitsandbytes, "torchao": with_torchao}
+PEERS: dict[str, Callable[[Any], Any]] = {
+    "bf16": lambda model: model,
+    "bitsandbytes": with_bitsandbytes,
+    "torchao": with_torchao,
+}
 
 
 def main() -> None:
@@ -83,7 +87,9 @@ def main() -> None:
     print(f"{'tokens/s':28} batch prompt   new    prefill    decode   overall")
     for quant in options.quants:
         source = RandomWeights(Path(options.model), options.device) if Path(options.model).is_file() else options.model
-        model = load_for_timing(source, quant, options.device, dtype=options.dtype, batch_invariant=options.batch_invariant)
+        model = load_for_timing(
+            source, quant, options.device, dtype=options.dtype, batch_invariant=options.batch_invariant
+        )
         cases = [(batch, options.prompt) for batch in (1, *options.batches)] + [(1, size) for size in options.contexts]
         for batch, prompt in cases:
             show(f"qbackend {quant}", model, batch, prompt, options.new)

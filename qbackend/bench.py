@@ -106,6 +106,9 @@ class Benchmark(Result):
             ("tokens", f"batch {data['batch']}, {data['prompt_tokens']} in, {data['new_tokens']} out"),
             *((name, f"{rate:,.1f} tokens/s") for name, rate in data["tokens_per_second"].items()),
             ("memory", f"{size_text(data['weight_bytes'])} of weights"),
-            ("bandwidth", f"{data['bandwidth_share']:.0%} of the {size_text(data['device_bytes_per_second'])}/s measured"),
+            (
+                "bandwidth",
+                f"{data['bandwidth_share']:.0%} of the {size_text(data['device_bytes_per_second'])}/s measured",
+            ),
         ]
         yield table(["", ""], facts)

@@ -31,6 +31,10 @@ def answer(model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, tempera
     streamer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True) if stream else None
     settings = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     output = model.generate(
-        ids, attention_mask=ids.new_ones(ids.shape), max_new_tokens=min(max_new_tokens, room), streamer=streamer, **settings
+        ids,
+        attention_mask=ids.new_ones(ids.shape),
+        max_new_tokens=min(max_new_tokens, room),
+        streamer=streamer,
+        **settings,
     )
     return output[0, start:].tolist()

@@ -1,13 +1,8 @@
-"""Opens a folder or a hub model, with every tensor accounted for.
-
-transformers builds the model and knows how each architecture's keys are renamed. It is handed untouched
-stand-ins for the weights to be quantized, and where a stand-in lands says which layer a tensor belongs to.
-"""
+"""A folder or a hub model: its config, its class, and its tensors."""
 
 import copy
-import warnings
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +11,27 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.pytorch_utils import Conv1D
 
 from qbackend import compat
+from qbackend.assembly import Assembly
 from qbackend.errors import CheckpointError, OptionError, first_line, unknown_choice
+from qbackend.experts import split_experts
 from qbackend.files import HUB_OPTIONS, Files
+from qbackend.quantized_files import take_description, take_layers
 from qbackend.sources import Opened, Source
-from qbackend.structure import dense_weight, linear_layers
+from qbackend.weights import WeightSpec
 
 LOAD_OPTIONS = (
     "batch_invariant", "calibration", "check", "context", "device", "dtype", "fallback", "max_memory", "quant", "skip",
 )  # fmt: skip
 BUILD_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
-OUR_DECISIONS = {"device_map": "device", "torch_dtype": "dtype", "quantization_config": "quant", "load_in_4bit": "quant"}
+OUR_DECISIONS = {
+    "device_map": "device",
+    "torch_dtype": "dtype",
+    "quantization_config": "quant",
+    "load_in_4bit": "quant",
+}
+COUNTS, MOST_MODULES = ("num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"), 2048
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
 
 
@@ -48,6 +51,7 @@ class Checkpoint(Source):
         self._trusted = bool(options.pop("trust_remote_code", False))
         self.tokenizer_options = {"trust_remote_code": self._trusted, **self.files.hub_options}
         self.config = self._read_config(options)
+        self._stored_as = take_description(self.config, self.files)
         self.dtype = compat.config_dtype(self.config) or torch.float32
         try:
             self._class = self._model_class()
@@ -55,7 +59,8 @@ class Checkpoint(Source):
                 self.skeleton = self._class(copy.deepcopy(self.config))
         except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise CheckpointError(f"The config.json of {name!r} describes no model: {first_line(error)}") from error
-        self.skeleton.tie_weights()  # type: ignore[operator]
+        self.skeleton.tie_weights()
+        split_experts(self.skeleton)
 
     def _read_config(self, overrides: dict[str, Any]) -> Any:
         if Path(self.name).is_file():
@@ -70,6 +75,9 @@ class Checkpoint(Source):
             needs_trust = "trust_remote_code" in str(error)
             cause = "it needs its own code. Pass trust_remote_code=True if you trust it." if needs_trust else None
             raise CheckpointError(f"Cannot read the config of {self.name!r}: {cause or first_line(error)}") from error
+        for name in COUNTS:  # a module is built for each, before any tensor can contradict the number
+            if isinstance(count := getattr(config.get_text_config(), name, 0), int) and count > MOST_MODULES:
+                raise CheckpointError(f"The config of {self.name!r} has {name}={count}. The limit is {MOST_MODULES}.")
         for option in sorted(unused.keys() & overrides.keys()):
             raise unknown_choice("option", option, [*LOAD_OPTIONS, *HUB_OPTIONS, *BUILD_OPTIONS, "trust_remote_code"])
         return config
@@ -88,81 +96,47 @@ class Checkpoint(Source):
                 return found
         raise ValueError(f"transformers has no class for {saved_as or self.config.model_type}")
 
+    @cached_property
+    def _assembly(self) -> Assembly:
+        stems = ["model"]
+        if self._stored_as:  # AutoGPTQ names its file after the settings
+            settings = self._stored_as[1]
+            stems += [
+                str(
+                    settings.get("model_file_base_name")
+                    or f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+                )
+            ]
+        tensors = self.files.tensors([Path(stem).name for stem in stems], self._variant)
+        stored = take_layers(*self._stored_as, tensors, self.files) if self._stored_as else {}
+        return Assembly(self.files, self.skeleton, self._build, tensors, stored)
+
+    @cached_property
+    def stored_specs(self) -> dict[str, WeightSpec]:
+        return self._assembly.stored_specs(self.dtype) if self._stored_as else {}
+
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
-        tensors = self.files.tensors(["model"], self._variant)
-        wanted = {(name.rpartition(".")[2], self.skeleton.get_submodule(name).weight.shape) for name in layers}  # type: ignore[union-attr]
-        held_back = {
-            key: tensor.shape
-            for key, tensor in tensors.items()
-            if key.endswith(".weight") and (key.split(".")[-2], tensor.shape) in wanted
-        }
-        model, landed = self._build(tensors, held_back, dtype)
-        if lost := held_back.keys() - {landed[name] for name in layers if name in landed}:
-            # These belong to skipped layers, or transformers splits or merges them, so it needs their values.
-            model, landed = self._build(tensors, {key: held_back[key] for key in held_back.keys() - lost}, dtype)
-        weights: dict[str, Callable[[], Any]] = {}
-        for name in layers:
-            layer = model.get_submodule(name)
-            if name in landed:
-                layer.weight = nn.Parameter(self._floats(tensors, landed[name]), False)
-            weights[name] = partial(dense_weight, layer)
-        return Opened(model, weights)
+        opened = self._assembly.open(dtype, layers)
+        self.notes += self._assembly.notes
+        return opened
 
-    def _floats(self, tensors: dict[str, Tensor], key: str) -> Tensor:
-        if not tensors[key].is_floating_point() or tensors[key].itemsize == 1:
-            raise self._fault(key, f"is {tensors[key].dtype}, but the config names no quantization that explains it")
-        return tensors[key]
-
-    def _fault(self, key: str, problem: str) -> CheckpointError:
-        return CheckpointError(f"Tensor {key!r} in {self.files.origins.get(key, self.name)} {problem}.")
-
-    def _build(
-        self, tensors: dict[str, Tensor], held_back: dict[str, torch.Size], dtype: torch.dtype
-    ) -> tuple[nn.Module, dict[str, str]]:
-        """The model, and for each linear layer that got a stand-in, the key that it stood in for."""
-        stand_ins = {key: torch.empty(shape, dtype=dtype, device="cpu") for key, shape in held_back.items()}
-        keys = {tensor.data_ptr(): key for key, tensor in stand_ins.items()}
+    def _build(self, tensors: dict[str, Tensor], dtype: torch.dtype) -> tuple[nn.Module, dict[str, Any]]:
+        saved = self.files.read_json("generation_config.json")
+        settings = transformers.GenerationConfig
         try:
             with compat.quiet(), torch.random.fork_rng(devices=[]):
                 model, info = self._class.from_pretrained(
                     None,
                     config=copy.deepcopy(self.config),
-                    state_dict=tensors | stand_ins,
+                    state_dict=tensors,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
                     use_kernels=False,
-                    generation_config=self._generation_config(),
+                    generation_config=settings.from_dict(saved) if saved else settings.from_model_config(self.config),
                     **{compat.DTYPE: dtype},
                     **self._build_options,
                 )
-        except (ImportError, RuntimeError, ValueError) as error:
+        except (ImportError, RuntimeError, TypeError, ValueError) as error:
             raise CheckpointError(f"transformers cannot build {self.name!r}: {first_line(error)}") from error
-        self._account(model, info, tensors)
         model.name_or_path = model.config.name_or_path = self.name
-        layers = linear_layers(model).items()
-        return model, {name: keys[at] for name, layer in layers if (at := layer.weight.data_ptr()) in keys}  # type: ignore[operator]
-
-    def _generation_config(self) -> Any:
-        saved = self.files.read_json("generation_config.json")
-        if saved is None:
-            return transformers.GenerationConfig.from_model_config(self.config)
-        return transformers.GenerationConfig.from_dict(saved)
-
-    def _account(self, model: nn.Module, info: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        for entry in sorted(info["mismatched_keys"]):
-            key = entry if isinstance(entry, str) else entry[0]
-            raise self._fault(key, f"does not have the shape {list(model.state_dict()[key].shape)} that the config implies")
-        if missing := sorted(info["missing_keys"]):
-            raise CheckpointError(f"{self.name!r} lacks tensor {missing[0]!r} ({len(missing)} missing in all).")
-        # A tensor for a part that this class does not have is harmless. One inside a part that it has is not.
-        parts = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.ModuleList)]
-        owners = tuple(f"{name.removeprefix(prefix)}." for name in parts for prefix in ("", f"{model.base_model_prefix}."))
-        unused = sorted(info["unexpected_keys"])
-        for key in unused:
-            if key.startswith(owners) and not key.endswith(STALE_BUFFERS):
-                raise self._fault(key, "has no place in the model that the config describes")
-        self.notes = [f"{len(unused)} tensors belong to no part of {type(model).__name__}: {', '.join(unused[:4])}"] * bool(unused)
-
-
-# Constants that older releases of transformers saved, and that models now compute.
-STALE_BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias", ".causal_mask", ".position_ids")
+        return model, info

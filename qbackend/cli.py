@@ -100,6 +100,25 @@ def run(
 
 
 @app.command()
+def quantize(
+    model: Model,
+    output: Annotated[str, typer.Option("--output", "-o", help="The folder to write.")],
+    quant: Quant = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    skip: Skip = None,
+    calibration: Calibration = None,
+    trust: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Quantize a model, and write it with its tokenizer as a standard checkpoint."""
+    from qbackend.export import export
+
+    source, *rest = _arguments(model, quant, device, trust)
+    _show(export(source, output, *rest, dtype=dtype, skip=skip or (), calibration=calibration), as_json)
+
+
+@app.command()
 def plan(
     model: Annotated[str, typer.Argument(help="A hub id, a folder, or a config file.")],
     quant: Quant = None,
@@ -127,7 +146,9 @@ def devices(as_json: Json = False) -> None:
 
 @app.command()
 def bench(
-    model: Annotated[str, typer.Argument(help="A hub id, a folder, or a config file for random weights.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str, typer.Argument(help="A hub id, a folder, or a config file for random weights.")
+    ] = DEFAULT_MODEL,
     quant: Quant = None,
     device: Device = "auto",
     dtype: Dtype = "auto",

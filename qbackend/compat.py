@@ -34,6 +34,34 @@ def is_output_recorder(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
+def has_plain_fused_experts(module: Any) -> bool:
+    """Version 5 holds a layer's experts in two 3-D parameters. Some models add biases, norms or gates of their own."""
+    unusual = any(getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm"))
+    gate = getattr(getattr(module, "_apply_gate", None), "__name__", "")
+    has_layout = module._parameters.keys() == {"gate_up_proj", "down_proj"} and getattr(module, "is_concatenated", True)
+    return has_layout and gate == "_default_apply_gate" and not unusual
+
+
+def expert_layer_names(model: Any) -> tuple[str, str, str]:
+    """What this architecture's checkpoints call an expert's gate, up and down projections."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    patterns = (pattern for rule in get_model_conversion_mapping(model) for pattern in rule.source_patterns)
+    return ("w1", "w3", "w2") if any("w1" in pattern for pattern in patterns) else ("gate_proj", "up_proj", "down_proj")
+
+
+def names_on_disk(model: Any, layers: list[str]) -> dict[str, str | None]:
+    """What a checkpoint calls each layer, or None if saving does more to its weight than rename it."""
+    if not IS_V5:
+        return {name: name for name in layers}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    weights = {name: torch.empty(model.get_submodule(name).weight.shape, device="meta") for name in layers}
+    saved = revert_weight_conversion(model, {f"{name}.weight": weight for name, weight in weights.items()})
+    keys = {id(weight): key.removesuffix(".weight") for key, weight in saved.items()}
+    return {name: keys.get(id(weight)) for name, weight in weights.items()}
+
+
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hide the progress bar and tables of a load that qbackend reports on itself."""

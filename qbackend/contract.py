@@ -1,21 +1,23 @@
 """The kinds of plugin. Authors import these from `qbackend.plugin`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from qbackend.rounding import Hessian
+from qbackend.stored import LayerTensors, StoredWeight
 from qbackend.weights import QuantizedWeight, WeightSpec
 
 if TYPE_CHECKING:
     from qbackend.decoding.operations import Operations
 
 Packed = Mapping[str, Tensor]
+Config = Mapping[str, Any]  # a checkpoint's `quantization_config`
 Result = TypeVar("Result")
 
 
@@ -25,6 +27,10 @@ class Quantizer(ABC):
     name: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
     needs_calibration: ClassVar[bool] = False
+
+    def for_widths(self, widths: set[int]) -> "Quantizer":
+        """The quantizer to use on a model whose layers have these numbers of columns."""
+        return self
 
     @abstractmethod
     def spec(self, rows: int, columns: int) -> WeightSpec:
@@ -110,3 +116,36 @@ class Kernel(ABC):
     def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
         """Row counts after which `multiply` changes method. The load check probes both sides of each."""
         return ()
+
+
+@dataclass(frozen=True)
+class Written:
+    tensors: Mapping[str, Tensor]  # by their full names
+    config: Config
+    files: Mapping[str, Config] = field(default_factory=dict)  # further JSON files, by name
+
+
+class Format(ABC):
+    """Reads and writes one checkpoint layout. It never asks what device it is on."""
+
+    name: ClassVar[str]  # the `quant_method` of the checkpoints that it reads
+    priority: ClassVar[int] = 50  # a model is saved in the highest that takes all its weights
+
+    def check_config(self, config: Config) -> None:  # noqa: B027 (optional)
+        """Raise `CheckpointError` for a variant that cannot be read."""
+
+    @abstractmethod
+    def layer_of(self, key: str, tensor: Tensor) -> str | None:
+        """The name of the quantized layer that this tensor gives away, if it does."""
+
+    @abstractmethod
+    def read(self, config: Config, tensors: LayerTensors) -> StoredWeight:
+        """Take and check all of a layer's tensors but its bias."""
+
+    def refusal(self, weights: Mapping[str, QuantizedWeight]) -> str | None:
+        """Why these weights cannot be written exactly, or None if they can."""
+        return "is only read"
+
+    def write(self, weights: Mapping[str, QuantizedWeight], dense: Sequence[str], dtype: torch.dtype) -> Written:
+        """`dense` names the model's other linear layers, and `dtype` is that of its other tensors."""
+        raise NotImplementedError

@@ -24,8 +24,12 @@ class Files:
         self.origins: dict[str, str] = {}  # tensor name to file name
 
     def find(self, filename: str) -> Path | None:
+        # Of a hub model's config, so that the reason for a failed download is not swallowed.
+        is_required = filename == "config.json" and not Path(self.name).is_dir()
         try:
-            path = cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self.hub_options)
+            path = cached_file(
+                self.name, filename, _raise_exceptions_for_missing_entries=is_required, **self.hub_options
+            )
         except (OSError, ValueError) as error:
             raise CheckpointError(
                 f"Cannot open {self.name!r}: it is neither a folder nor a hub model that can be reached. Check the "

@@ -82,7 +82,9 @@ def _named_device(name: object) -> torch.device:
     return devices[int(index or 0)]
 
 
-def choose_dtype(request: str | torch.dtype, saved: torch.dtype, devices: list[torch.device]) -> tuple[torch.dtype, str]:
+def choose_dtype(
+    request: str | torch.dtype, saved: torch.dtype, devices: list[torch.device]
+) -> tuple[torch.dtype, str]:
     if request != "auto":
         by_name = {dtype_name(dtype): dtype for dtype in COMPUTE_DTYPES}
         name = dtype_name(request) if isinstance(request, torch.dtype) else str(request)

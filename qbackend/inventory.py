@@ -19,6 +19,7 @@ class Inventory(Result):
             "devices": [],
             "unavailable": {},
             "quantizers": sorted({quantizer.name for quantizer in found.quantizers.values()}),
+            "formats": sorted(found.formats),
             "broken_plugins": dict(found.broken),
         }
         for backend in sorted(found.backends.values(), key=lambda backend: -backend.priority):
@@ -49,6 +50,7 @@ class Inventory(Result):
         facts = [
             *((f"no {name}", reason) for name, reason in data["unavailable"].items()),
             ("quantizers", ", ".join(data["quantizers"])),
+            ("formats", ", ".join(data["formats"])),
             *((f"broken plugin {name}", reason) for name, reason in data["broken_plugins"].items()),
         ]
         yield table(["", ""], facts)

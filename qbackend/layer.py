@@ -8,22 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from qbackend import traced
 from qbackend.check import Checker
 from qbackend.contract import Packed
 from qbackend.errors import OptionError, QBackendError
-from qbackend.registry import registry
 from qbackend.weights import QuantizedWeight
 
 COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class QuantizedLinear(nn.Linear):
-    """A linear layer that holds its weight only in the layout of the kernel that serves it.
-
-    The layer owns the rules that every kernel relies on: rank, strides, dtype, device and column order.
-    """
-
-    order: Tensor | None
+    """A linear layer that holds its weight only in the layout of the kernel that serves it."""
 
     def __init__(
         self,
@@ -46,19 +41,18 @@ class QuantizedLinear(nn.Linear):
         self.choice, packed = self.checker.serve(self.name, weight, bias, device, dtype)
         self.device, self.dtype, self.extras = device, dtype, weight.extras
         self._buffers.clear()
-        for part, tensor in {**packed, "order": None if weight.order is None else weight.order.to(device)}.items():
+        for part, tensor in {**packed, **({} if weight.order is None else {"order": weight.order.to(device)})}.items():
             self.register_buffer(part, tensor, persistent=False)
+        self._recipe = traced.write_recipe(self.choice.kernel, self.packed, self.spec)
 
     @property
     def packed(self) -> Packed:
+        """The kernel's tensors, and under "order" the order in which it needs the input's features, if any."""
         return self._buffers  # type: ignore[return-value]
 
     def quantized_weight(self) -> QuantizedWeight:
         """The weight in its canonical form, whatever the kernel made of it."""
-        work_device = registry().backend(self.device.type).work_device(self.device)
-        packed = {part: tensor.to(work_device) for part, tensor in self._buffers.items() if tensor is not None}
-        order = packed.pop("order", None)
-        return replace(self.choice.kernel.restore(packed, self.spec), order=order, extras=self.extras)
+        return replace(traced.restore(self.choice.kernel, self.packed, self.spec), extras=self.extras)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -68,9 +62,11 @@ class QuantizedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != self.dtype or x.device != self.device or x.shape[-1:] != (self.in_features,):
             x = self._accept(x)
-        if torch.is_grad_enabled() and (x.requires_grad or (self.bias is not None and self.bias.requires_grad)):
-            return _Product.apply(x, self.bias, self)
-        return self._multiply(x)
+        bias = self._checked_bias()
+        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+        if needs_gradient or torch.compiler.is_compiling():
+            return traced.linear(x, bias, list(self.buffers(recurse=False)), self._recipe)
+        return traced.multiply(self.choice.kernel, self.packed, self.spec, x, bias)
 
     def _accept(self, x: Tensor) -> Tensor:
         if x.device == self.device and x.shape[-1:] == (self.in_features,) and torch.is_autocast_enabled(x.device.type):
@@ -80,17 +76,7 @@ class QuantizedLinear(nn.Linear):
             f"but got {x.dtype} {list(x.shape)} on {x.device}."
         )
 
-    @torch.compiler.disable
-    def _multiply(self, x: Tensor) -> Tensor:
-        shape = (*x.shape[:-1], self.out_features)
-        if x.numel() == 0:
-            return x.new_empty(shape)
-        rows, order = x.reshape(-1, self.in_features), self._buffers["order"]
-        rows = rows.contiguous() if order is None else rows.index_select(1, order)
-        with registry().backends[self.device.type].guard(self.device):
-            return self.choice.kernel.multiply(rows, self.packed, self.spec, self.checked_bias()).view(shape)
-
-    def checked_bias(self) -> Tensor | None:
+    def _checked_bias(self) -> Tensor | None:
         """The bias, which users can replace, once it is known to be safe for a kernel to index."""
         bias = self._parameters["bias"]
         if bias is None:
@@ -117,7 +103,7 @@ class QuantizedLinear(nn.Linear):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         _, _, missing_keys, _, error_messages = args
-        wanted = ["codes", "scales", *["zeros"] * self.spec.has_zeros, *["order"] * (self.order is not None)]
+        wanted = ["codes", "scales", *["zeros"] * self.spec.has_zeros, *["order"] * ("order" in self.packed)]
         parts = {part: state[prefix + part].clone() for part in wanted if prefix + part in state}
         missing_keys += [prefix + part for part in wanted if part not in parts]
         others = {key: tensor for key, tensor in state.items() if key.removeprefix(prefix) not in wanted}
@@ -131,24 +117,6 @@ class QuantizedLinear(nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.spec.bits}, kernel={self.choice.kernel.name}"
-
-
-class _Product(torch.autograd.Function):
-    """Lets gradients through to the input and the bias. The weight is frozen."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, bias: Tensor | None, layer: QuantizedLinear) -> Tensor:
-        context.layer = layer
-        return layer._multiply(x).clone()  # autograd forbids later in-place changes to a view made in here
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
-        for_input, for_bias, _ = context.needs_input_grad
-        return (
-            gradient @ context.layer.weight if for_input else None,
-            gradient.reshape(-1, gradient.shape[-1]).sum(0) if for_bias else None,
-            None,
-        )
 
 
 class _LazyWeight(Tensor):
@@ -165,7 +133,7 @@ class _LazyWeight(Tensor):
     def _refuse_write(self, _: object = None) -> None:
         raise QBackendError(f"The weight of {self.layer.name!r} is quantized, and cannot be changed in place.")
 
-    data = property(lambda self: self, _refuse_write)  # type: ignore[assignment]
+    data = property(lambda self: self, _refuse_write)
     __setitem__ = lambda self, *_: self._refuse_write()  # noqa: E731
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

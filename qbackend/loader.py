@@ -59,7 +59,7 @@ def load(
         raise OptionError(f"batch_invariant cannot be promised for {type(source.skeleton).__name__}.")
     data = _calibration_data(calibration, source, placement)
 
-    undo = snapshot(source.skeleton) if isinstance(source, ModuleSource) else lambda: None
+    undo = snapshot(source.module) if isinstance(source, ModuleSource) else lambda: None
     try:
         with torch.inference_mode(False), torch.no_grad():
             return _load(source, placement, data, check, batch_invariant)
@@ -83,7 +83,9 @@ def plan(
     **options: Any,
 ) -> Plan:
     """What `load` would put where, and the memory that it would take. No weight is read."""
-    options = {name: value for name, value in options.items() if name not in ("check", "calibration", "batch_invariant")}
+    options = {
+        name: value for name, value in options.items() if name not in ("check", "calibration", "batch_invariant")
+    }
     source, placement = _plan(model, quant, device, fallback, dtype, skip, max_memory, context, options)
     return Plan(source.name, placement)
 
@@ -111,7 +113,7 @@ def _plan(
 def _calibration_data(calibration: Any, source: Source, placement: Placement) -> tuple[Batch | None, str] | None:
     """The batch and where it came from. The batch is None if the model is to write it."""
     quantizer = placement.quantizer
-    if quantizer is None or source.stored_specs:
+    if quantizer is None:
         if calibration is not None:
             raise OptionError("calibration needs a dense model and a quant to make of it.")
         return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qbackend.decoding import family
 from qbackend.decoding.forward import cache_in, covers, forward
@@ -80,7 +80,9 @@ def _subclass(base: Any) -> type:
         "save_pretrained": save_pretrained,
     }
     # transformers reads signatures, and keys several tables by a class's name and module.
-    members = {name: functools.wraps(getattr(base, name))(new) for name, new in overrides.items() if hasattr(base, name)}
+    members: dict[str, Any] = {
+        name: functools.wraps(getattr(base, name))(new) for name, new in overrides.items() if hasattr(base, name)
+    }
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__reduce_ex__": reduce}
     return type(base.__name__, (base,), {**members, "_qbackend_base": base})
 
@@ -89,6 +91,6 @@ def _blank(base: type) -> Any:
     return object.__new__(_subclass(base))
 
 
-def adopt(model: nn.Module) -> None:
+def adopt(model: Any) -> None:
     if hasattr(model, "save_pretrained") and hasattr(model, "base_model_prefix"):
-        model.__class__ = _subclass(getattr(type(model), "_qbackend_base", type(model)))
+        model.__class__ = _subclass(getattr(model, "_qbackend_base", model.__class__))

@@ -1,6 +1,5 @@
 """Checks a whole model: tokens pass through it, and its blocks and fused step compute what the reference does."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from qbackend.decoding.step import FusedStep
 from qbackend.errors import ConsistencyError
 from qbackend.layer import QuantizedLinear
 from qbackend.portable import PortableKernel
-from qbackend.structure import block_lists, convert_tensors
+from qbackend.structure import block_lists, convert_tensors, shallow_copy
 
 PROBE_SHAPE = (2, 12)  # sequences and tokens
 
@@ -36,11 +35,11 @@ def distance(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> f
 
 
 class _ReferenceLinear(nn.Module):
-    def __init__(self, layer: QuantizedLinear) -> None:
+    def __init__(self, layer: QuantizedLinear, dtype: torch.dtype) -> None:
         super().__init__()
         self.quantized, self.bias = layer.quantized_weight().to("cpu"), layer.bias
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.dtype = layer.dtype
+        self.dtype = dtype
 
     @property
     def weight(self) -> Tensor:
@@ -50,19 +49,6 @@ class _ReferenceLinear(nn.Module):
         weight, rows = self.quantized, x.reshape(-1, x.shape[-1])
         rows = rows if weight.order is None else rows[:, weight.order]
         return PortableKernel().multiply(rows, weight.tensors(), weight.spec, self.bias).view(*x.shape[:-1], -1)
-
-
-def _reference_copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    if isinstance(module, QuantizedLinear):
-        reference = _ReferenceLinear(module)
-        reference.dtype = dtype
-        return reference
-    twin = copy.copy(module)
-    hooks = {key: {} for key in vars(module) if key.startswith("_forward_")}
-    vars(twin).update(hooks, _parameters=dict(module._parameters), _buffers=dict(module._buffers))
-    vars(twin).pop("forward", None)  # one set on the instance is bound to the original
-    twin._modules = {name: child and _reference_copy(child, dtype) for name, child in module._modules.items()}
-    return twin
 
 
 @dataclass
@@ -82,7 +68,9 @@ class BlockCall:
         def convert(tensor: Tensor) -> Tensor:
             return tensor.to("cpu", dtype if tensor.dtype == self.given.dtype else None)
 
-        twin = _reference_copy(self.block, dtype)
+        twin = shallow_copy(
+            self.block, lambda x: _ReferenceLinear(x, dtype) if isinstance(x, QuantizedLinear) else None
+        )
         convert_tensors(twin, lambda _, tensor: convert(tensor), set())
         args, kwargs = tree_map_only(Tensor, convert, self.arguments)
         return first_tensor(twin(*args, **kwargs))
@@ -125,7 +113,8 @@ def trace_blocks(model: Any, tokens: Tensor | None = None) -> BlockTrace:
         if getattr(model.config, "pad_token_id", None) is None and not hasattr(model, "generate"):
             tokens = tokens[:1]  # a decoder's classifier refuses a batch then
     tokens = tokens.to(embedding.device)
-    stacks, handles = [], []
+    stacks: list[list[BlockCall]] = []
+    handles = []
 
     def recorder(name: str, calls: list[BlockCall]) -> Callable[..., None]:
         return lambda block, args, kwargs, output: calls.append(
@@ -133,9 +122,9 @@ def trace_blocks(model: Any, tokens: Tensor | None = None) -> BlockTrace:
         )
 
     for stack in block_lists(model):
-        stacks.append(calls := [])
+        stacks.append([])
         for name, block in stack.items():
-            handles.append(block.register_forward_hook(recorder(name, calls), with_kwargs=True, prepend=True))
+            handles.append(block.register_forward_hook(recorder(name, stacks[-1]), with_kwargs=True, prepend=True))
     try:
         with torch.no_grad():
             return BlockTrace(tokens, stacks, first_tensor(run_inputs(model, {"input_ids": tokens})))

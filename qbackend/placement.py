@@ -14,7 +14,7 @@ from qbackend.errors import OptionError, PlacementError
 from qbackend.hardware import DeviceOffer, choose_dtype
 from qbackend.registry import registry
 from qbackend.sources import Source
-from qbackend.structure import block_lists, dense_weight, linear_layers, reasons_to_stay_dense
+from qbackend.structure import block_lists, dense_weight, linear_layers, matches, reasons_to_stay_dense
 from qbackend.tables import size_text
 from qbackend.weights import WeightSpec
 
@@ -67,7 +67,8 @@ class Placement:
 
     @property
     def quant_name(self) -> str | None:
-        return self.quantizer.name if self.quantizer else "as stored" if self.layers else None
+        stored = " and ".join(sorted({spec.label for spec in self.layers.values()}))
+        return self.quantizer.name if self.quantizer else f"{stored}, as stored" if stored else None
 
     def device_of(self, name: str) -> torch.device:
         while name and name not in self.blocks:
@@ -103,14 +104,20 @@ def place(
     dense = reasons_to_stay_dense(model, skip, float32_patterns(model, compute_dtype))
     shapes = {name: dense_weight(layer).shape for name, layer in linear_layers(model).items() if name not in dense}
 
-    def specs_from(quantizer: Quantizer | None) -> dict[str, WeightSpec]:
-        return {name: quantizer.spec(*shape) for name, shape in shapes.items()} if quantizer else {}
+    widths = {columns for _, columns in shapes.values()}
 
-    layers = source.stored_specs or specs_from(quantizer)
-    if quantizer and not layers:
-        raise OptionError(f"{source.name} has no linear layer left to quantize.")
+    def specs_from(quantizer: Quantizer) -> dict[str, WeightSpec]:
+        fitted = quantizer.for_widths(widths)
+        return {name: fitted.spec(*shape) for name, shape in shapes.items()}
+
     if source.stored_specs or not quantizer:
-        dense = dict.fromkeys((name for name in linear_layers(model) if name not in layers), "dense in the checkpoint")
+        layers = source.stored_specs
+        _require_as_stored(source, quantizer, skip)
+        quantizer, dense = None, {name: "dense as stored" for name in linear_layers(model) if name not in layers}
+    elif not shapes:
+        raise OptionError(f"{source.name} has no linear layer left to quantize.")
+    else:
+        quantizer, layers = quantizer.for_widths(widths), specs_from(quantizer)
 
     # "auto" prefers the one roomiest device, and splits only when it must.
     roomiest = max(budgets, key=lambda device: budgets[device] or 0)
@@ -134,6 +141,18 @@ def place(
         f"{size_text(available)} on {', '.join(map(str, devices))}. "
         f"What would fit: {'; '.join([*remedies, f'more memory or more devices{spill}'])}."
     )
+
+
+def _require_as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str]) -> None:
+    for name, stored in source.stored_specs.items():
+        if any(matches(name, pattern) for pattern in skip):
+            raise OptionError(f"skip cannot leave {name!r} dense, since the checkpoint holds it quantized.")
+        wanted = quantizer.spec(stored.rows, stored.columns) if quantizer else stored
+        if quantizer and (wanted.bits, wanted.values) != (stored.bits, stored.values):
+            raise OptionError(
+                f"{source.name} is already quantized, as {stored.label} and not {quantizer.name}. "
+                "Leave quant out to keep that, or start from the dense model."
+            )
 
 
 def _budgets(devices: list[torch.device], max_memory: MemoryLimits | None) -> dict[torch.device, int | None]:

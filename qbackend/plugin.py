@@ -1,25 +1,30 @@
 """Everything that a plugin may import. The built-in plugins use nothing else."""
 
-from qbackend.contract import Backend, DeviceInfo, Kernel, Packed, Quantizer
+from qbackend.contract import Backend, Config, DeviceInfo, Format, Kernel, Packed, Quantizer, Written
 from qbackend.decoding.operations import Attention, Block, Decoder, Norm, Operations, Rows
 from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError
 from qbackend.layer import QuantizedLinear
 from qbackend.progress import working
 from qbackend.registry import hookimpl
 from qbackend.rounding import Hessian, block_absmax, round_weight
+from qbackend.stored import SCALE_DTYPES, LayerTensors, StoredWeight
 from qbackend.weights import E4M3_MAX, QuantizedWeight, WeightSpec, ceil_div, code_values, pack_codes, unpack_codes
 
 __all__ = [
     "E4M3_MAX",
+    "SCALE_DTYPES",
     "Attention",
     "Backend",
     "BackendUnavailableError",
     "Block",
     "CheckpointError",
+    "Config",
     "Decoder",
     "DeviceInfo",
+    "Format",
     "Hessian",
     "Kernel",
+    "LayerTensors",
     "Norm",
     "Operations",
     "OptionError",
@@ -28,7 +33,9 @@ __all__ = [
     "QuantizedWeight",
     "Quantizer",
     "Rows",
+    "StoredWeight",
     "WeightSpec",
+    "Written",
     "block_absmax",
     "ceil_div",
     "code_values",

@@ -9,11 +9,17 @@ from typing import Any
 import pluggy
 import torch
 
-from qbackend.contract import Backend, Kernel, Quantizer
+from qbackend.contract import Backend, Format, Kernel, Quantizer
 from qbackend.errors import OptionError, first_line, unknown_choice
 
 PROJECT = "qbackend"
-BUILT_INS = ("qbackend.portable", "qbackend.backends.cpu", "qbackend.backends.cuda", "qbackend.quantizers")
+BUILT_INS = (
+    "qbackend.portable",
+    "qbackend.backends.cpu",
+    "qbackend.backends.cuda",
+    "qbackend.quantizers",
+    "qbackend.formats",
+)
 
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -22,6 +28,10 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 class Hooks:
     @hookspec
     def qbackend_backends(self) -> Iterable[Backend]:
+        raise NotImplementedError
+
+    @hookspec
+    def qbackend_formats(self) -> Iterable[Format]:
         raise NotImplementedError
 
     @hookspec
@@ -36,6 +46,7 @@ class Hooks:
 class Registry:
     def __init__(self) -> None:
         self.backends: dict[str, Backend] = {}
+        self.formats: dict[str, Format] = {}
         self.kernels: dict[str, Kernel] = {}
         self.quantizers: dict[str, Quantizer] = {}
         self.broken: dict[str, str] = {}  # plugin name to the reason
@@ -47,7 +58,7 @@ class Registry:
         manager.add_hookspecs(Hooks)
         manager.register(plugin)
         manager.check_pending()
-        kinds = {"backends": Backend, "kernels": Kernel, "quantizers": Quantizer}
+        kinds = {"backends": Backend, "formats": Format, "kernels": Kernel, "quantizers": Quantizer}
         tables: dict[str, dict[str, Any]] = {kind: dict(getattr(self, kind)) for kind in kinds}
         for kind, base in kinds.items():
             for offer in (item for items in getattr(manager.hook, f"qbackend_{kind}")() for item in items):

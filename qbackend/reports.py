@@ -64,7 +64,10 @@ class Plan(Result):
         ]
         yield table(["", ""], facts)
         sizes = ["weights", "cache", "workspace", "margin", "total", "budget"]
-        rows = ([name, len(used["blocks"]), *(size_text(used[key]) for key in sizes)] for name, used in data["devices"].items())
+        rows = (
+            [name, len(used["blocks"]), *(size_text(used[key]) for key in sizes)]
+            for name, used in data["devices"].items()
+        )
         yield table(["device", "blocks", *sizes], rows)
 
 
@@ -152,7 +155,10 @@ class Report(Result):
         for hop, route in check["links"].items():
             yield "", f"{hop}: {route}"
         for device, found in check["bandwidth"].items():
-            yield "", f"{device} reads weights at {found['bytes_per_second'] / 1e9:.0f} GB/s{': PAGING' * found['paging']}"
+            yield (
+                "",
+                f"{device} reads weights at {found['bytes_per_second'] / 1e9:.0f} GB/s{': PAGING' * found['paging']}",
+            )
 
     def tables(self) -> Iterator[Table]:
         data, fused = self._data, self._data["fused_step"]
@@ -163,7 +169,10 @@ class Report(Result):
             ("device", f"{', '.join(data['devices'])}: {data['reasons']['device']}"),
             ("dtype", f"{data['dtype']}: {data['reasons']['dtype']}"),
             ("memory", size_text(data["bytes"])),
-            ("fused step", f"on{', batch-invariant' * data['batch_invariant']}" if fused["on"] else f"off: {fused['reason']}"),
+            (
+                "fused step",
+                f"on{', batch-invariant' * data['batch_invariant']}" if fused["on"] else f"off: {fused['reason']}",
+            ),
             *_dense_facts(data["dense_layers"]),
             *self._check_facts(),
             *(("note", note) for note in data["notes"]),

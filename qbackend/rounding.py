@@ -127,7 +127,9 @@ def round_weight(
     return QuantizedWeight(spec, packed, scales)
 
 
-def _gptq(weight: Tensor, spec: WeightSpec, scales: Tensor, order: Tensor, feedback: Tensor, capture: Capture) -> Tensor:
+def _gptq(
+    weight: Tensor, spec: WeightSpec, scales: Tensor, order: Tensor, feedback: Tensor, capture: Capture
+) -> Tensor:
     nearest, table = nearest_code(spec, weight.device), spec.table(weight.device)
     # Transposed, so that a column is contiguous. `errors` holds a column's weights until it is rounded.
     errors, scales = weight.T[order].float().contiguous(), scales.T[order].contiguous()

@@ -12,7 +12,8 @@ import transformers
 from torch import Tensor, nn
 
 from qbackend.errors import CheckpointError, OptionError, first_line
-from qbackend.structure import dense_weight, linear_layers, quantized_layers
+from qbackend.experts import split_experts
+from qbackend.structure import dense_weight, linear_layers, quantized_layers, shallow_copy
 from qbackend.weights import QuantizedWeight, WeightSpec
 
 
@@ -63,13 +64,14 @@ class ModuleSource(Source):
             raise OptionError("This module is already quantized. Load its checkpoint, or move it with .to(device).")
         if any(parameter.is_meta for parameter in module.parameters()):
             raise OptionError("This module has weights on the meta device. Pass its folder or hub id instead.")
-        self.skeleton, self.name = module, getattr(module, "name_or_path", "") or type(module).__name__
+        self.module, self.skeleton = module, split_experts(shallow_copy(module))
+        self.name = getattr(module, "name_or_path", "") or type(module).__name__
         self.dtype = next((tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()), torch.float32)
         # A module built in memory has no name that the hub should be asked about.
         self.tokenizer_options = {"trust_remote_code": False, "local_files_only": True}
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
-        model = self.skeleton
+        model = split_experts(self.module)
         return Opened(model, {name: partial(dense_weight, model.get_submodule(name)) for name in layers})
 
 
@@ -81,5 +83,7 @@ def open_source(model: object, options: dict[str, Any]) -> Source:
     if not isinstance(model, Source | nn.Module):
         raise OptionError(f"model must be a hub id, a folder or a torch.nn.Module, not {type(model).__name__}.")
     if options:
-        raise OptionError(f"Unknown option {min(options)!r}. Options for transformers apply only to a hub id or folder.")
+        raise OptionError(
+            f"Unknown option {min(options)!r}. Options for transformers apply only to a hub id or folder."
+        )
     return model if isinstance(model, Source) else ModuleSource(model)

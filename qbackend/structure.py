@@ -14,7 +14,7 @@ from qbackend.layer import QuantizedLinear
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
 
 
@@ -44,7 +44,7 @@ def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: I
     body = set(getattr(model, "base_model", model).modules())
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
 
-    def reason(name: str, layer: nn.Module) -> str | None:
+    def reason(name: str, layer: nn.Linear) -> str | None:
         parent, _, leaf = name.rpartition(".")
         if any(matches(name, pattern) for pattern in skip):
             return "matches skip"
@@ -61,7 +61,7 @@ def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: I
         # Falcon's subclass computes the plain product, in two steps.
         if type(layer).forward not in (nn.Linear.forward, Conv1D.forward) and type(layer).__name__ != "FalconLinear":
             return f"{type(layer).__name__} has its own forward"
-        return None if layer.weight.numel() else "empty"  # type: ignore[operator]
+        return None if layer.weight.numel() else "empty"
 
     return {name: why for name, layer in layers.items() if (why := reason(name, layer))}
 
@@ -84,6 +84,20 @@ def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) 
                 parent._modules[name] = replacements[child]
 
 
+def shallow_copy(module: nn.Module, substitute: Callable[[nn.Module], nn.Module | None] = lambda _: None) -> nn.Module:
+    """A new tree of modules over the same tensors, without hooks."""
+    if (other := substitute(module)) is not None:
+        return other
+    twin = copy.copy(module)
+    hooks: dict[str, object] = {key: {} for key in vars(module) if key.startswith("_forward_")}
+    vars(twin).update(hooks, _parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    vars(twin).pop("forward", None)  # one set on the instance is bound to the original
+    twin._modules = {
+        name: None if child is None else shallow_copy(child, substitute) for name, child in module._modules.items()
+    }
+    return twin
+
+
 def convert_tensors(model: nn.Module, convert: Callable[[str, Tensor], Tensor], leave: set[nn.Module]) -> None:
     """Put frozen, converted tensors in place of the model's own. Ties hold, and the old tensors are unchanged."""
     done: dict[Tensor, Tensor] = {}
@@ -93,7 +107,7 @@ def convert_tensors(model: nn.Module, convert: Callable[[str, Tensor], Tensor], 
                 if tensor is not None and tensor not in done:
                     new = convert(f"{prefix}.{name}".lstrip("."), tensor.detach())
                     done[tensor] = nn.Parameter(new, False) if isinstance(tensor, nn.Parameter) else new
-                table[name] = None if tensor is None else done[tensor]  # type: ignore[assignment]
+                table[name] = None if tensor is None else done[tensor]
 
 
 def snapshot(model: nn.Module) -> Callable[[], None]:

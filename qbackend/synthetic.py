@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qbackend import compat
 from qbackend.errors import CheckpointError, first_line
+from qbackend.experts import split_experts
 from qbackend.sources import Opened, Source
 from qbackend.structure import convert_tensors, dense_weight
 
@@ -31,6 +32,7 @@ class RandomWeights(Source):
         except Exception as error:  # each architecture validates in its own way
             raise CheckpointError(f"{config_file} is not a causal model's config: {first_line(error)}") from error
         self.skeleton.tie_weights()  # type: ignore[operator]
+        split_experts(self.skeleton)
         self.name, self.dtype, self.device = config_file.stem, compat.config_dtype(config) or torch.bfloat16, device
 
     def _draw(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:

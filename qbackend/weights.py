@@ -48,6 +48,10 @@ class WeightSpec:
             raise ValueError("blocks that wrap must be one row high and have no zero points")
 
     @property
+    def label(self) -> str:
+        return {"int": f"int{self.bits}", "e4m3": "fp8"}.get(self.values, f"{self.bits}-bit table")  # type: ignore[arg-type]
+
+    @property
     def code_shape(self) -> tuple[int, int]:
         return self.rows, ceil_div(self.columns * self.bits, 8)
 

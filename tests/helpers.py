@@ -6,9 +6,10 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
+from qbackend.experts import split_experts
 from qbackend.plugin import QuantizedWeight, WeightSpec, pack_codes
 from qbackend.quantizers.nf4 import NF4_VALUES
-from qbackend.structure import quantized_layers
+from qbackend.structure import quantized_layers, shallow_copy
 
 QUANTS = ["nf4", "int8-gptq", "fp8"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -39,23 +40,31 @@ def random_weight(encoding, rows, columns):
     return QuantizedWeight(spec, pack_codes(codes, bits), scales, zeros)
 
 
-_DECODER = {
-    "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048, "initializer_range": 0.08,
+_SMALL = {
+    "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
     "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
 }  # fmt: skip
-_SMALL = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_DECODER = {
+    **_SMALL, "hidden_size": 128, "intermediate_size": 192, "num_key_value_heads": 2, "max_position_embeddings": 2048,
+    "initializer_range": 0.08,
+}  # fmt: skip
+_ROUTED = {**_DECODER, "num_experts_per_tok": 2}
 TINY = {
     "llama": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
     "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 48}),
     "qwen2": ("Qwen2ForCausalLM", _DECODER),
     "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 64}),
     "phi3": ("Phi3ForCausalLM", {**_DECODER, "hidden_size": 192, "num_attention_heads": 2}),
-    "gpt2": ("GPT2LMHeadModel", {**_SMALL, "n_embd": 100, "n_layer": 2, "n_head": 4, "n_positions": 128}),
-    "opt": ("OPTForCausalLM", {**_SMALL, "hidden_size": 64, "ffn_dim": 131, "num_hidden_layers": 2, "num_attention_heads": 4}),
-    "bert": ("BertForMaskedLM", {**_SMALL, "hidden_size": 64, "intermediate_size": 77, "num_hidden_layers": 2, "num_attention_heads": 4}),
-    "t5": ("T5ForConditionalGeneration", {**_SMALL, "d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}),
-}  # fmt: skip
+    "mixtral": ("MixtralForCausalLM", {**_ROUTED, "num_local_experts": 4}),
+    "qwen3moe": ("Qwen3MoeForCausalLM", {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 64}),
+    "gpt2": ("GPT2LMHeadModel", {**_SMALL, "hidden_size": 100, "n_positions": 128}),
+    "opt": ("OPTForCausalLM", {**_SMALL, "ffn_dim": 131}),
+    "bert": ("BertForMaskedLM", {**_SMALL, "intermediate_size": 77}),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {**_SMALL, "d_ff": 96, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+    ),
+}
 FUSED = ["llama", "mistral", "qwen2", "qwen3", "phi3"]
 
 
@@ -77,8 +86,9 @@ def tokens(sequences=2, count=16):
 def decoded_twin(dense, loaded):
     """The stock float32 model on the CPU, holding what the reference decoder makes of `loaded`'s codes."""
     twin = copy.deepcopy(dense).float().requires_grad_(False)
+    views = split_experts(shallow_copy(twin))
     for name, layer in quantized_layers(loaded).items():
-        weight, target = layer.quantized_weight().to("cpu").decode(), twin.get_submodule(name)
+        weight, target = layer.quantized_weight().to("cpu").decode(), views.get_submodule(name)
         target.weight.copy_(weight.T if isinstance(target, Conv1D) else weight)
     return twin
 

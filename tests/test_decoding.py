@@ -60,7 +60,9 @@ def test_bits_are_the_same_alone_padded_cached_or_not(kind, device):
         text = result.sequences[row, int((mask[row] == 0).sum()) : -1][None]
         assert torch.equal(logits(model, text, use_cache=False)[0, -6:], batched[row])
         cache = compat.new_cache(model.config)
-        steps = [logits(model, part, **{compat.CACHE: cache})[0, -1] for part in (text[:, :-5], *text[:, -5:].split(1, 1))]
+        steps = [
+            logits(model, part, **{compat.CACHE: cache})[0, -1] for part in (text[:, :-5], *text[:, -5:].split(1, 1))
+        ]
         assert torch.equal(torch.stack(steps), batched[row])
 
 

@@ -24,7 +24,10 @@ def assert_agrees(kind, quant, device, dtype):
 
 @pytest.mark.parametrize("kind", TINY)
 def test_each_architecture_agrees_with_its_decoded_twin(kind, device):
-    facts = assert_agrees(kind, "nf4", device, torch.bfloat16)
+    # In bfloat16 a router can pick another expert, which moves a token by far more than rounding.
+    facts = assert_agrees(kind, "nf4", device, torch.float32 if kind in ("mixtral", "qwen3moe") else torch.bfloat16)
+    assert set(facts["dense_layers"].values()) <= {"output head", "router"}
+    assert any(".experts." in name for name in facts["layers"]) == (kind in ("mixtral", "qwen3moe"))
     assert facts["fused_step"]["on"] == (kind in FUSED), facts["fused_step"]
 
 

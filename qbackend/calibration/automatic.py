@@ -54,4 +54,6 @@ def built_in_text(source: Source) -> tuple[Tensor, str]:
         model: Any = source.skeleton
         shape = SEQUENCES, min(LENGTH, longest_window(model))
         vocabulary, generator = model.get_input_embeddings().weight.shape[0], torch.Generator().manual_seed(SEED)
-        return torch.randint(vocabulary, shape, generator=generator, device="cpu"), "random ids, for want of a tokenizer"
+        return torch.randint(
+            vocabulary, shape, generator=generator, device="cpu"
+        ), "random ids, for want of a tokenizer"

@@ -73,7 +73,6 @@ class Engine:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the modules can serve in its place
-
                 self.refusal = f"it failed its check: {first_line(error)}"
                 warnings.warn(f"The fused step is off, and generation slower: {self.refusal}", RuntimeWarning, 2)
         self._step = None if self.refusal else step

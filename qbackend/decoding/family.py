@@ -38,7 +38,7 @@ def is_watched(modules: list[nn.Module]) -> bool:
 
 def fingerprint(modules: list[nn.Module]) -> list[int]:
     """Changes when a module or a tensor is replaced or moved."""
-    marks = []
+    marks: list[int] = []
     for module in modules:
         marks += map(id, module._modules.values())
         for table in (module._parameters, module._buffers):
@@ -90,7 +90,11 @@ def describe(model: Any) -> Decoder:
             norm(module.input_layernorm),
             (attention.qkv_proj,) if merged else (attention.q_proj, attention.k_proj, attention.v_proj),
             Attention(
-                config.num_attention_heads, config.num_key_value_heads, attention.head_dim, attention.scaling, *head_norms
+                config.num_attention_heads,
+                config.num_key_value_heads,
+                attention.head_dim,
+                attention.scaling,
+                *head_norms,
             ),
             attention.o_proj,
             norm(module.post_attention_layernorm),

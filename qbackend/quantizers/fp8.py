@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from qbackend.plugin import (
@@ -38,4 +39,7 @@ class FP8(Quantizer):
     def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
         spec = self.spec(*weight.shape)
         # CUDA divides by a constant through its reciprocal, so multiply everywhere to get the same bits.
-        return round_weight(weight, spec, block_absmax(weight, spec) * (1 / E4M3_MAX), hessian)
+        exact = block_absmax(weight, spec) * (1 / E4M3_MAX)
+        # Other tools load scales in the model's dtype. Rounded up to bfloat16, they survive that and clip nothing.
+        scales = ((exact.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
+        return round_weight(weight, spec, scales, hessian)

@@ -1,7 +1,7 @@
 """Symmetric integer weights, rounded by GPTQ."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -17,8 +17,8 @@ SMALLEST_FLOAT16 = 2.0**-24
 class Int8GPTQ(Quantizer):
     """8-bit GPTQ.
 
-    A layer whose width `group_size` does not divide takes the next smaller size that does, or else
-    one scale a row, which is also what -1 asks for. `damping` is a share of the Hessian's mean diagonal.
+    Where `group_size` does not divide every layer's width, the next smaller size that does is used. A layer
+    that none divides takes one scale a row, as -1 asks for. `damping` is a share of the Hessian's mean diagonal.
     """
 
     group_size: int = 128
@@ -35,6 +35,11 @@ class Int8GPTQ(Quantizer):
             raise OptionError(f"GPTQ's group_size must be 32, 64, 128 or -1, not {self.group_size!r}.")
         if not (isinstance(self.damping, int | float) and 0 < self.damping < math.inf):
             raise OptionError(f"GPTQ's damping must be a positive number, not {self.damping!r}.")
+
+    def for_widths(self, widths: set[int]) -> Quantizer:
+        # One size for the whole model, since transformers cannot read a file that mixes them.
+        sizes = {self.spec(1, width).block[1] for width in widths} & set(GROUP_SIZES)
+        return replace(self, group_size=min(sizes)) if sizes and self.group_size > 0 else self
 
     def spec(self, rows: int, columns: int) -> WeightSpec:
         group = next((size for size in GROUP_SIZES if size <= self.group_size and columns % size == 0), columns)

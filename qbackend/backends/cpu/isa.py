@@ -1,5 +1,6 @@
 """Which form of the CPU kernels this processor runs."""
 
+import platform
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,6 +11,7 @@ class InstructionSet:
     lanes: int  # float32 numbers in a vector
     registers: int
     needs: tuple[str, ...] = ()
+    byte_lookup: str | None = None  # the one instruction that sets the 128-bit forms apart
 
     @property
     def has_bf16_dot(self) -> bool:
@@ -21,6 +23,8 @@ BEST_FIRST = (
     InstructionSet("avx512-bf16", 16, 32, (*_AVX512, "avx512bf16")),
     InstructionSet("avx512", 16, 32, _AVX512),
     InstructionSet("avx2", 8, 16, ("avx2", "fma", "f16c")),
+    InstructionSet("neon", 4, 32, ("neon",), "llvm.aarch64.neon.tbl1.v16i8"),
+    InstructionSet("ssse3", 4, 16, ("ssse3",), "llvm.x86.ssse3.pshuf.b.128"),
     InstructionSet("generic", 4, 16),
 )
 
@@ -32,4 +36,6 @@ def instruction_set() -> InstructionSet:
 
     features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        enabled.add("neon")  # part of the architecture, and not every system lists it
     return next(isa for isa in BEST_FIRST if enabled.issuperset(isa.needs))

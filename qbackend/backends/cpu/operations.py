@@ -62,8 +62,10 @@ class CpuOperations(Operations):
     def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
         widths = [layer.out_features for layer in layers]
         out = x.new_empty((x.shape[0], sum(widths)))
-        orders = [layer.order if isinstance(layer, QuantizedLinear) else None for layer in layers]
-        inputs = [x if order is None else self._rowwise("reorder", (), torch.empty_like(x), x, order) for order in orders]
+        orders = [layer.packed.get("order") if isinstance(layer, QuantizedLinear) else None for layer in layers]
+        inputs = [
+            x if order is None else self._rowwise("reorder", (), torch.empty_like(x), x, order) for order in orders
+        ]
         outputs = out.split_with_sizes(widths, 1)
         adds = [None] * len(layers) if add is None else add.split_with_sizes(widths, 1)
         with _program() as program:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 
-
 class Card(NamedTuple):
     multiprocessors: int
     is_hopper_or_later: bool

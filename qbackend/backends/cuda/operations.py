@@ -1,6 +1,7 @@
 """The fused step's operations on CUDA. A recorded step is a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -67,14 +68,15 @@ class CudaOperations(Operations):
         return out
 
     def _multiply(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None, gated: bool) -> Tensor:
-        orders = [layer.order if isinstance(layer, QuantizedLinear) else None for layer in layers]
-        operands, mode = [*map(_operand, layers)], {"invariant": self.batch_invariant, "overlap": self._overlap}
+        orders = [layer.packed.get("order") if isinstance(layer, QuantizedLinear) else None for layer in layers]
+        operands = [*map(_operand, layers)]
+        product = partial(multiply, invariant=self.batch_invariant, overlap=self._overlap)
         if all(order is None for order in orders):
-            return multiply(x, operands, add, gated=gated, **mode)
+            return product(x, operands, add, gated=gated)
         inputs = [x if order is None else x.index_select(1, order) for order in orders]
         if len(layers) == 1:
-            return multiply(inputs[0], operands, add, gated=gated, **mode)
-        out = torch.cat([multiply(own, [one], **mode) for own, one in zip(inputs, operands, strict=True)], dim=1)
+            return product(inputs[0], operands, add, gated=gated)
+        out = torch.cat([product(own, [one]) for own, one in zip(inputs, operands, strict=True)], dim=1)
         return activate(out) if gated else out if add is None else out + add
 
     def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
@@ -100,7 +102,8 @@ class CudaOperations(Operations):
             launch(
                 attention_programs.attend, (sequences * ceil_div(tokens, queries // group), kv_heads, 1),
                 *inputs, out, None, attention.scale, 0, tokens, capacity,
-                TILE_TOKENS=queries // group, QUERIES=queries, KEYS=64, FEATURES=features, SPLITS=1, num_stages=2, **shape,
+                TILE_TOKENS=queries // group, QUERIES=queries, KEYS=64, FEATURES=features, SPLITS=1,
+                num_stages=2, **shape,
             )  # fmt: skip
             return out
         split = {"KEYS": 64, "FEATURES": features, "SPLITS": SPLITS}

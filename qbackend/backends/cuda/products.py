@@ -118,7 +118,9 @@ def activate(gate_up: Tensor) -> Tensor:
     return out
 
 
-def skinny_tiling(strips: int, columns: int, bits: int, octets: int, gated: bool, multiprocessors: int) -> dict[str, int]:
+def skinny_tiling(
+    strips: int, columns: int, bits: int, octets: int, gated: bool, multiprocessors: int
+) -> dict[str, int]:
     return {"STRIPS": 2, "WARPS": 8, "UNROLL": 1, "PREFETCH": 0}
 
 
@@ -171,7 +173,9 @@ def _tiled(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:
     )  # fmt: skip
     if parts > 1:
         grid = rows, ceil_div(width, 1024)
-        launch(tiled.sum_parts, grid, target[2], *ending, rows, width, out.stride(0), parts, OUTPUTS=1024, OVERLAP=False)
+        launch(
+            tiled.sum_parts, grid, target[2], *ending, rows, width, out.stride(0), parts, OUTPUTS=1024, OVERLAP=False
+        )
 
 
 def _through_cublas(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:

@@ -53,8 +53,14 @@ def decode_nibbles(table: tuple[float, ...], dtype: torch.dtype) -> str:
     A byte permute looks four codes up in an 8-byte table, so each byte of a value takes two and a choice.
     """
     value_bytes = torch.tensor(table, dtype=dtype, device="cpu").view(torch.uint8).view(16, 2)
-    planes = [[hex(word & 0xFFFFFFFF) for word in plane] for plane in value_bytes.T.contiguous().view(torch.int32).tolist()]
-    lines = ["and.b32 index, $4, 0x77777777;", "shr.u32 side, $4, 1;", "lop3.b32 side, side, 0x44444444, 0x32103210, 0xEA;"]
+    planes = [
+        [hex(word & 0xFFFFFFFF) for word in plane] for plane in value_bytes.T.contiguous().view(torch.int32).tolist()
+    ]
+    lines = [
+        "and.b32 index, $4, 0x77777777;",
+        "shr.u32 side, $4, 1;",
+        "lop3.b32 side, side, 0x44444444, 0x32103210, 0xEA;",
+    ]
     for half in (0, 1):
         if half:
             lines += ["shr.u32 index, index, 16;", "shr.u32 side, side, 16;"]

@@ -74,7 +74,9 @@ def _exponentiate(e: Emitter, scores: Value, count: Value, highest: Value) -> Va
     return total.value.fold().at_least(1.0)  # the top score alone gives 1, so this changes only an empty sum
 
 
-def _mix(e: Emitter, shares: list[Value], totals: list[Value], values: Value, count: Value, size: int, out: Value) -> None:
+def _mix(
+    e: Emitter, shares: list[Value], totals: list[Value], values: Value, count: Value, size: int, out: Value
+) -> None:
     lanes = math.gcd(size, e.isa.lanes)
     room = e.isa.registers * 5 // 8 // len(shares)
     vectors = max(count for count in range(1, room + 1) if size // lanes % count == 0)

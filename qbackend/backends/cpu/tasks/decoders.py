@@ -1,7 +1,5 @@
 """Packed codes to vectors of unscaled weights, in each instruction set's fastest way."""
 
-from llvmlite import ir
-
 from qbackend.backends.cpu.layout import NIBBLES, STEP, TILE
 from qbackend.backends.cpu.vectors import F16, F32, I8, I16, I32, Emitter, Value
 
@@ -35,7 +33,7 @@ class CodeReader:
 
     def table_pairs(self, step: Value, row: Value, column: int) -> Value:
         """A 4-bit column and the next as bfloat16 pairs, in one permute. Its fifth index bit picks a copy."""
-        table = self.e.vector(F32, [*self.values, *self.values]).view(I32) >> 16  # type: ignore[list-item]
+        table = self.e.vector(F32, [*self.values, *self.values]).view(I32) >> 16
         halves = self.e.load(step + row * 4, I16, 32) >> 2 * column
         return table.convert("trunc", I16).call("llvm.x86.avx512.permvar.hi.512", halves).view(I32, 16)
 
@@ -47,19 +45,17 @@ class CodeReader:
         if e.isa.lanes == 8:
             low, high = (e.vector(F32, self.values[at : at + 8]).call("llvm.x86.avx2.permps", codes) for at in (0, 8))
             return high.where((words << 28 - 4 * nibble).compare("<", 0), low)
-        # Every byte of the four values at once, from four byte tables. LLVM turns each lookup into one
-        # `tbl` on Arm or `pshufb` on x86, and shares it among the columns that one half of each byte holds.
+        if e.isa.byte_lookup is None:
+            table, found = e.vector(F32, self.values), e.zeros(4).ir
+            for lane in range(4):
+                found = e.builder.insert_element(found, table.lane((codes & 15).lane(lane)).ir, I32(lane))
+            return Value(e.builder, found)
+        # Each byte of the values from a table of its own. LLVM shares a lookup among the four columns that it covers.
         indices = (words.view(I8, 16) >> 4 * (nibble % 2)) & 15
         indices = indices.shuffle([4 * lane + byte for byte in range(4) for lane in range(4)])
         table = e.vector(F32, self.values).view(I8, 64)
-        planes = [self._byte_lookup(table.shuffle(range(plane, 64, 4)), indices) for plane in range(4)]
+        planes = [table.shuffle(range(plane, 64, 4)).call(e.isa.byte_lookup, indices) for plane in range(4)]
         half, quarter = divmod(nibble // 2, 2)
         byte_pairs = [8 * half + lane + 16 * side for lane in range(8) for side in (0, 1)]
         low, high = (planes[at].shuffle(byte_pairs, planes[at + 1]).view(I16, 8) for at in (0, 2))
         return low.shuffle([4 * quarter + lane + 8 * side for lane in range(4) for side in (0, 1)], high).view(F32, 4)
-
-    def _byte_lookup(self, table: Value, indices: Value) -> Value:
-        result = ir.VectorType(I8, 16)(None)
-        for lane in range(16):
-            result = self.e.builder.insert_element(result, table.lane(indices.lane(lane)).ir, I32(lane))
-        return Value(self.e.builder, result)

@@ -136,7 +136,9 @@ class _Product:
                 with e.loop(start, stop, count or 1) as offset:
                     total = e.load(self.totals + row * TOTAL_BYTES + offset * 4, F32, count)
                     output = first_output + offset
-                    finish(e, total, self.bias, output, self.add, self.out, (first_row + row) * self.out_stride + output)
+                    finish(
+                        e, total, self.bias, output, self.add, self.out, (first_row + row) * self.out_stride + output
+                    )
 
 
 def finish(e: Emitter, total: Value, bias: Value, output: Value, add: Value, out: Value, index: Value) -> None:

@@ -12,8 +12,9 @@ UNSEEN = tl.constexpr(-1e30)
 @triton.jit(do_not_specialize=["tokens", "capacity"], do_not_specialize_on_alignment=["positions", "slots"])
 def rotate(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, rotary: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    query_weight: tl.tensor, key_weight: tl.tensor, eps: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    query_weight: tl.tensor, key_weight: tl.tensor, eps: tl.tensor, tokens: tl.tensor, capacity: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, HEADS_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """For one token and key-value head: rotate its queries in place, and put its key and value in the cache."""
     threads.start_next_launch(OVERLAP)
@@ -43,9 +44,9 @@ def rotate(
 @triton.jit(do_not_specialize=["first_tile", "tokens", "capacity"], do_not_specialize_on_alignment=["visible"])
 def attend(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, out: tl.tensor, statistics: tl.tensor,
-    scale: tl.tensor, first_tile: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, FEATURES: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    scale: tl.tensor, first_tile: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    FEATURES: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Online softmax for a tile of one sequence's tokens.
 
@@ -89,8 +90,9 @@ def attend(
 
 @triton.jit(do_not_specialize=["first_row"], do_not_specialize_on_alignment=["visible"])
 def combine(
-    parts: tl.tensor, statistics: tl.tensor, visible: tl.tensor, out: tl.tensor, first_row: tl.tensor, HEADS: tl.constexpr,
-    SIZE: tl.constexpr, KEYS: tl.constexpr, FEATURES: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    parts: tl.tensor, statistics: tl.tensor, visible: tl.tensor, out: tl.tensor, first_row: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr, FEATURES: tl.constexpr, SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     threads.start_next_launch(OVERLAP)
     row, head = (first_row + tl.program_id(0)).to(tl.int64), tl.program_id(1)

@@ -12,8 +12,10 @@ from qbackend.backends.cuda.programs import threads
 
 
 @triton.jit
-def _locate(layers: tl.tuple, widths: tl.tuple, index: tl.constexpr, STRIPS: tl.constexpr, GATED: tl.constexpr) -> tl.tuple:
-    """The layer (codes, scales, zeros, bias) of the program's strip `index`, its width, and the strip's number in it."""
+def _locate(
+    layers: tl.tuple, widths: tl.tuple, index: tl.constexpr, STRIPS: tl.constexpr, GATED: tl.constexpr
+) -> tl.tuple:
+    """The layer (codes, scales, zeros, bias) of the program's strip `index`, its width, and the strip's number."""
     if GATED:
         layer, width = layers[index % 2], widths[index % 2]
         strip = tl.program_id(1) * (STRIPS // 2) + index // 2
@@ -42,7 +44,9 @@ def _load_weights(
             start = layer[0] + tl.minimum(strip * 16 + row, width - 1) * COLUMNS + (window * 64 + lane % 4 * 8)
             words = threads.stream_16_bytes(start, wanted) + threads.stream_16_bytes(start + 32, wanted)
         else:
-            start = layer[0] + strip * (COLUMNS * 2 * BITS) + (window * (128 * BITS) + (row * 4 + lane % 4) * (2 * BITS))
+            start = (
+                layer[0] + strip * (COLUMNS * 2 * BITS) + (window * (128 * BITS) + (row * 4 + lane % 4) * (2 * BITS))
+            )
             words = threads.stream_8_bytes(start, wanted) if BITS == 4 else threads.stream_16_bytes(start, wanted)
             at = strip * ((COLUMNS + GROUP - 1) // GROUP * 16) + (window // (GROUP // 64) * 16 + row)
             scale = tl.load(layer[1] + at, wanted, 0.0)
@@ -97,7 +101,9 @@ def _decode(
 
 
 @triton.jit
-def _fill_table(room: tl.tensor, values: tl.tensor, thread: tl.tensor, THREADS: tl.constexpr, DTYPE: tl.constexpr) -> None:
+def _fill_table(
+    room: tl.tensor, values: tl.tensor, thread: tl.tensor, THREADS: tl.constexpr, DTYPE: tl.constexpr
+) -> None:
     """Each byte's two values, 32 times over, so that every lane reads from a bank of its own."""
     for first in tl.static_range(0, 256, THREADS):
         byte = (first + thread) % 256
@@ -110,10 +116,10 @@ def _fill_table(room: tl.tensor, values: tl.tensor, thread: tl.tensor, THREADS: 
 
 @triton.jit(do_not_specialize=["rows", "out_stride"])
 def skinny_product(
-    x: tl.tensor, layers: tl.tuple, widths: tl.tuple, values: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    out_stride: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr,
-    BIAS: tl.constexpr, DECODE: tl.constexpr, GATED: tl.constexpr, OCTETS: tl.constexpr, STRIPS: tl.constexpr,
-    WARPS: tl.constexpr, UNROLL: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    x: tl.tensor, layers: tl.tuple, widths: tl.tuple, values: tl.tensor, add: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, out_stride: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    ZEROS: tl.constexpr, BIAS: tl.constexpr, DECODE: tl.constexpr, GATED: tl.constexpr, OCTETS: tl.constexpr,
+    STRIPS: tl.constexpr, WARPS: tl.constexpr, UNROLL: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`OCTETS` is how many sets of eight input rows a program takes. An output's bits depend on `WARPS` alone."""
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -128,7 +134,9 @@ def skinny_product(
     # Weights do not depend on the program before this one, so they are on their way while it ends.
     coming = ()
     for slot in tl.static_range(UNROLL * STRIPS):
-        coming += (_load_weights(places[slot % STRIPS], warp + slot // STRIPS * WARPS, lane, COLUMNS, BITS, GROUP, ZEROS),)
+        coming += (
+            _load_weights(places[slot % STRIPS], warp + slot // STRIPS * WARPS, lane, COLUMNS, BITS, GROUP, ZEROS),
+        )
     if PREFETCH > TURN and COLUMNS // 64 > TURN and BITS < 16:
         for index in tl.static_range(STRIPS):
             layer, width, strip = places[index]
@@ -184,8 +192,9 @@ def skinny_product(
 
 @triton.jit
 def _finish(
-    room: tl.tensor, places: tl.tuple, thread: tl.tensor, first_row: tl.tensor, rows: tl.tensor, add: tl.tensor, out: tl.tensor,
-    out_stride: tl.tensor, BIAS: tl.constexpr, GATED: tl.constexpr, OCTETS: tl.constexpr, WARPS: tl.constexpr,
+    room: tl.tensor, places: tl.tuple, thread: tl.tensor, first_row: tl.tensor, rows: tl.tensor, add: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor, BIAS: tl.constexpr, GATED: tl.constexpr, OCTETS: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sum the warps' totals in order, one output a thread."""
     PARTS: tl.constexpr = 2 if GATED else 1

@@ -26,7 +26,9 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 @triton.jit
 def stream_16_bytes(pointer: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     """Four words that are read only once. They hold anything where not `wanted`."""
-    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $5, 0; @p ld.global.nc.L1::no_allocate.v4.b32 {$0,$1,$2,$3}, [$4]; }"
+    code: tl.constexpr = (
+        "{ .reg .pred p; setp.ne.b32 p, $5, 0; @p ld.global.nc.L1::no_allocate.v4.b32 {$0,$1,$2,$3}, [$4]; }"
+    )
     return asm(code, "=r,=r,=r,=r,l,r", [pointer.to(tl.int64), wanted.to(tl.int32)], (tl.int32,) * 4, False, 1)
 
 
@@ -68,34 +70,45 @@ def load_shared(address: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot_bytes(left: tl.tensor, right: tl.constexpr, addend: tl.tensor) -> tl.tensor:
-    return asm("dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", [left, tl.full(left.shape, right, tl.uint32), addend], tl.int32, True, 1)
+    return asm(
+        "dp4a.u32.u32 $0, $1, $2, $3;",
+        "=r,r,r,r",
+        [left, tl.full(left.shape, right, tl.uint32), addend],
+        tl.int32,
+        True,
+        1,
+    )
 
 
 @triton.jit
 def permute_bytes(low: tl.tensor, high: tl.tensor, picks: tl.constexpr) -> tl.tensor:
-    return asm("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, tl.full(low.shape, picks, tl.int32)], tl.int32, True, 1)
+    return asm(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, tl.full(low.shape, picks, tl.int32)], tl.int32, True, 1
+    )
 
 
 @triton.jit
 def pair(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Two float32 numbers as one word of 16-bit floats."""
-    code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == tl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if tl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return asm(code, "=r,r,r", [low, high], tl.int32, True, 1)
 
 
 @triton.jit
 def add_pairs(left: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    code: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if DTYPE == tl.bfloat16 else "fma.rn.f16x2 $0, $1, $2, $3;"
-    ones = tl.full(left.shape, 0x3F803F80 if DTYPE == tl.bfloat16 else 0x3C003C00, tl.int32)
+    code: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if tl.bfloat16 == DTYPE else "fma.rn.f16x2 $0, $1, $2, $3;"
+    ones = tl.full(left.shape, 0x3F803F80 if tl.bfloat16 == DTYPE else 0x3C003C00, tl.int32)
     return asm(code, "=r,r,r,r", [left, ones, right], tl.int32, True, 1)
 
 
 @triton.jit
 def multiply_tiles(a: tl.tuple, b: tl.tuple, c: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
     """A warp's `a[16, 16] @ b[16, 8] + c`, from each thread's fragments."""
-    kinds: tl.constexpr = "bf16.bf16" if DTYPE == tl.bfloat16 else "f16.f16"
+    kinds: tl.constexpr = "bf16.bf16" if tl.bfloat16 == DTYPE else "f16.f16"
     code: tl.constexpr = (
-        "mma.sync.aligned.m16n8k16.row.col.f32." + kinds + ".f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
+        "mma.sync.aligned.m16n8k16.row.col.f32."
+        + kinds
+        + ".f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
     )
     operands = [a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]]
     return asm(code, "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r", operands, (tl.float32,) * 4, False, 1)

@@ -8,7 +8,7 @@ from qbackend.backends.cuda.programs import threads
 
 @triton.jit
 def _values(
-    rows: tl.tensor, values: tl.tensor, BITS: tl.constexpr, DECODE: tl.constexpr, DTYPE: tl.constexpr
+    rows: tl.tensor, values: tl.tensor, BITS: tl.constexpr, DECODE: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A window's unscaled values, from a pointer to each row's bytes."""
     codes = tl.load(rows + tl.arange(0, 8 * BITS)[None, :])
@@ -68,9 +68,9 @@ def _store(
 @triton.jit(do_not_specialize=["rows", "windows"])
 def tiled_product(
     x: tl.tensor, layer: tl.tuple, values: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, columns: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr,
-    WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, RAGGED: tl.constexpr, ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    width: tl.tensor, columns: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, BITS: tl.constexpr,
+    GROUP: tl.constexpr, WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, RAGGED: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The third grid axis splits the columns into runs of `windows`, each with its own `[rows, width]` of `out`."""
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -99,8 +99,8 @@ def tiled_product(
 
 @triton.jit(do_not_specialize=["rows", "count"])
 def sum_parts(
-    parts: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, out_stride: tl.tensor, count: tl.tensor,
-    OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,
+    parts: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    out_stride: tl.tensor, count: tl.tensor, OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds a split product's parts in order. Atomic adds would round differently from run to run."""
     threads.await_inputs(OVERLAP)
@@ -113,8 +113,8 @@ def sum_parts(
 
 @triton.jit
 def decode_weight(
-    layer: tl.tuple, values: tl.tensor, out: tl.tensor, width: tl.tensor, columns: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr,
-    WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, OUTPUTS: tl.constexpr,
+    layer: tl.tuple, values: tl.tensor, out: tl.tensor, width: tl.tensor, columns: tl.tensor, BITS: tl.constexpr,
+    GROUP: tl.constexpr, WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = out.dtype.element_ty
     window, outputs = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)

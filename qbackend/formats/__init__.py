@@ -1,0 +1,13 @@
+"""The built-in checkpoint formats."""
+
+from qbackend.formats.awq import AWQFormat
+from qbackend.formats.bitsandbytes import BitsAndBytesFormat
+from qbackend.formats.compressed_tensors import CompressedTensorsFormat
+from qbackend.formats.fp8 import FP8Format
+from qbackend.formats.gptq import GPTQFormat
+from qbackend.plugin import Format, hookimpl
+
+
+@hookimpl
+def qbackend_formats() -> list[Format]:
+    return [AWQFormat(), BitsAndBytesFormat(), CompressedTensorsFormat(), FP8Format(), GPTQFormat()]

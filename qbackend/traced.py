@@ -1,0 +1,91 @@
+"""A quantized layer as torch operators, so that autograd and `torch.compile` can see through it.
+
+An operator takes only tensors and plain values, so the kernel and the spec travel as a text: the recipe.
+"""
+
+import json
+from dataclasses import asdict, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qbackend.contract import Kernel, Packed
+from qbackend.registry import registry
+from qbackend.weights import QuantizedWeight, WeightSpec
+
+
+def multiply(kernel: Kernel, packed: Packed, spec: WeightSpec, x: Tensor, bias: Tensor | None) -> Tensor:
+    """The rules that every kernel relies on: rank, strides, column order and the current device."""
+    shape, order = (*x.shape[:-1], spec.rows), packed.get("order")
+    if x.numel() == 0:
+        return x.new_empty(shape)
+    rows = x.reshape(-1, spec.columns)
+    rows = rows.contiguous() if order is None else rows.index_select(1, order)
+    with registry().backends[x.device.type].guard(x.device):
+        return kernel.multiply(rows, packed, spec, bias).view(shape)
+
+
+def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
+    device = next(iter(packed.values())).device
+    work_device = registry().backend(device.type).work_device(device)
+    parts = {name: tensor.to(work_device) for name, tensor in packed.items()}
+    order = parts.pop("order", None)
+    return replace(kernel.restore(parts, spec), order=order)
+
+
+def write_recipe(kernel: Kernel, packed: Packed, spec: WeightSpec) -> str:
+    return json.dumps([kernel.name, list(packed), asdict(spec)])
+
+
+@cache
+def _read_recipe(recipe: str) -> tuple[str, list[str], WeightSpec]:
+    kernel, names, fields = json.loads(recipe)
+    fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+    return kernel, names, WeightSpec(**fields)
+
+
+def _unpack(tensors: list[Tensor], recipe: str) -> tuple[Kernel, Packed, WeightSpec]:
+    kernel, names, spec = _read_recipe(recipe)
+    return registry().kernels[kernel], dict(zip(names, tensors, strict=True)), spec
+
+
+@torch.library.custom_op("qbackend::linear", mutates_args=())
+def linear(x: Tensor, bias: Tensor | None, tensors: list[Tensor], recipe: str) -> Tensor:
+    # Detached, since autograd forbids in-place changes to an operator's result if that is a view.
+    return multiply(*_unpack(tensors, recipe), x, bias).detach()
+
+
+@linear.register_fake
+def _(x: Tensor, bias: Tensor | None, tensors: list[Tensor], recipe: str) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _read_recipe(recipe)[2].rows))
+
+
+@torch.library.custom_op("qbackend::input_gradient", mutates_args=())
+def _input_gradient(gradient: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
+    return gradient @ restore(*_unpack(tensors, recipe)).decode().to(gradient)
+
+
+@_input_gradient.register_fake
+def _(gradient: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], _read_recipe(recipe)[2].columns))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, tensors, ctx.recipe = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """The weight is frozen, so gradients reach only the input and the bias."""
+    tensors, (for_input, for_bias, *_) = list(ctx.saved_tensors), ctx.needs_input_grad
+    return (
+        _input_gradient(gradient, tensors, ctx.recipe) if for_input else None,
+        gradient.reshape(-1, gradient.shape[-1]).sum(0) if for_bias else None,
+        [None] * len(tensors),
+        None,
+    )
+
+
+linear.register_autograd(_backward, setup_context=_remember)

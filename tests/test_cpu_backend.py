@@ -1,0 +1,81 @@
+"""Each instruction set, and the processes and threads that the CPU kernels run in."""
+
+import multiprocessing
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+from helpers import random_weight
+from llvmlite import ir
+
+from qbackend.backends.cpu import isa
+from qbackend.backends.cpu.tasks import quantized
+from qbackend.backends.cpu.vectors import I64, Emitter, Value
+from qbackend.quantizers.nf4 import NF4_VALUES
+from qbackend.registry import registry
+
+TESTS = Path(__file__).parent
+FORMS = {form.name: form for form in isa.BEST_FIRST}
+PROCESSORS = {"avx512": "skylake-avx512", "avx2": "haswell", "ssse3": "core2", "generic": "x86-64"}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the lesser forms are x86's")
+@pytest.mark.parametrize("form", PROCESSORS)
+def test_lesser_instruction_sets(form):
+    if isa.BEST_FIRST.index(FORMS[form]) <= isa.BEST_FIRST.index(isa.instruction_set()):
+        pytest.skip("this processor has no better form, so the other tests run this one or cannot")
+    # Numba then compiles for that processor alone, with its registers and no later instruction.
+    features = ",".join(f"+{feature}" for feature in FORMS[form].needs)
+    environment = {**os.environ, "NUMBA_CPU_NAME": PROCESSORS[form], "NUMBA_CPU_FEATURES": features}
+    chosen = "cpu and not cuda and (threshold or ragged or every_code or bits or stock_model)"
+    script = (
+        "import sys, pytest; from qbackend.backends.cpu.isa import instruction_set\n"
+        f"assert instruction_set().name == {form!r}\n"
+        f"sys.exit(pytest.main(['-q', '-x', '-k', {chosen!r}, 'test_kernels.py', 'test_decoding.py']))"
+    )
+    result = subprocess.run([sys.executable, "-c", script], cwd=TESTS, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+def test_the_portable_form_compiles_to_arm_vector_instructions():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "product")
+    builder = ir.IRBuilder(function.append_basic_block())
+    emitter = Emitter(builder, FORMS["neon"], torch.float32)
+    quantized.product(emitter, Value(builder, function.args[0]), 4, NF4_VALUES, 64, False, False)
+    builder.ret_void()
+    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+    parsed = llvm.parse_assembly(str(module))
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
+    passes.getModulePassManager().run(parsed, passes)
+    assembly = machine.emit_assembly(parsed)
+    assert "tbl" in assembly
+    assert "fmla" in assembly
+
+
+def product_sum(_):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # as torch's own workers do, since its threads do not survive a fork either
+    weight, x, kernel = random_weight("nf4", 512, 512), torch.randn(3, 512), registry().kernels["cpu-vector"]
+    packed = kernel.prepare(weight)
+    torch.set_num_threads(2)
+    return kernel.multiply(x, packed, weight.spec, None).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(
+    "method", [method for method in ("fork", "spawn") if method in multiprocessing.get_all_start_methods()]
+)
+def test_worker_processes(method):
+    threads = torch.get_num_threads()
+    expected = product_sum(None)
+    torch.set_num_threads(threads)
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        assert pool.map_async(product_sum, [0]).get(timeout=120) == [expected]

@@ -1,0 +1,168 @@
+"""Checkpoints that the real tools wrote, and the ones that qbackend writes."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
+from safetensors.torch import load_file
+
+import qbackend
+from qbackend import compat
+from qbackend.structure import quantized_layers
+
+SAMPLES = Path(__file__).parent / "checkpoints"
+NAMES = sorted(path.name for path in SAMPLES.iterdir() if path.is_dir())
+# transformers 4.55 looks for the number of experts under another name.
+OLD_NAMES = {} if compat.IS_V5 else {"num_experts": 4}
+
+
+def load_sample(name, device="cpu", dtype="float32", folder=SAMPLES):
+    return qbackend.load(folder / name, device=device, dtype=dtype, **(OLD_NAMES if "moe" in name else {}))
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def assert_same_weights(first, second):
+    ours, theirs = first.state_dict(), second.state_dict()
+    assert ours.keys() == theirs.keys()
+    assert all(torch.equal(ours[key].cpu(), theirs[key].cpu()) for key in ours)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_samples_match_their_expected_logits(name, device):
+    model, expected = load_sample(name, device), load_file(SAMPLES / name / "expected.safetensors")
+    assert (logits(model, expected["input_ids"]) - expected["logits"]).abs().max() < 1e-4
+    layers = quantized_layers(model)
+    assert {f"rows.{layer}" for layer in layers} == {key for key in expected if key.startswith("rows.")}
+    for key, layer in layers.items():
+        assert layer.choice.kernel.name != "portable"
+        assert torch.equal(layer.quantized_weight().to("cpu").decode()[[0, -1]], expected[f"rows.{key}"])
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("name", [name for name in NAMES if "moe" not in name])
+def test_samples_in_bfloat16(name, device):
+    model, expected = load_sample(name, device, "bfloat16"), load_file(SAMPLES / name / "expected.safetensors")
+    assert qbackend.report(model).to_dict()["fused_step"]["on"] == ("gpt2" not in name)
+    for count in (4, 16):
+        found = logits(model, expected["input_ids"][:, :count])
+        assert relative_error(found, expected["logits"][:, :count]) < MODEL_ERROR[torch.bfloat16]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_samples_survive_saving(name, tmp_path):
+    model = load_sample(name)
+    model.save_pretrained(tmp_path / name, max_shard_size="100KB")
+    assert_same_weights(load_sample(name, folder=tmp_path), model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "bert", "t5", "mixtral", "qwen3moe"])
+@pytest.mark.parametrize(
+    "quantizer",
+    [
+        qbackend.NF4(),
+        qbackend.NF4(128, double_quant=True),
+        qbackend.Int8GPTQ(),
+        qbackend.FP8(),
+        qbackend.FP8("tensor"),
+        qbackend.FP8("block"),
+    ],
+    ids=repr,
+)
+def test_what_is_written_reloads_exactly(kind, quantizer, tmp_path):
+    model = qbackend.load(
+        tiny_model(kind), quantizer, "cpu", calibration=tokens(8, 32) if quantizer.needs_calibration else None
+    )
+    model.save_pretrained(tmp_path / "first")
+    reloaded = qbackend.load(tmp_path / "first", device="cpu")
+    assert_same_weights(reloaded, model)
+    assert torch.equal(logits(reloaded, tokens()), logits(model, tokens()))
+    reloaded.save_pretrained(tmp_path / "second")
+    assert files_in(tmp_path / "second")["model.safetensors"] == files_in(tmp_path / "first")["model.safetensors"]
+
+
+def test_saving_gives_the_same_bytes_after_running_and_moving(tmp_path, device):
+    model = qbackend.load(tiny_model("llama"), "nf4", "cpu")
+    model.save_pretrained(tmp_path / "before")
+    model.to(device).generate(tokens().to(device), max_new_tokens=3)
+    model.save_pretrained(tmp_path / "after")
+    assert files_in(tmp_path / "after") == files_in(tmp_path / "before")
+
+
+def test_gptq_is_written_as_vllm_needs_it(tmp_path):
+    qbackend.load(tiny_model("llama"), "int8", "cpu", calibration=tokens(8, 32)).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert config == json.loads((tmp_path / "quantize_config.json").read_text())
+    wanted = {
+        "bits": 8,
+        "group_size": 64,
+        "sym": True,
+        "desc_act": False,
+        "format": "gptq",
+        "checkpoint_format": "gptq",
+    }
+    assert config.items() >= wanted.items()
+    assert "dynamic" not in config
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert (tensors["model.layers.0.mlp.up_proj.qzeros"] == 0x7F7F7F7F).all()
+    assert tensors["model.layers.0.mlp.up_proj.scales"].dtype == torch.float16
+
+
+def test_a_new_save_replaces_the_old_checkpoint_and_nothing_else(tmp_path):
+    qbackend.load(tiny_model("llama"), "int8", "cpu", calibration=tokens(8, 32)).save_pretrained(
+        tmp_path, max_shard_size="50KB"
+    )
+    (tmp_path / "notes.txt").write_text("mine")
+    reader = qbackend.load(tmp_path, device="cpu")
+    before = logits(reader, tokens())
+    qbackend.load(tiny_model("llama"), "nf4", "cpu").save_pretrained(tmp_path)
+    assert set(files_in(tmp_path)) == {"config.json", "generation_config.json", "model.safetensors", "notes.txt"}
+    assert torch.equal(logits(reader, tokens()), before)
+
+
+@pytest.mark.parametrize("failing_move", range(6))
+def test_an_interrupted_save_leaves_the_old_checkpoint(tmp_path, monkeypatch, failing_move):
+    tiny_model("llama").save_pretrained(tmp_path)
+    before, model, moves, replace = (
+        files_in(tmp_path),
+        qbackend.load(tmp_path, "nf4", "cpu"),
+        iter(range(99)),
+        Path.replace,
+    )
+
+    def interrupted(source, target):
+        if next(moves) == failing_move:
+            raise KeyboardInterrupt
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.save_pretrained(tmp_path)
+    assert files_in(tmp_path) == before
+
+
+def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
+    resource = pytest.importorskip("resource")
+    tiny_model("llama").save_pretrained(tmp_path)
+    before, model, limits = (
+        files_in(tmp_path),
+        qbackend.load(tmp_path, "nf4", "cpu"),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(qbackend.CheckpointError, match="unchanged"):
+            model.save_pretrained(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files_in(tmp_path) == before
+
+
+def test_another_quant_than_the_checkpoints_is_an_error():
+    assert qbackend.report(qbackend.load(SAMPLES / "gptq-int8", "int8", "cpu")).to_dict()["quant"] == "int8, as stored"
+    with pytest.raises(qbackend.OptionError, match="already quantized, as int8 and not nf4"):
+        qbackend.load(SAMPLES / "gptq-int8", "nf4", "cpu")

@@ -1,0 +1,153 @@
+"""Each quantizer against its format's own library, or against the textbook."""
+
+import random
+
+import pytest
+import torch
+
+import qbackend
+from qbackend.calibration.sequential import measure_hessian
+from qbackend.plugin import Hessian, unpack_codes
+
+SHAPES = [(64, 256), (1, 1), (33, 77), (5, 100), (300, 960)]
+
+
+def heavy_tailed(*shape):
+    return torch.randn(shape) * torch.randn(shape).exp() * 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("block_size", [64, 256])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_nf4_gives_the_codes_and_scales_of_bitsandbytes(shape, block_size, dtype):
+    bnb = pytest.importorskip("bitsandbytes.functional")
+    weight = heavy_tailed(*shape).to(dtype)
+    weight.view(-1)[64:128] = 0
+    ours = qbackend.NF4(block_size).quantize(weight)
+    codes, state = bnb.quantize_4bit(weight, blocksize=block_size, quant_type="nf4")
+    theirs = unpack_codes(codes.flatten(), 4, weight.numel())
+    assert torch.equal(unpack_codes(ours.codes, 4, shape[1]).flatten(), theirs)
+    assert torch.equal(ours.scales.flatten(), state.absmax)
+    assert torch.equal(
+        ours.decode().flatten(), state.code[theirs.long()] * state.absmax.repeat_interleave(block_size)[: len(theirs)]
+    )
+
+
+def test_double_quantization_is_that_of_bitsandbytes():
+    bnb = pytest.importorskip("bitsandbytes.functional")
+    weight = heavy_tailed(300, 960)
+    ours = qbackend.NF4(double_quant=True).quantize(weight)
+    codes, state = bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4", compress_statistics=True)
+    assert torch.equal(ours.codes.flatten(), codes.flatten())
+    assert torch.equal(ours.extras["nested_quant_map"], state.state2.code)
+    torch.testing.assert_close(ours.extras["nested_offset"], state.offset)
+    torch.testing.assert_close(ours.extras["nested_absmax"], state.state2.absmax)
+    # Its CPU kernel rounds through a lookup table, and its portable one, like ours, to the nearest entry.
+    scaled = (qbackend.NF4().quantize(weight).scales.flatten() - state.offset) / state.state2.absmax.repeat_interleave(
+        256
+    )[:4500]
+    distances = [(state.state2.code[found.long()] - scaled).abs() for found in (ours.extras["absmax"], state.absmax)]
+    assert (distances[0] <= distances[1] + 1e-6).all()
+    assert (ours.extras["absmax"] == state.absmax).float().mean() > 0.98
+
+
+@pytest.mark.parametrize(("scales", "count"), [("channel", 300), ("tensor", 1), ("block", 3 * 8)])
+def test_fp8_is_within_half_a_step_and_uses_its_range(scales, count):
+    weight = heavy_tailed(300, 960)
+    quantized = qbackend.FP8(scales).quantize(weight)
+    assert quantized.scales.numel() == count
+    assert quantized.codes.view(torch.float8_e4m3fn).float().abs().max() == 448
+    smallest_step = quantized.spec.spread(quantized.scales, torch.arange(300)) * 2.0**-9
+    assert ((quantized.decode() - weight).abs() <= torch.maximum(weight.abs() / 16, smallest_step / 2) * 1.0001).all()
+
+
+QUANTIZERS = [
+    qbackend.NF4(),
+    qbackend.NF4(double_quant=True),
+    qbackend.Int8GPTQ(),
+    qbackend.FP8(),
+    qbackend.FP8("block"),
+]
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=repr)
+def test_any_shape_and_magnitude_stays_near_the_weight(quantizer):
+    draw = random.Random(0)
+    for _ in range(25):
+        weight = torch.randn(draw.randint(1, 140), draw.randint(1, 300)) * 10 ** draw.uniform(-4, 4)
+        before, quantized = weight.clone(), quantizer.quantize(weight)
+        quantized.validate()
+        assert quantized.spec == quantizer.spec(*weight.shape)
+        assert (quantized.decode() - weight).abs().max() <= 0.17 * weight.abs().max()
+        assert torch.equal(weight, before)
+    assert not quantizer.quantize(torch.zeros(4, 64)).decode().any()
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=repr)
+def test_codes_do_not_depend_on_the_device_or_the_chunking(quantizer, device):
+    weight = heavy_tailed(1024, 1024).bfloat16()
+    here, there = quantizer.quantize(weight), quantizer.quantize(weight.to(device)).to("cpu")
+    assert torch.equal(here.codes, there.codes)
+    assert torch.equal(here.scales, there.scales)
+    assert torch.equal(quantizer.quantize(weight[:128]).codes, here.codes[:128])
+
+
+def correlated_inputs(rows, columns):
+    return torch.randn(rows, columns) @ (torch.randn(columns, columns) * torch.logspace(0, -2, columns)[:, None])
+
+
+def textbook_gptq(weight, hessian, scales, damping, activation_order):
+    """One column at a time, with the inverse Hessian downdated after each, in float64."""
+    weight, codes = weight.double().clone(), torch.zeros(weight.shape)
+    inverse = (hessian.double() + damping * hessian.diagonal().mean() * torch.eye(len(hessian))).inverse()
+    for column in hessian.diagonal().argsort(descending=True) if activation_order else range(len(hessian)):
+        codes[:, column] = (weight[:, column] / scales[:, column]).round().clamp(-128, 127)
+        error = weight[:, column] - codes[:, column] * scales[:, column]
+        shares = inverse[column] / inverse[column, column]
+        weight -= error[:, None] * shares
+        inverse = inverse - inverse[:, column, None] * shares
+    return codes + 128
+
+
+@pytest.mark.parametrize("activation_order", [True, False])
+def test_gptq_is_the_published_algorithm(activation_order, device):
+    weight, inputs = heavy_tailed(48, 320), correlated_inputs(1000, 320)
+    quantizer, hessian = qbackend.Int8GPTQ(64, 0.02, activation_order), measure_hessian(inputs.to(device))
+    ours = quantizer.quantize(weight.to(device), hessian).to("cpu")
+    expected = textbook_gptq(weight, inputs.T @ inputs, ours.scales.repeat_interleave(64, 1), 0.02, activation_order)
+    # A tie that float32 breaks the other way changes the rest of its row, so count whole rows.
+    assert (ours.codes == expected).all(1).float().mean() >= 0.9
+    assert (quantizer.quantize(weight).codes != expected).any(1).all()
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=repr)
+def test_calibration_lowers_the_error_on_unseen_inputs(quantizer):
+    weight, (seen, unseen) = heavy_tailed(64, 200), correlated_inputs(4000, 200).chunk(2)
+    plain, fitted = (
+        (unseen @ (quantizer.quantize(weight, hessian).decode() - weight).T).norm()
+        for hessian in (None, measure_hessian(seen))
+    )
+    assert fitted < 0.7 * plain
+
+
+def test_dead_columns_are_rounded_plainly_and_singular_hessians_survive():
+    weight, inputs, quantizer = heavy_tailed(16, 128), correlated_inputs(3, 128), qbackend.Int8GPTQ(damping=1e-12)
+    inputs[:, 5] = 0
+    plain, fitted = quantizer.quantize(weight), quantizer.quantize(weight, measure_hessian(inputs))
+    assert torch.equal(fitted.codes[:, 5], plain.codes[:, 5])
+    assert (inputs @ (fitted.decode() - weight).T).norm() < (inputs @ (plain.decode() - weight).T).norm()
+    assert torch.equal(quantizer.quantize(weight, Hessian(torch.zeros(128, 128))).codes, plain.codes)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: qbackend.NF4(48),
+        lambda: qbackend.FP8("row"),
+        lambda: qbackend.Int8GPTQ(100),
+        lambda: qbackend.Int8GPTQ(damping=0),
+    ],
+)
+def test_bad_options_are_refused(make):
+    with pytest.raises(qbackend.OptionError, match="must be"):
+        make()

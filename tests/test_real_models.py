@@ -1,0 +1,50 @@
+"""Pretrained models from the hub, on the CPU."""
+
+import pytest
+import torch
+import transformers
+from helpers import QUANTS, decoded_twin, logits, relative_error
+
+import qbackend
+from qbackend.chat import answer
+
+pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error::RuntimeWarning")]
+TEXT = "The committee met on Tuesday, and agreed that the old bridge should be repaired before the winter floods."
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_smollm_answers(size, quant):
+    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    model, tokenizer = qbackend.load(name, quant, "cpu"), transformers.AutoTokenizer.from_pretrained(name)
+    facts = qbackend.report(model).to_dict()
+    assert facts["check"]["passed"]
+    assert facts["fused_step"]["on"]
+    assert "Paris" in tokenizer.decode(answer(model, tokenizer, "What is the capital of France?", 24, 0, stream=False))
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google/flan-t5-small", "google-bert/bert-base-uncased"])
+def test_other_architectures_agree_with_their_reference_decoding(name, quant):
+    calibration = [TEXT] * 20 if quant == "int8-gptq" else None  # the default is slower, and has its own tests
+    model = qbackend.load(name, quant, "cpu", calibration=calibration)
+    assert model.dtype == torch.float32
+    dense = getattr(transformers, type(model).__name__).from_pretrained(name)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")["input_ids"]
+    assert relative_error(logits(model, ids), logits(decoded_twin(dense, model), ids)) < 1e-4
+
+
+def test_nf4_logits_are_those_of_transformers_with_bitsandbytes(tmp_path):
+    bnb = pytest.importorskip("bitsandbytes")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ours, ids = qbackend.load(name, "nf4", "cpu", dtype="float32"), torch.arange(100, 132)[None]
+    ours.save_pretrained(tmp_path)
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    for source, options in [(name, {"quantization_config": settings}), (tmp_path, {})]:
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+            source, device_map="cpu", dtype=torch.float32, **options
+        )
+        for layer in theirs.modules():
+            if isinstance(layer, bnb.nn.Linear4bit):
+                layer.support_avx512bf16_for_cpu = False  # that path rounds scales and activations to bfloat16
+        assert relative_error(logits(ours, ids), logits(theirs, ids)) < 1e-4

@@ -1,0 +1,83 @@
+"""With no GPU: every CUDA program compiles for Ampere and Hopper, and the plain ones give right answers interpreted."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ENCODINGS, random_weight, tiny_model, tokens
+from offline_triton import compiling_for
+
+import qbackend
+from qbackend.backends.cuda import layout
+from qbackend.decoding.step import FusedStep
+
+pytest.importorskip("triton")
+
+from qbackend.backends.cuda import operations, products
+
+CAPABILITIES = [80, 90]
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize(
+    ("encoding", "dtype", "columns"),
+    [
+        ("nf4", torch.bfloat16, 1024),
+        ("int8", torch.bfloat16, 1024),
+        ("fp8-channel", torch.bfloat16, 1024),
+        ("int4-zeros", torch.float16, 1152),
+        ("nf4", torch.float16, 201),
+        ("fp8-block", torch.float32, 256),
+    ],
+    ids=str,
+)
+def test_products_compile(encoding, dtype, columns, capability):
+    weight = random_weight(encoding, 48, columns)
+    layer = products.operand(layout.pack(weight), weight.spec, torch.zeros(48, dtype=dtype))
+    with compiling_for(capability) as programs:
+        for rows in (1, 100, products.TILED_ROWS + 1):
+            products.multiply(torch.zeros(rows, columns, dtype=dtype), [layer])
+    assert all(program.asm["cubin"] and f".target sm_{capability}" in program.asm["ptx"] for program in programs)
+    if dtype != torch.float32:
+        assert "mma" in programs[0].asm["ptx"]
+    assert ("skinny_product" in {program.name for program in programs}) == (
+        dtype != torch.float32 and columns % 64 == 0
+    )
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_fused_step_compiles(capability, monkeypatch):
+    model = qbackend.load(tiny_model("qwen3"), "nf4", "cpu", dtype="bfloat16", check=False)
+
+    def repacked(layer):
+        if not hasattr(layer, "spec"):
+            return products.dense_operand(layer.weight, layer.bias)
+        return products.operand(layout.pack(layer.quantized_weight()), layer.spec, layer.bias)
+
+    monkeypatch.setattr(operations, "_operand", repacked)
+    with compiling_for(capability) as programs:
+        step = FusedStep(model, operations.CudaOperations(model.device, model.dtype, batch_invariant=False))
+        for count in (1, 20):
+            rows, span = step.rows(tokens(1, count), None, None, 0)
+            step.logits(step.hidden(rows, [step.new_cache(1, count)] * 2, step.rotary(span)))
+    assert {program.name for program in programs} >= {"norm", "skinny_product", "rotate", "attend", "gate"}
+    assert any("griddepcontrol" in program.asm["ptx"] for program in programs) == (capability >= 90)
+
+
+def interpret_products():
+    products.card = lambda _: type("Card", (), {"multiprocessors": 132})
+    for encoding in ENCODINGS:
+        for shape in [(70, 1152), (17, 201)]:
+            weight, x, bias = random_weight(encoding, *shape), torch.randn(35, shape[1]), torch.randn(shape[0])
+            found = products.multiply(x, [products.operand(layout.pack(weight), weight.spec, bias)])
+            torch.testing.assert_close(found, x @ weight.decode().T + bias, atol=1e-4, rtol=1e-4)
+
+
+def test_the_tiled_product_is_right_when_interpreted():
+    command = [sys.executable, "-c", "import test_triton_offline as t; t.interpret_products()"]
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
