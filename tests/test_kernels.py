@@ -43,6 +43,20 @@ def test_both_sides_of_every_row_threshold(kernel, device, encoding, dtype):
         assert_right(kernel, weight, rows, dtype, device)
 
 
+@pytest.mark.parametrize("encoding", ["nf4", "int8", "fp8-channel"])
+def test_a_layer_of_a_real_models_size(kernel, device, encoding):
+    """Races between programs, and within a deep pipeline, show only when the device is full."""
+    if device.type == "cpu":
+        pytest.skip("takes minutes on a CPU")
+    weight = random_weight(encoding, 4096, 14336).to(device)
+    packed, dense = kernel.prepare(weight), weight.decode()
+    for rows in (1, 16, 33, 64, 256, 512):
+        x = torch.randn(rows, 14336, device=device).bfloat16()
+        expected, first = x.float() @ dense.T, kernel.multiply(x, packed, weight.spec, None)
+        assert (first - expected).abs().max() < 0.04 * expected.std()
+        assert all(torch.equal(kernel.multiply(x, packed, weight.spec, None), first) for _ in range(20))
+
+
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_ragged_shapes(kernel, device, encoding):
     draw = random.Random(encoding)

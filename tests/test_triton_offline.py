@@ -41,6 +41,11 @@ def test_products_compile(encoding, dtype, columns, capability):
         for rows in (1, 100, products.TILED_ROWS + 1):
             products.multiply(torch.zeros(rows, columns, dtype=dtype), [layer])
     assert all(program.asm["cubin"] and f".target sm_{capability}" in program.asm["ptx"] for program in programs)
+    for program in programs:
+        if program.name == "tiled_product" and "wgmma" in program.asm["ptx"]:
+            # A product still running at the end of a turn reads registers that the next turn overwrites.
+            loop = program.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+            assert "pendings = 0" in loop.rpartition("warp_group_dot ")[2]
     if dtype != torch.float32:
         assert "mma" in programs[0].asm["ptx"]
     assert ("skinny_product" in {program.name for program in programs}) == (

@@ -121,7 +121,11 @@ def activate(gate_up: Tensor) -> Tensor:
 def skinny_tiling(
     strips: int, columns: int, bits: int, octets: int, gated: bool, multiprocessors: int
 ) -> dict[str, int]:
-    return {"STRIPS": 2, "WARPS": 8, "UNROLL": 1, "PREFETCH": 0}
+    """`WARPS` must not depend on the row count, since it decides the order of the sums."""
+    wide = strips >= 8 * multiprocessors
+    two_strips = gated or (wide and bits == 4) or (octets > 1 and strips > 2 * multiprocessors)
+    unroll = 1 if two_strips and (octets > 1 or bits > 4) else 2
+    return {"STRIPS": 2 if two_strips else 1, "WARPS": 4 if wide else 8, "UNROLL": unroll, "PREFETCH": 0}
 
 
 def _skinny(x: Tensor, layers: Sequence[Operand], add: Tensor | None, out: Tensor, gated: bool, overlap: bool) -> None:
@@ -151,9 +155,9 @@ def _constants(encoding: Encoding, decode: str | None) -> dict[str, Any]:
 def tiled_tiling(rows: int, width: int, columns: int, bits: int, multiprocessors: int) -> tuple[dict[str, int], int]:
     """A tile's shape, and into how many parts to split the columns."""
     tile_rows = next((size for size in (32, 64) if rows <= size), 128)
-    tiles = ceil_div(rows, tile_rows) * ceil_div(width, 128)
-    parts = max(1, min(2 * multiprocessors // tiles, columns // 512))
-    return {"ROWS": tile_rows, "OUTPUTS": 128, "num_warps": 4 if tile_rows < 128 else 8, "num_stages": 3}, parts
+    tiles = ceil_div(rows, tile_rows) * ceil_div(width, 64)
+    parts = max(1, min((3 if tile_rows < 128 else 2) * multiprocessors // tiles, columns // 1024))
+    return {"ROWS": tile_rows, "OUTPUTS": 64, "num_warps": 4, "num_stages": 3}, parts
 
 
 def _tiled(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:
@@ -174,7 +178,7 @@ def _tiled(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:
     if parts > 1:
         grid = rows, ceil_div(width, 1024)
         launch(
-            tiled.sum_parts, grid, target[2], *ending, rows, width, out.stride(0), parts, OUTPUTS=1024, OVERLAP=False
+            tiled.sum_parts, grid, target[2], *ending, rows, width, out.stride(0), parts, OUTPUTS=1024
         )
 
 

@@ -142,8 +142,8 @@ def skinny_product(
             layer, width, strip = places[index]
             window = TURN + warp * ((min(PREFETCH, COLUMNS // 64) - TURN + WARPS - 1) // WARPS)
             count = tl.minimum((min(PREFETCH, COLUMNS // 64) - TURN + WARPS - 1) // WARPS, COLUMNS // 64 - window)
-            start = layer[0] + strip.to(tl.int64) * (COLUMNS * 2 * BITS) + window * (128 * BITS)
-            threads.prefetch(start, count * (128 * BITS), (lane == 0) & (count > 0) & (strip * 16 < width))
+            ahead = layer[0] + strip.to(tl.int64) * (COLUMNS * 2 * BITS) + window * (128 * BITS)
+            threads.prefetch(ahead, count * (128 * BITS), (lane == 0) & (count > 0) & (strip * 16 < width))
     room = threads.shared_memory(thread)
     if BITS == 4:
         _fill_table(room, values, thread, THREADS, DTYPE)

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import threads
-
 
 @triton.jit
 def _values(
@@ -91,6 +89,10 @@ def tiled_product(
         else:
             part = tl.load(inputs + window * 64)
         total = tl.dot(weights, part, total, input_precision="ieee")
+        if DTYPE != tl.float32:
+            # Left to itself, Triton lets Hopper's product run on into the next turn, whose decoding then
+            # overwrites the registers that it is still reading. Touching the total makes it wait.
+            total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
     if GROUP == 0:
         total *= tl.load(layer[1] + readable)[:, None]
     at = (tl.program_id(2) * rows + row).to(tl.int64)[None, :] * out_stride + outputs[:, None]
@@ -100,10 +102,9 @@ def tiled_product(
 @triton.jit(do_not_specialize=["rows", "count"])
 def sum_parts(
     parts: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    out_stride: tl.tensor, count: tl.tensor, OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,
+    out_stride: tl.tensor, count: tl.tensor, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds a split product's parts in order. Atomic adds would round differently from run to run."""
-    threads.await_inputs(OVERLAP)
     row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     total = tl.zeros([OUTPUTS], tl.float32)
     for part in tl.range(count, loop_unroll_factor=4):
