@@ -27,3 +27,13 @@ reference_weights: 150000000
 # A block over its limit still passes if its error is within this multiple of the error that the CPU
 # reference itself makes in the compute dtype. Two honest roundings of one block differ by up to about 2x.
 rounding_multiple: 4
+
+# `compare` runs each side from its own inputs, so error builds up. A block diverges when its error passes
+# the block limit plus this multiple of the worst before it: rounding drifts, and a fault jumps.
+growth_multiple: 2
+
+# The conformance suite's bound on a quantizer's relative error for normal weights, by bits. Plain rounding
+# gives about 0.11 at 4 bits, and 0.03 in FP8, the coarser 8-bit grid.
+rounding:
+  4: 0.2
+  8: 0.07

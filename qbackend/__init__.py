@@ -13,6 +13,7 @@ from qbackend.errors import (
 )
 
 if TYPE_CHECKING:
+    from qbackend.comparison import compare, save_trace
     from qbackend.inventory import devices
     from qbackend.loader import load, plan
     from qbackend.quantizers import FP8, NF4, Int8GPTQ
@@ -29,11 +30,13 @@ __all__ = [
     "OptionError",
     "PlacementError",
     "QBackendError",
+    "compare",
     "devices",
     "load",
     "plan",
     "register",
     "report",
+    "save_trace",
 ]
 
 # These need torch, which takes seconds to import, so each loads on first use.
@@ -41,6 +44,8 @@ _HOMES = {
     "FP8": "quantizers",
     "NF4": "quantizers",
     "Int8GPTQ": "quantizers",
+    "compare": "comparison",
+    "save_trace": "comparison",
     "devices": "inventory",
     "load": "loader",
     "plan": "loader",

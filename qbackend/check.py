@@ -15,7 +15,8 @@ from torch import Tensor
 from qbackend.contract import Kernel, Packed
 from qbackend.errors import ConsistencyError, PlacementError, first_line
 from qbackend.registry import registry
-from qbackend.weights import QuantizedWeight, WeightSpec, ceil_div
+from qbackend.traced import multiply
+from qbackend.weights import QuantizedWeight, WeightSpec, ceil_div, round_inputs
 
 PROBE_KINDS = 5  # distinct input rows; a larger probe repeats them, scaled exactly
 
@@ -49,6 +50,15 @@ class Choice:
     measurement: Measurement | None
 
 
+def output_error(result: Tensor, products: Tensor, squares: Tensor, norms: Tensor, bias: Tensor | None) -> float:
+    """The worst output's error, given the exact sums of its terms and of their squares, and its input row's length."""
+    expected = products if bias is None else products + bias.cpu().double()
+    # Under the smallest normal number, rounding is absolute and no longer relative.
+    floor = torch.finfo(result.dtype).tiny * (1 + norms)
+    size = torch.maximum(expected.abs(), products.abs()) + squares.sqrt() + floor
+    return ((result.cpu().double() - expected).abs() / size).nan_to_num(torch.inf, torch.inf).max().item()
+
+
 class Probe:
     """Inputs for one layer, and what the reference decoder makes of them."""
 
@@ -59,18 +69,19 @@ class Probe:
         starts = torch.arange(0, spec.rows, stride, device="cpu")
         picks = starts + torch.randint(stride, starts.shape, generator=generator, device="cpu")
         self.outputs = torch.cat([starts[:1], picks, starts.new_tensor([spec.rows])]).clamp(max=spec.rows - 1).unique()
-        self.bias = 0.0 if bias is None else bias.detach().cpu()[self.outputs].double()
+        self.bias = None if bias is None else bias.detach().cpu()[self.outputs]
 
-        x, weight = self.inputs.double(), weight.to("cpu")
+        x, weight = (round_inputs(self.inputs) if spec.fp8_inputs else self.inputs).double(), weight.to("cpu")
         products, squares = [], []
         for rows in self.outputs.split(next(spec.row_runs(x.device)).stop):
             values = weight.decode(rows).double()
             products.append(values @ x.T)
             squares.append(values.square_() @ x.square().T)
-        self.products = torch.cat(products).T
-        # Under the smallest normal number, rounding is absolute and no longer relative.
-        self.floor = torch.finfo(dtype).tiny
-        self.spread = torch.cat(squares).T.sqrt() + self.floor * x.norm(dim=1, keepdim=True)
+        self.products, self.squares, self.norms = (
+            torch.cat(products).T,
+            torch.cat(squares).T,
+            x.norm(dim=1, keepdim=True),
+        )
 
     def error(self, multiply: Callable[[Tensor], Tensor], rows: int, width: int) -> float:
         """The worst output's error in a product of `rows` rows."""
@@ -80,11 +91,8 @@ class Probe:
         result = multiply(self.inputs[kinds] * factors.to(self.inputs.dtype))
         if result.shape != (rows, width) or result.dtype != self.inputs.dtype:
             raise ValueError(f"it returned {result.dtype} {list(result.shape)} for {rows} rows")
-        products = self.products[kinds] * factors
-        expected = products + self.bias
-        size = torch.maximum(expected.abs(), products.abs()) + self.spread[kinds] * factors.abs() + self.floor
-        errors = (result.cpu()[:, self.outputs].double() - expected).abs() / size
-        return errors.nan_to_num(torch.inf, torch.inf).max().item()
+        sums = self.products[kinds] * factors, self.squares[kinds] * factors.square()
+        return output_error(result.cpu()[:, self.outputs], *sums, self.norms[kinds] * factors.abs(), self.bias)
 
 
 def _probe_rows(columns: int, generator: torch.Generator) -> Tensor:
@@ -159,7 +167,7 @@ class Checker:
             row_counts |= {1, *(edge + side for edge in kernel.row_thresholds(spec) for side in (0, 1))}
         probe, worst = Probe(weight, bias, dtype, self.stride), 0.0
         for rows in sorted(row_counts):
-            error = probe.error(lambda x: kernel.multiply(x.to(device), packed, spec, bias), rows, spec.rows)
+            error = probe.error(lambda x: multiply(kernel, packed, spec, x.to(device), bias), rows, spec.rows)
             if error > limit:
                 raise ValueError(f"its error at {rows} rows is {error:.3g}, and the limit is {limit:g}")
             worst = max(worst, error)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from qbackend.errors import QBackendError
+from qbackend.errors import OptionError, QBackendError
 
 if TYPE_CHECKING:
     from qbackend.tables import Result
@@ -164,6 +164,57 @@ def bench(
     arguments = _arguments(model, quant, device, trust, shapes=True)
     loaded = load_for_timing(*arguments, dtype=dtype, context=batch * (prompt_tokens + new_tokens))
     _show(Benchmark(loaded, batch, prompt_tokens, new_tokens), as_json)
+
+
+@app.command()
+def compare(
+    model: Model,
+    devices: Annotated[str, typer.Option(help="Two with a comma, or one to go with a trace.")] = "cpu,auto",
+    quant: Quant = None,
+    dtype: Dtype = "auto",
+    trace: Annotated[str | None, typer.Option(help="Compare with this trace from another machine.")] = None,
+    save_trace: Annotated[str | None, typer.Option(help="Write a trace here, and compare nothing.")] = None,
+    plot: Annotated[bool, typer.Option("--plot", help="Draw the error by block.")] = False,
+    trust: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Compare one set of codes on two devices, block by block. Exits with 1 if they disagree."""
+    from qbackend import comparison, load
+    from qbackend.hardware import find_devices
+
+    names = devices.split(",")[-1 if trace or save_trace else 0 :]
+    if len(names) != (1 if trace or save_trace else 2):
+        raise OptionError(f"--devices needs two devices with a comma between them, not {devices!r}.")
+    places = [find_devices(name.strip(), None).devices[0] for name in names]
+    first = comparison.Trace.read(trace) if trace else None
+    loaded = load(*_arguments(model, quant, str(places[-1]), trust), dtype=dtype)
+    if save_trace:
+        return comparison.save_trace(loaded, save_trace)
+    second = comparison.Trace.of(loaded, first.tokens if first else None)
+    # The same model moves, since calibrating twice could give other codes.
+    result = comparison.Comparison(first or comparison.Trace.of(loaded.to(places[0]), second.tokens), second)
+    result.plots = plot
+    _show(result, as_json)
+    raise typer.Exit(not result.to_dict()["agree"])
+
+
+@app.command()
+def conformance(
+    device: Annotated[str | None, typer.Option(help="[default: every device]")] = None,
+    quant: Annotated[str | None, typer.Option(help="[default: every quantizer and encoding]")] = None,
+    only: Annotated[str, typer.Option(help="A shell-style pattern over the cases' names.")] = "*",
+    seed: int = 0,
+    junit: Annotated[typer.FileBinaryWrite | None, typer.Option(help="Also write JUnit XML here.", lazy=False)] = None,
+    as_json: Json = False,
+) -> None:
+    """Hold every backend, kernel, quantizer and format to the suite. Exits with 1 unless it passes."""
+    from qbackend.conformance.runner import Selection, run_suite
+
+    verdict = run_suite(Selection(device, quant, only, seed))
+    if junit:
+        junit.write(verdict.junit())
+    _show(verdict, as_json)
+    raise typer.Exit(not verdict.passed)
 
 
 def _complain(kind: str, message: object) -> None:

@@ -1,6 +1,7 @@
 """What differs between transformers 4.55 and the releases of transformers 5."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,33 @@ def new_cache(config: Any) -> Any:
 
 def cached_keys_and_values(cache: Any, layer: int) -> tuple[Tensor, Tensor]:
     return cache.layers[layer].keys, cache.layers[layer].values
+
+
+def forward_parameters(model: Any) -> set[str]:
+    return set(inspect.signature(model.forward).parameters)
+
+
+def takes_static_cache(model: Any) -> bool:
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    is_plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(model, "_is_stateful", False)
+    return is_plain and getattr(model, "_can_compile_fullgraph", False) and CACHE in forward_parameters(model)
+
+
+def static_cache(model: Any, sequences: int, capacity: int) -> Any:
+    """With full-length layers throughout: a sliding one counts in Python, and the mask applies the window anyway."""
+    if not IS_V5:
+        sizes = {"max_batch_size": sequences, "max_cache_len": capacity}
+        return transformers.StaticCache(config=model.config, device=model.device, dtype=model.dtype, **sizes)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    cache.layers = [transformers.cache_utils.StaticLayer(capacity) for _ in cache.layers]
+    return cache
+
+
+def seek(cache: Any, slots: Tensor) -> None:
+    """Later releases count in the cache, where earlier ones take `cache_position`."""
+    for layer in cache.layers:
+        if isinstance(getattr(layer, "cumulative_length", None), Tensor):
+            layer.cumulative_length.copy_(slots[0])
 
 
 def is_output_recorder(hook: Callable[..., Any]) -> bool:

@@ -51,12 +51,17 @@ class DeviceInfo:
 class Backend(ABC):
     """Finds and describes the devices of one torch device type."""
 
-    name: ClassVar[str]  # the torch device type
+    name: str  # the torch device type
     priority: ClassVar[int] = 50  # device="auto" takes the highest that works; the CPU's is 0
+    index_hint: ClassVar[str] = ""  # added to the error for a device index that does not exist
+    runs_ahead: ClassVar[bool] = False  # whether generation should queue a step before it knows that it needs it
 
     @abstractmethod
     def devices(self) -> list[DeviceInfo]:
         """The devices present. Raise `BackendUnavailableError` with the reason if there are none."""
+
+    def acquire(self, device: torch.device) -> None:  # noqa: B027 (optional)
+        """Claim a device for use, or raise `BackendUnavailableError`. Listing devices must claim none."""
 
     @abstractmethod
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
@@ -72,6 +77,14 @@ class Backend(ABC):
 
     def synchronize(self, device: torch.device) -> None:  # noqa: B027 (optional)
         """Wait for queued work."""
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Start copying a tensor to the host. The function returned waits for that copy and for no later work."""
+        return tensor.cpu
+
+    def prompt_bucket(self, tokens: int) -> int | None:
+        """The length to pad a prompt to for generation at fixed shapes, or None if those gain nothing here."""
+        return None
 
     def paging_rate(self, device: torch.device) -> float:
         """Bytes a second. Weights that are read no faster than this are not really in the device's memory."""
@@ -96,6 +109,8 @@ class Kernel(ABC):
     name: ClassVar[str]
     device_type: ClassVar[str | None] = None  # None serves every device
     priority: ClassVar[int] = 50  # the highest that accepts a layer and passes the check serves it
+    batch_invariant: ClassVar[bool] = False  # whether a row's bits are the same at every row count
+    rounds_inputs: ClassVar[bool] = False  # whether it applies `spec.fp8_inputs` itself; else the core does
 
     @abstractmethod
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -1,7 +1,7 @@
 """Turns an opened model into a quantized one on its devices, a layer at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Conversion:
     def _weight(self, name: str, quantizer: Quantizer | None, hessian: Hessian | None = None) -> QuantizedWeight:
         stored = self.opened.weights[name]()
         if isinstance(stored, QuantizedWeight):
-            return stored
+            return replace(stored, spec=self.placement.layers[name])
         assert quantizer is not None
         dense = stored.to(self._work_device(name) if hessian is None else hessian.matrix.device).contiguous()
         _require_finite(f"{name}.weight", dense)

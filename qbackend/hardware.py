@@ -61,6 +61,8 @@ def _best_devices() -> DeviceOffer:
     for backend in sorted(registry().backends.values(), key=lambda backend: -backend.priority):
         try:
             devices = [info.device for info in list_devices(backend)]
+            for device in devices:
+                backend.acquire(device)
             return DeviceOffer(devices, f"the best available{passed_over}", is_automatic=True)
         except BackendUnavailableError as error:
             passed_over += f"; no {backend.name}: {error}"
@@ -74,9 +76,12 @@ def _named_device(name: object) -> torch.device:
     try:
         if kind in ACCELERATOR_TYPES and kind not in registry().backends:
             raise BackendUnavailableError("no backend for it is installed")
-        devices = [info.device for info in list_devices(registry().backend(kind))]
+        backend = registry().backend(kind)
+        devices = [info.device for info in list_devices(backend)]
         if colon and int(index) >= len(devices):
-            raise BackendUnavailableError(f"there is only {', '.join(map(str, devices))}")
+            present = f"there is only {', '.join(map(str, devices))}"
+            raise BackendUnavailableError("; ".join(filter(None, (present, backend.index_hint))))
+        backend.acquire(devices[int(index or 0)])
     except BackendUnavailableError as error:
         raise BackendUnavailableError(f"Device {str(name)!r} is not available: {error}.") from error
     return devices[int(index or 0)]

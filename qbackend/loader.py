@@ -61,7 +61,11 @@ def load(
 
     undo = snapshot(source.module) if isinstance(source, ModuleSource) else lambda: None
     try:
-        with torch.inference_mode(False), torch.no_grad():
+        with (
+            registry().backend(placement.home.type).guard(placement.home),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             return _load(source, placement, data, check, batch_invariant)
     except BaseException as error:
         undo()
@@ -157,9 +161,9 @@ def _load(
             record.block_errors = check_blocks(trace, check == "full")
         if check:
             record.bandwidth = measure_residency(model)
-        step = engine.step_for(model, trace)
-    if batch_invariant and not (step and step.operations.batch_invariant):
-        raise OptionError(f"batch_invariant needs the fused step, which is off: {engine.refusal}.")
+        paths = engine.paths_for(model, trace)
+    if batch_invariant and not (paths.step and paths.step.operations.batch_invariant):
+        raise OptionError(f"batch_invariant needs the fused step, which is off: {paths.step_refusal}.")
     record.check_seconds, record.seconds = time.perf_counter() - checking, time.perf_counter() - started
     model._qbackend_record, model._qbackend_engine = record, engine  # type: ignore[assignment]
     if hasattr(model, "config"):

@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from qbackend.decoding import family
+from qbackend.decoding.engine import FastPaths
 from qbackend.decoding.forward import cache_in, covers, forward
-from qbackend.decoding.generate import generate, prompt_rows
+from qbackend.decoding.generate import generate, prompt_inputs
+from qbackend.decoding.session import Session
+from qbackend.decoding.static import StaticSession
 from qbackend.errors import OptionError
 from qbackend.saving import save
+from qbackend.split import disconnect_if_whole
 
 
 def _refuse_flat_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -21,12 +25,38 @@ def _refuse_flat_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise OptionError("input_ids must be [batch, tokens]. For one sequence, pass input_ids[None].")
 
 
-def _step_for(model: Any, arguments: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not covers(model.config, arguments):
-        return None
+def _paths_for(model: Any, arguments: dict[str, Any]) -> FastPaths:
     # Until loading ends there is no engine, and the modules serve.
     engine = vars(model).get("_qbackend_engine")
-    return engine.step_for(model) if engine and family.in_family(model) else None
+    if engine is None or torch.compiler.is_compiling() or torch.jit.is_tracing() or not covers(model.config, arguments):
+        return FastPaths()
+    return engine.paths_for(model)
+
+
+def _fast_sample(
+    model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, arguments: dict[str, Any]
+) -> Any:
+    """The result of the generation, or None if it is one for transformers' own loop."""
+    streamer, cache = arguments.pop("streamer", None), cache_in(arguments)
+    # These loops do not call the model as transformers does, so they would pass over its own hooks.
+    if family.is_watched([model]):
+        return None
+    paths = _paths_for(model, arguments)
+    if (paths.step is None and paths.static_refusal) or (inputs := prompt_inputs(ids, config, arguments)) is None:
+        return None
+    keeps_cache = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+    prompt: Any
+    if (step := paths.step) is not None:
+        prompt = step.rows(*inputs, 0) if config.max_length <= step.longest else None
+        session = model._qbackend_engine.session((step, len(ids)), lambda: Session(step, len(ids)))
+    else:
+        capacity = StaticSession.capacity_for(model, ids.shape[1], config.max_length) or 0
+        prompt = inputs if capacity and not keeps_cache else None
+        session = model._qbackend_engine.session((len(ids), capacity), lambda: StaticSession(model, len(ids), capacity))
+    if prompt is None:
+        return None
+    with session as own:
+        return generate(own, prompt, ids, processors, criteria, config, streamer, cache if keeps_cache else None)
 
 
 @functools.cache
@@ -36,7 +66,7 @@ def _subclass(base: Any) -> type:
     def fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         _refuse_flat_ids(args, kwargs)
         arguments = dict(zip(positional, args, strict=False), **kwargs)
-        step = _step_for(self, arguments)
+        step = _paths_for(self, arguments).step if family.in_family(self) else None
         output = forward(step, self.config, arguments) if step else None
         return base.forward(self, *args, **kwargs) if output is None else output
 
@@ -49,22 +79,15 @@ def _subclass(base: Any) -> type:
     def sample(
         self: Any, ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any
     ) -> Any:
-        arguments = {name: value for name, value in kwargs.items() if name != "streamer"}
-        # The loop below never calls the model, so it would pass over the model's own hooks.
-        step = None if family.is_watched([self]) else _step_for(self, arguments)
-        prompt = step and prompt_rows(step, ids, generation_config, arguments)
-        if not prompt:
-            return base._sample(self, ids, logits_processor, stopping_criteria, generation_config, **kwargs)
-        cache = cache_in(arguments)
-        is_wanted = generation_config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
-        with self._qbackend_engine.session(step, len(ids)) as session:
-            loop = logits_processor, stopping_criteria, generation_config, kwargs.get("streamer")
-            return generate(session, prompt, ids, *loop, cache if is_wanted else None)
+        loop = ids, logits_processor, stopping_criteria, generation_config
+        result = _fast_sample(self, *loop, dict(kwargs))
+        return base._sample(self, *loop, **kwargs) if result is None else result
 
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         if engine := vars(self).get("_qbackend_engine"):
             engine.forget()
-        return base._apply(self, *args, **kwargs)
+        disconnect_if_whole(base._apply(self, *args, **kwargs))
+        return self
 
     def save_pretrained(self: Any, save_directory: Any, **kwargs: Any) -> None:
         save(self, base.save_pretrained, save_directory, **kwargs)

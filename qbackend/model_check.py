@@ -1,6 +1,5 @@
 """Checks a whole model: tokens pass through it, and its blocks and fused step compute what the reference does."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from qbackend.errors import ConsistencyError
 from qbackend.layer import QuantizedLinear
 from qbackend.portable import PortableKernel
 from qbackend.structure import block_lists, convert_tensors, shallow_copy
+from qbackend.traced import multiply
 
 PROBE_SHAPE = (2, 12)  # sequences and tokens
 
@@ -46,9 +46,7 @@ class _ReferenceLinear(nn.Module):
         return self.quantized.decode().to(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, rows = self.quantized, x.reshape(-1, x.shape[-1])
-        rows = rows if weight.order is None else rows[:, weight.order]
-        return PortableKernel().multiply(rows, weight.tensors(), weight.spec, self.bias).view(*x.shape[:-1], -1)
+        return multiply(PortableKernel(), self.quantized.tensors(), self.quantized.spec, x, self.bias)
 
 
 @dataclass
@@ -66,7 +64,7 @@ class BlockCall:
         """The block's output on the CPU, from decoded weights, where `dtype` replaces the compute dtype."""
 
         def convert(tensor: Tensor) -> Tensor:
-            return tensor.to("cpu", dtype if tensor.dtype == self.given.dtype else None)
+            return tensor.to("cpu", dtype if tensor.dtype == self.given.dtype else None, copy=True)
 
         twin = shallow_copy(
             self.block, lambda x: _ReferenceLinear(x, dtype) if isinstance(x, QuantizedLinear) else None
@@ -116,15 +114,22 @@ def trace_blocks(model: Any, tokens: Tensor | None = None) -> BlockTrace:
     stacks: list[list[BlockCall]] = []
     handles = []
 
-    def recorder(name: str, calls: list[BlockCall]) -> Callable[..., None]:
-        return lambda block, args, kwargs, output: calls.append(
-            BlockCall(name, block, (args, dict(kwargs)), first_tensor(output).clone())
-        )
+    def record(name: str, block: nn.Module, calls: list[BlockCall]) -> None:
+        given: list[Any] = []
+
+        def before(_: nn.Module, *arguments: Any) -> None:
+            given.append(tree_map_only(Tensor, Tensor.clone, arguments))  # some blocks write into their input
+
+        def after(_: nn.Module, __: Any, output: Any) -> None:
+            calls.append(BlockCall(name, block, given.pop(), first_tensor(output).clone()))
+
+        handles.append(block.register_forward_pre_hook(before, with_kwargs=True))
+        handles.append(block.register_forward_hook(after, prepend=True))
 
     for stack in block_lists(model):
         stacks.append([])
         for name, block in stack.items():
-            handles.append(block.register_forward_hook(recorder(name, stacks[-1]), with_kwargs=True, prepend=True))
+            record(name, block, stacks[-1])
     try:
         with torch.no_grad():
             return BlockTrace(tokens, stacks, first_tensor(run_inputs(model, {"input_ids": tokens})))
@@ -184,7 +189,7 @@ def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
 
     # Two replays, since a launch that escapes the recording still ran once while it was made.
     session = Session(step, sequences)
-    session.prefill(Rows(*torch.stack(prompt)[:, :, :-1].contiguous()), count - 2, count)
+    session.prefill((Rows(*torch.stack(prompt)[:, :, :-1].contiguous()), count - 2), count)
     session.advance(prompt.tokens[:, -1])
     replayed = session.advance(last.tokens[:, 0]).clone()
     if not torch.equal(replayed, step.logits(step.hidden(last, session.caches, rotary))):

@@ -111,8 +111,7 @@ def place(
         return {name: fitted.spec(*shape) for name, shape in shapes.items()}
 
     if source.stored_specs or not quantizer:
-        layers = source.stored_specs
-        _require_as_stored(source, quantizer, skip)
+        layers = _as_stored(source, quantizer, skip)
         quantizer, dense = None, {name: "dense as stored" for name in linear_layers(model) if name not in layers}
     elif not shapes:
         raise OptionError(f"{source.name} has no linear layer left to quantize.")
@@ -143,7 +142,8 @@ def place(
     )
 
 
-def _require_as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str]) -> None:
+def _as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str]) -> dict[str, WeightSpec]:
+    layers = {}
     for name, stored in source.stored_specs.items():
         if any(matches(name, pattern) for pattern in skip):
             raise OptionError(f"skip cannot leave {name!r} dense, since the checkpoint holds it quantized.")
@@ -153,6 +153,8 @@ def _require_as_stored(source: Source, quantizer: Quantizer | None, skip: Sequen
                 f"{source.name} is already quantized, as {stored.label} and not {quantizer.name}. "
                 "Leave quant out to keep that, or start from the dense model."
             )
+        layers[name] = replace(stored, fp8_inputs=wanted.fp8_inputs)
+    return layers
 
 
 def _budgets(devices: list[torch.device], max_memory: MemoryLimits | None) -> dict[torch.device, int | None]:

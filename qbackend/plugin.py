@@ -2,16 +2,28 @@
 
 from qbackend.contract import Backend, Config, DeviceInfo, Format, Kernel, Packed, Quantizer, Written
 from qbackend.decoding.operations import Attention, Block, Decoder, Norm, Operations, Rows
-from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError
+from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError, first_line
+from qbackend.fields import centred, pack_fields, uncentred, unpack_fields
 from qbackend.layer import QuantizedLinear
 from qbackend.progress import working
 from qbackend.registry import hookimpl
 from qbackend.rounding import Hessian, block_absmax, round_weight
 from qbackend.stored import SCALE_DTYPES, LayerTensors, StoredWeight
-from qbackend.weights import E4M3_MAX, QuantizedWeight, WeightSpec, ceil_div, code_values, pack_codes, unpack_codes
+from qbackend.weights import (
+    E4M3_MAX,
+    NF4_VALUES,
+    QuantizedWeight,
+    WeightSpec,
+    ceil_div,
+    code_values,
+    input_scales,
+    pack_codes,
+    unpack_codes,
+)
 
 __all__ = [
     "E4M3_MAX",
+    "NF4_VALUES",
     "SCALE_DTYPES",
     "Attention",
     "Backend",
@@ -38,10 +50,16 @@ __all__ = [
     "Written",
     "block_absmax",
     "ceil_div",
+    "centred",
     "code_values",
+    "first_line",
     "hookimpl",
+    "input_scales",
     "pack_codes",
+    "pack_fields",
     "round_weight",
+    "uncentred",
     "unpack_codes",
+    "unpack_fields",
     "working",
 ]

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from qbackend.plugin import Kernel, Packed, WeightSpec, hookimpl
 
+qbackend_api = 1
+
 
 class PortableKernel(Kernel):
     name = "portable"

@@ -13,10 +13,12 @@ from qbackend.contract import Backend, Format, Kernel, Quantizer
 from qbackend.errors import OptionError, first_line, unknown_choice
 
 PROJECT = "qbackend"
+API_VERSION = 1  # goes up when a plugin written for the last one could misbehave
 BUILT_INS = (
     "qbackend.portable",
     "qbackend.backends.cpu",
     "qbackend.backends.cuda",
+    "qbackend.backends.hpu",
     "qbackend.quantizers",
     "qbackend.formats",
 )
@@ -53,6 +55,8 @@ class Registry:
 
     def add(self, plugin: object) -> None:
         """Take all that a plugin offers, or raise and take none of it."""
+        if (version := getattr(plugin, "qbackend_api", None)) != API_VERSION:
+            raise OptionError(f"The plugin has qbackend_api = {version!r}, and this qbackend needs {API_VERSION}.")
         # A manager of its own, so that a failure belongs to one plugin and leaves nothing behind.
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(Hooks)

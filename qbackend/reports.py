@@ -96,7 +96,8 @@ class Report(Result):
         moved = {"device": set(devices) != set(map(str, placement.usage)), "dtype": dtype != placement.dtype}
         measured = [layer.choice.measurement for layer in layers.values() if layer.choice.measurement]
         quantized = sum(layer.in_features * layer.out_features for layer in layers.values())
-        step = engine.step_for(model)
+        paths = engine.paths_for(model)
+        step = paths.step
         self._data: dict[str, Any] = {
             "model": record.name,
             "quant": placement.quant_name,
@@ -106,7 +107,12 @@ class Report(Result):
             "bytes": sum(tensor.nbytes for tensor in tensors),
             "quantized_share": quantized / max(1, quantized + sum(tensor.numel() for tensor in model.parameters())),
             "calibration": record.calibration,
-            "fused_step": {"on": step is not None, "reason": None if step else engine.refusal},
+            "fused_step": {"on": step is not None, "reason": paths.step_refusal},
+            "fixed_shapes": {
+                "on": not paths.static_refusal,
+                "captured": paths.is_captured,
+                "reason": paths.static_refusal,
+            },
             "batch_invariant": bool(step and step.operations.batch_invariant),
             "layers": {
                 name: {
@@ -127,7 +133,7 @@ class Report(Result):
                 / max(1, sum(layer.out_features for layer in layers.values())),
                 "worst_error": max((found.error for found in measured), default=None),
                 "blocks": record.block_errors,
-                "fused_step_error": engine.error,
+                "decoding_error": paths.error,
                 "largest_activation": record.largest_activation,
                 "links": record.links,
                 "bandwidth": record.bandwidth,
@@ -150,8 +156,8 @@ class Report(Result):
         if check["blocks"]:
             yield "", f"{len(check['blocks'])} whole blocks: worst error {max(check['blocks'].values()):.1e}"
             yield "", f"largest activation {check['largest_activation']:.4g}"
-        if check["fused_step_error"] is not None:
-            yield "", f"fused step against the modules: worst error {check['fused_step_error']:.1e}"
+        if check["decoding_error"] is not None:
+            yield "", f"decoding path against the modules: worst error {check['decoding_error']:.1e}"
         for hop, route in check["links"].items():
             yield "", f"{hop}: {route}"
         for device, found in check["bandwidth"].items():
@@ -173,6 +179,7 @@ class Report(Result):
                 "fused step",
                 f"on{', batch-invariant' * data['batch_invariant']}" if fused["on"] else f"off: {fused['reason']}",
             ),
+            *[("fixed shapes", "on" + ", captured" * data["fixed_shapes"]["captured"])] * data["fixed_shapes"]["on"],
             *_dense_facts(data["dense_layers"]),
             *self._check_facts(),
             *(("note", note) for note in data["notes"]),

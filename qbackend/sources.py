@@ -25,6 +25,17 @@ class Opened:
     weights: dict[str, Callable[[], Tensor | QuantizedWeight]]
 
 
+def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    except Exception as error:  # its failures come as half a dozen types
+        raise CheckpointError(f"Cannot load a tokenizer for {name!r}: {first_line(error)}") from error
+    # Given a folder with no vocabulary, transformers makes up a tokenizer that knows only special tokens.
+    if len(tokenizer) <= 2 * len(tokenizer.all_special_ids) and len(tokenizer) < 256:
+        raise CheckpointError(f"Cannot load a tokenizer for {name!r}: it has no vocabulary file.")
+    return tokenizer
+
+
 class Source(ABC):
     name: str
     skeleton: nn.Module  # has the model's structure and shapes, but perhaps no values
@@ -45,14 +56,7 @@ class Source(ABC):
 
     @cached_property
     def tokenizer(self) -> Any:
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self.tokenizer_options)
-        except Exception as error:  # its failures come as half a dozen types
-            raise CheckpointError(f"Cannot load a tokenizer for {self.name!r}: {first_line(error)}") from error
-        # Given a folder with no vocabulary, transformers makes up a tokenizer that knows only special tokens.
-        if len(tokenizer) <= 2 * len(tokenizer.all_special_ids) and len(tokenizer) < 256:
-            raise CheckpointError(f"Cannot load a tokenizer for {self.name!r}: it has no vocabulary file.")
-        return tokenizer
+        return load_tokenizer(self.name, self.tokenizer_options)
 
 
 class ModuleSource(Source):

@@ -63,6 +63,14 @@ class _Carrier:
         return self._carry(output)
 
 
+def disconnect_if_whole(model: nn.Module) -> None:
+    """Remove the carriers from a model that has been moved to one device."""
+    if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) == 1:
+        for hooks in (table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)):
+            for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), _Carrier)]:
+                del hooks[key]
+
+
 def connect_blocks(model: nn.Module, placement: Placement, links: dict[str, str]) -> None:
     through_host = any(route != "direct" for route in links.values())
     for stack in block_lists(model):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qbackend.contract import Kernel, Packed
 from qbackend.registry import registry
-from qbackend.weights import QuantizedWeight, WeightSpec
+from qbackend.weights import QuantizedWeight, WeightSpec, round_inputs
 
 
 def multiply(kernel: Kernel, packed: Packed, spec: WeightSpec, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -24,6 +24,8 @@ def multiply(kernel: Kernel, packed: Packed, spec: WeightSpec, x: Tensor, bias: 
     rows = x.reshape(-1, spec.columns)
     rows = rows.contiguous() if order is None else rows.index_select(1, order)
     with registry().backends[x.device.type].guard(x.device):
+        if spec.fp8_inputs and not kernel.rounds_inputs:
+            rows = round_inputs(rows).to(x.dtype)
         return kernel.multiply(rows, packed, spec, bias).view(shape)
 
 

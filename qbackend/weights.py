@@ -10,6 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 E4M3_MAX = 448.0
+NF4_VALUES = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
 
 ValueMap = Literal["int", "e4m3"] | tuple[float, ...]
 
@@ -24,7 +30,8 @@ class WeightSpec:
 
     `values` maps a code to a number: `"int"` is `code - 2**(bits - 1)`, `"e4m3"` reads the code as
     `float8_e4m3fn`, and a tuple is a table. One scale covers a `block` of (rows, columns). With
-    `wraps`, blocks run over the flattened weight and so cross from one row to the next.
+    `wraps`, blocks run over the flattened weight and so cross from one row to the next. With
+    `fp8_inputs`, the layer multiplies what `round_inputs` makes of its input.
     """
 
     rows: int
@@ -34,6 +41,7 @@ class WeightSpec:
     block: tuple[int, int]
     wraps: bool = False
     has_zeros: bool = False
+    fp8_inputs: bool = False
 
     def __post_init__(self) -> None:
         if self.bits not in (4, 8):
@@ -91,6 +99,26 @@ def code_values(values: ValueMap, bits: int) -> tuple[float, ...]:
     if isinstance(values, tuple):
         return values
     raise ValueError(f"unknown value map {values!r}")
+
+
+@cache
+def _kept_table(values: ValueMap, bits: int, device: torch.device) -> Tensor:
+    """So that decoding copies nothing from the host, and can be captured in a graph."""
+    return torch.tensor(code_values(values, bits), dtype=torch.float32, device=device)
+
+
+def input_scales(x: Tensor) -> Tensor:
+    """One for each row, so that rows cannot affect each other. Half of e4m3's range, which every device has."""
+    return x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) * (2 / E4M3_MAX)
+
+
+def round_inputs(x: Tensor) -> Tensor:
+    """Activations as FP8 holds them, in float32."""
+    scales = input_scales(x)
+    scaled = x.float() * scales.reciprocal()
+    # In arithmetic, since not every device has the dtype: three bits below the leading one, and none below 2^-9.
+    step = torch.exp2(scaled.abs().clamp(min=2.0**-6).log2().floor() - 3)
+    return (scaled / step).round() * step * scales
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -163,7 +191,7 @@ class QuantizedWeight:
         spec, device = self.spec, self.codes.device
         indices = torch.arange(spec.rows, device=device)[rows]
         codes = unpack_codes(self.codes[rows], spec.bits, spec.columns)
-        values = spec.table(device).expand(len(codes), -1).gather(1, codes.long())
+        values = _kept_table(spec.values, spec.bits, device).expand(len(codes), -1).gather(1, codes.long())
         if self.zeros is not None:
             values -= spec.spread(self.zeros, indices)
         values *= spec.spread(self.scales, indices)

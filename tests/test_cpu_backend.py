@@ -16,7 +16,7 @@ from llvmlite import ir
 from qbackend.backends.cpu import isa
 from qbackend.backends.cpu.tasks import quantized
 from qbackend.backends.cpu.vectors import I64, Emitter, Value
-from qbackend.quantizers.nf4 import NF4_VALUES
+from qbackend.plugin import NF4_VALUES
 from qbackend.registry import registry
 
 TESTS = Path(__file__).parent
@@ -32,7 +32,7 @@ def test_lesser_instruction_sets(form):
     # Numba then compiles for that processor alone, with its registers and no later instruction.
     features = ",".join(f"+{feature}" for feature in FORMS[form].needs)
     environment = {**os.environ, "NUMBA_CPU_NAME": PROCESSORS[form], "NUMBA_CPU_FEATURES": features}
-    chosen = "cpu and not cuda and (threshold or ragged or every_code or bits or stock_model)"
+    chosen = "cpu and (vector and (row_counts or every_code or invariance or guard) or bits or stock_model)"
     script = (
         "import sys, pytest; from qbackend.backends.cpu.isa import instruction_set\n"
         f"assert instruction_set().name == {form!r}\n"

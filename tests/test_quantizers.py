@@ -83,15 +83,6 @@ def test_any_shape_and_magnitude_stays_near_the_weight(quantizer):
     assert not quantizer.quantize(torch.zeros(4, 64)).decode().any()
 
 
-@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=repr)
-def test_codes_do_not_depend_on_the_device_or_the_chunking(quantizer, device):
-    weight = heavy_tailed(1024, 1024).bfloat16()
-    here, there = quantizer.quantize(weight), quantizer.quantize(weight.to(device)).to("cpu")
-    assert torch.equal(here.codes, there.codes)
-    assert torch.equal(here.scales, there.scales)
-    assert torch.equal(quantizer.quantize(weight[:128]).codes, here.codes[:128])
-
-
 def correlated_inputs(rows, columns):
     return torch.randn(rows, columns) @ (torch.randn(columns, columns) * torch.logspace(0, -2, columns)[:, None])
 

@@ -4,7 +4,6 @@ Each layer sees the whole calibration batch, as the already quantized layers bef
 and only that layer's dense weight is on the device. This needs no knowledge of the architecture.
 """
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qbackend.calibration.data import POSITIONAL, Batch
+from qbackend.compat import forward_parameters
 from qbackend.errors import OptionError, QBackendError, first_line
 from qbackend.registry import registry
 from qbackend.rounding import Hessian
@@ -77,7 +77,7 @@ class _Tap(nn.Module):
 def run_inputs(model: nn.Module, batch: Batch) -> Any:
     """Call a model on a batch, with no cache, and with the decoder's inputs if it has a decoder."""
     inputs: dict[str, Any] = dict(batch)
-    accepted = inspect.signature(model.forward).parameters
+    accepted = forward_parameters(model)
     if "use_cache" in accepted:
         inputs["use_cache"] = False
     if "decoder_input_ids" in accepted and "decoder_input_ids" not in inputs:

@@ -1,16 +1,16 @@
-"""Keeps a model's fused step true to the model, and decides call by call whether it serves."""
+"""Keeps a model's fast path true to the model, and decides call by call whether it serves."""
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from qbackend.decoding import family
-from qbackend.decoding.session import Session
+from qbackend.decoding import family, static
 from qbackend.decoding.step import FusedStep
 from qbackend.errors import first_line
 from qbackend.model_check import BlockTrace, check_fused_step, trace_blocks
@@ -19,72 +19,98 @@ from qbackend.registry import registry
 WATCHED = "the model has hooks, is in training mode, or needs gradients"
 
 
+@dataclass
+class FastPaths:
+    """At most one is on. Each refusal is the reason why one is off."""
+
+    step: FusedStep | None = None
+    step_refusal: str | None = WATCHED
+    static_refusal: str | None = WATCHED
+    is_captured: bool = False
+    error: float | None = None  # what the check measured on the one that is on
+
+
 class Engine:
     def __init__(self, batch_invariant: bool, check: bool) -> None:
         self.batch_invariant, self.check = batch_invariant, check
-        self.refusal: str | None = "not built yet"
-        self.error: float | None = None  # the worst block's, when the step was checked
-        self._step: FusedStep | None = None
-        self._modules: list[nn.Module] = []
-        self._fingerprint: list[int] | None = None
-        self._idle: list[Session] = []
         self._lock = threading.RLock()
+        self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self.batch_invariant, self.check)  # a copy of the model builds its own step
-
-    def _marks(self, model: nn.Module) -> list[int]:
-        return family.fingerprint([model, *self._modules])
-
-    def step_for(self, model: nn.Module, trace: BlockTrace | None = None) -> FusedStep | None:
-        """The step, rebuilt and checked again if the model has changed, or None if the modules must run."""
-        with self._lock:
-            if self._fingerprint != self._marks(model):
-                # Without the model itself, which would keep it alive; its own hooks run around the step anyway.
-                self._modules = list(model.modules())[1:]
-                self.forget()
-                if family.is_watched(self._modules):
-                    self.refusal = WATCHED
-                    return None
-                self._fingerprint = self._marks(model)
-                self._build(model, trace)
-            if self._step is not None:
-                self.refusal = WATCHED if family.is_watched(self._modules) else None
-            return None if self.refusal else self._step
+        return Engine, (self.batch_invariant, self.check)  # a copy of the model builds its own paths
 
     def forget(self) -> None:
         """Let go of the weights and the cache, which the model may be about to replace."""
-        self._step, self._fingerprint, self._idle, self.error = None, None, [], None
+        self._paths = FastPaths()
+        self._modules: list[nn.Module] = []
+        self._fingerprint: list[int] | None = None
+        self._idle: list[Any] = []
 
-    def _build(self, model: Any, trace: BlockTrace | None) -> None:
-        self.refusal = family.refusal(model)
-        if self.refusal:
-            return
-        operations = registry().backend(model.device.type).operations(model.device, model.dtype, self.batch_invariant)
-        if operations is None:
-            self.refusal = f"the {model.device.type} backend has none"
-            return
-        step = FusedStep(model, operations)
-        self.refusal = operations.refusal(step.decoder)
-        if not self.refusal and self.check:
-            try:
-                with step.guard(), torch.no_grad():
-                    self.error = check_fused_step(step, trace or trace_blocks(model))
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # the modules can serve in its place
-                self.refusal = f"it failed its check: {first_line(error)}"
-                warnings.warn(f"The fused step is off, and generation slower: {self.refusal}", RuntimeWarning, 2)
-        self._step = None if self.refusal else step
+    def paths_for(self, model: nn.Module, trace: BlockTrace | None = None) -> FastPaths:
+        """Built and checked again if the model has changed."""
+        with self._lock:
+            if self._fingerprint != family.fingerprint([model, *self._modules]):
+                self.forget()
+                # Without the model itself, which this would keep alive.
+                self._modules = list(model.modules())[1:]
+                if family.is_watched(self._modules):
+                    return FastPaths()
+                # Set first, since the check calls the model, which asks here and must get its modules.
+                self._fingerprint = family.fingerprint([model, *self._modules])
+                try:
+                    with registry().backend(_device(model).type).guard(_device(model)), torch.no_grad():
+                        self._paths = self._build(model, trace)
+                except BaseException:
+                    self.forget()
+                    raise
+            return FastPaths() if family.is_watched(self._modules) else self._paths
+
+    def _build(self, model: Any, trace: BlockTrace | None) -> FastPaths:
+        paths = FastPaths(step_refusal=family.refusal(model), static_refusal="the fused step serves")
+        if not paths.step_refusal:
+            backend = registry().backend(model.device.type)
+            operations = backend.operations(model.device, model.dtype, self.batch_invariant)
+            step = FusedStep(model, operations) if operations else None
+            paths.step_refusal = (
+                step.operations.refusal(step.decoder) if step else f"the {backend.name} backend has none"
+            )
+            if step and not paths.step_refusal and self.check:
+                with _turned_off_if_wrong("The fused step", lambda why: setattr(paths, "step_refusal", why)):
+                    paths.error = check_fused_step(step, trace or trace_blocks(model))
+            paths.step = None if paths.step_refusal else step
+        if not paths.step:
+            paths.static_refusal = static.refusal(model)
+            if not paths.static_refusal and self.check:
+                with _turned_off_if_wrong(
+                    "Generation at fixed shapes", lambda why: setattr(paths, "static_refusal", why)
+                ):
+                    paths.error, paths.is_captured = static.check(model, trace or trace_blocks(model))
+        return paths
 
     @contextmanager
-    def session(self, step: FusedStep, sequences: int) -> Iterator[Session]:
-        """A session that no other thread has. The last one is kept, to save recording the step again."""
+    def session(self, key: object, make: Callable[[], Any]) -> Iterator[Any]:
+        """A session that no other thread has. The last one is kept, to save recording its step again."""
         with self._lock:
-            idle, self._idle = self._idle, []
-        idle = [kept for kept in idle if kept.step is step and kept.sequences == sequences]
-        session = idle.pop() if idle else Session(step, sequences)
-        with step.guard():
+            paths, idle, self._idle = self._paths, [kept for kept in self._idle if kept.key == key], []
+        session = idle.pop() if idle else make()
+        with registry().backend(session.device.type).guard(session.device):
             yield session
-        if step is self._step:
+        if paths is self._paths:
             self._idle = [session]
+
+
+def _device(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+
+
+@contextmanager
+def _turned_off_if_wrong(name: str, turn_off: Callable[[str], None]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the modules can serve in its place
+        turn_off(f"it failed its check: {first_line(error)}")
+        warnings.warn(
+            f"{name} failed its check and is off, so generation is slower: {first_line(error)}", RuntimeWarning, 2
+        )

@@ -57,6 +57,8 @@ def refusal(model: Any) -> str | None:
     places |= {(layer.device, layer.dtype, True) for layer in model.modules() if isinstance(layer, QuantizedLinear)}
     if places != {(model.device, model.dtype, True)}:
         return "the weights are not all contiguous, of one dtype, and on one device"
+    if any(isinstance(layer, QuantizedLinear) and layer.spec.fp8_inputs for layer in model.modules()):
+        return "it does not round activations to FP8"
     config, rotary = model.config, model.model.rotary_emb
     if config.hidden_act != "silu" or not getattr(config, "is_causal", True):
         return "it covers causal attention with SiLU"

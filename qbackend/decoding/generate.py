@@ -10,26 +10,26 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from qbackend import compat
 from qbackend.decoding.forward import cache_in
-from qbackend.decoding.operations import Rows
 from qbackend.decoding.session import Session
-from qbackend.decoding.step import FusedStep, export_cache
+from qbackend.decoding.static import StaticSession
+from qbackend.decoding.step import export_cache
+from qbackend.registry import registry
 
 # These judge a token by its score alone, so they give the same answer on a shortlist.
 ORDER_BLIND = (transformers.TopPLogitsWarper, transformers.MinPLogitsWarper, transformers.TemperatureLogitsWarper)
 
 
-def prompt_rows(step: FusedStep, tokens: Tensor, config: Any, arguments: dict[str, Any]) -> tuple[Rows, int] | None:
-    """The prompt's rows and span, or None if this generation is one for transformers' own loop."""
+def prompt_inputs(tokens: Tensor, config: Any, arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The prompt's tokens, mask and positions, or None if this generation is one for transformers' own loop."""
     mask, positions, cache = arguments.get("attention_mask"), arguments.get("position_ids"), cache_in(arguments)
-    if config.output_attentions or config.output_hidden_states or config.max_length > step.longest:
+    if config.output_attentions or config.output_hidden_states or (cache is not None and cache.get_seq_length()):
         return None
-    if cache is not None and cache.get_seq_length():
+    mask = torch.ones_like(tokens) if mask is None else mask
+    # After right padding, the positions that transformers gives are its own affair.
+    if mask.shape != tokens.shape or not mask[:, -1].all():
         return None
-    if mask is not None:
-        if not mask[:, -1].all():  # right padding, after which transformers' positions are its own affair
-            return None
-        positions = (mask.long().cumsum(1) - 1).clamp(min=0) if positions is None else positions
-    return step.rows(tokens, mask, positions, 0)
+    positions = (mask.long().cumsum(1) - 1).clamp(min=0) if positions is None else positions
+    return (tokens, mask, positions.expand_as(tokens)) if positions.shape[1:] == tokens.shape[1:] else None
 
 
 def _chooser(processors: Any, config: Any, device: torch.device) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -60,8 +60,8 @@ def _chooser(processors: Any, config: Any, device: torch.device) -> Callable[[Te
 
 
 def generate(
-    session: Session,
-    prompt: tuple[Rows, int],
+    session: Session | StaticSession,
+    prompt: Any,
     ids: Tensor,
     processors: Any,
     criteria: Any,
@@ -69,15 +69,15 @@ def generate(
     streamer: Any,
     cache: Any,
 ) -> Any:
-    """`cache` is filled if it is given."""
-    operations, choose = session.step.operations, _chooser(processors, config, ids.device)
+    """`prompt` is as the session takes it. `cache` is filled if it is given."""
+    backend, choose = registry().backend(session.device.type), _chooser(processors, config, ids.device)
     pads = len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     pad_token = config._pad_token_tensor.to(ids.device) if pads else None
     finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
 
-    upcoming = session.prefill(*prompt, config.max_length)
+    upcoming = session.prefill(prompt, config.max_length)
     while True:
         logits = upcoming.to(ids.device, torch.float32, copy=True)
         tokens, scores = choose(ids, logits)
@@ -87,9 +87,9 @@ def generate(
             tokens = torch.where(finished, pad_token, tokens)
         ids = torch.cat([ids, tokens[:, None]], dim=1)
         finished = finished | criteria(ids, all_scores)
-        news = operations.fetch(torch.stack([tokens, finished]))
+        news = registry().backend(ids.device.type).fetch(torch.stack([tokens, finished]))
         # A device with a queue starts the next step before Python learns whether it is needed.
-        ahead = operations.runs_ahead and ids.shape[1] < config.max_length
+        ahead = backend.runs_ahead and ids.shape[1] < config.max_length
         if ahead:
             upcoming = session.advance(tokens)
         new_tokens, done = news()
@@ -102,7 +102,7 @@ def generate(
     if streamer is not None:
         streamer.end()
 
-    if cache is not None:
+    if cache is not None and isinstance(session, Session):
         rows = prompt[0]
         generated = torch.arange(ids.shape[1] - rows.slots.shape[1] - 1, device=rows.slots.device)
         slots = torch.cat([rows.slots, rows.visible[:, -1:] + generated], dim=1)

@@ -68,11 +68,6 @@ class Operations(ABC):
     """A backend's share of the fused step. Activations are contiguous `[rows, features]`, in the compute dtype."""
 
     batch_invariant = False  # whether a row's bits are the same whatever else is in the step
-    runs_ahead = False  # whether work is queued, so that Python can go on while it runs
-
-    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Start copying a tensor to the host. The function returned waits for that copy and for no later work."""
-        return tensor.cpu
 
     @abstractmethod
     def refusal(self, decoder: Decoder) -> str | None:

@@ -16,7 +16,7 @@ class Session:
     """Serves one generation at a time, and can serve another of the same batch size without recording again."""
 
     def __init__(self, step: FusedStep, sequences: int) -> None:
-        self.step, self.sequences = step, sequences
+        self.step, self.sequences, self.device, self.key = step, sequences, step.device, (step, sequences)
         self.caches: list[Tensor] = []
         # Made outside inference mode, so that a later call can update it from either side.
         with torch.inference_mode(False):
@@ -44,9 +44,10 @@ class Session:
         if len(self._rotary) < positions:
             self._replay, self._rotary = None, self.step.rotary(positions)
 
-    def prefill(self, rows: Rows, span: int, limit: int) -> Tensor:
+    def prefill(self, prompt: tuple[Rows, int], limit: int) -> Tensor:
         """Start on new prompts, which may grow to `limit` tokens, and return their next-token logits."""
-        self._length, self._span, self._limit = rows.tokens.shape[1], span, max(limit, rows.tokens.shape[1])
+        rows, self._span = prompt
+        self._length, self._limit = rows.tokens.shape[1], max(limit, rows.tokens.shape[1])
         self._reserve(0)
         for chunk in torch.stack(rows).split(max(1, PREFILL_ROWS // self.sequences), dim=2):
             hidden = self.step.hidden(Rows(*chunk.contiguous()), self.caches, self._rotary)

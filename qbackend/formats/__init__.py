@@ -7,6 +7,8 @@ from qbackend.formats.fp8 import FP8Format
 from qbackend.formats.gptq import GPTQFormat
 from qbackend.plugin import Format, hookimpl
 
+qbackend_api = 1
+
 
 @hookimpl
 def qbackend_formats() -> list[Format]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qbackend.formats.fields import centred, refuse_unless, unpack_fields
+from qbackend.formats.common import refuse_unless
 from qbackend.formats.gptq import INT32, GPTQFormat
 from qbackend.plugin import (
     SCALE_DTYPES,
@@ -13,7 +13,9 @@ from qbackend.plugin import (
     QuantizedWeight,
     StoredWeight,
     WeightSpec,
+    centred,
     pack_codes,
+    unpack_fields,
 )
 
 

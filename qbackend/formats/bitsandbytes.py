@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qbackend.plugin import (
+    NF4_VALUES,
     Config,
     Format,
     LayerTensors,
@@ -19,10 +20,10 @@ from qbackend.plugin import (
     pack_codes,
     unpack_codes,
 )
-from qbackend.quantizers.nf4 import BLOCK_SIZES, NESTED_BLOCK, NF4_VALUES
 
 _FP4_MAGNITUDES = (torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3], dtype=torch.float32, device="cpu") / 12).tolist()
 TABLES = {"nf4": NF4_VALUES, "fp4": (*_FP4_MAGNITUDES, *(0.0 - magnitude for magnitude in _FP4_MAGNITUDES))}
+BLOCK_SIZES, NESTED_BLOCK = [2**power for power in range(5, 13)], 256
 STATE = "weight.quant_state.bitsandbytes__"
 FLOAT32 = (torch.float32,)
 

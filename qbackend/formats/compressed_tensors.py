@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbackend.formats.fields import centred, column_order, pack_fields, refuse_unless, uncentred, unpack_fields
+from qbackend.formats.common import column_order, refuse_unless
 from qbackend.plugin import (
     SCALE_DTYPES,
     CheckpointError,
@@ -22,8 +22,12 @@ from qbackend.plugin import (
     WeightSpec,
     Written,
     ceil_div,
+    centred,
     pack_codes,
+    pack_fields,
+    uncentred,
     unpack_codes,
+    unpack_fields,
 )
 
 LAYOUTS = (None, "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")

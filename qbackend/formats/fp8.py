@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qbackend.formats.fields import refuse_unless
+from qbackend.formats.common import refuse_unless
 from qbackend.plugin import (
     SCALE_DTYPES,
     CheckpointError,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbackend.formats.fields import centred, column_order, pack_fields, refuse_unless, uncentred, unpack_fields
+from qbackend.formats.common import column_order, refuse_unless
 from qbackend.plugin import (
     SCALE_DTYPES,
     CheckpointError,
@@ -20,8 +20,12 @@ from qbackend.plugin import (
     WeightSpec,
     Written,
     ceil_div,
+    centred,
     pack_codes,
+    pack_fields,
+    uncentred,
     unpack_codes,
+    unpack_fields,
 )
 
 INT32 = (torch.int32,)

@@ -22,9 +22,13 @@ BLOCK = (128, 128)
 
 @dataclass(frozen=True)
 class FP8(Quantizer):
-    """FP8 with one scale for each output `"channel"`, for the whole `"tensor"`, or for each 128 x 128 `"block"`."""
+    """FP8 with one scale for each output `"channel"`, for the whole `"tensor"`, or for each 128 x 128 `"block"`.
+
+    `activations` rounds each layer's input to FP8 as well, with a scale for each token.
+    """
 
     scales: Literal["channel", "tensor", "block"] = "channel"
+    activations: bool = False
 
     name = "fp8"
 
@@ -34,7 +38,7 @@ class FP8(Quantizer):
 
     def spec(self, rows: int, columns: int) -> WeightSpec:
         block = {"channel": (1, columns), "tensor": (rows, columns), "block": BLOCK}[self.scales]
-        return WeightSpec(rows, columns, 8, "e4m3", block)
+        return WeightSpec(rows, columns, 8, "e4m3", block, fp8_inputs=self.activations)
 
     def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
         spec = self.spec(*weight.shape)

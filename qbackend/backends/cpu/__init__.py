@@ -11,6 +11,8 @@ from qbackend.backends.cpu.operations import CpuOperations
 from qbackend.backends.cpu.program import thread_count
 from qbackend.plugin import Backend, DeviceInfo, Kernel, Operations, hookimpl
 
+qbackend_api = 1
+
 
 class CpuBackend(Backend):
     name = "cpu"

@@ -19,6 +19,7 @@ ITEM_WORK = 2**20  # multiplications; smaller items cost more to hand out than t
 class VectorKernel(Kernel):
     name = "cpu-vector"
     device_type = "cpu"
+    batch_invariant = True
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.bits == 8 and isinstance(spec.values, tuple):

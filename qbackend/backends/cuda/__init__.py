@@ -9,12 +9,15 @@ from qbackend.backends.cuda.graphs import Result, capture
 from qbackend.backends.cuda.kernel import TritonKernel, triton_refusal
 from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, Operations, hookimpl
 
+qbackend_api = 1
+
 PCIE_5_RATE = 64e9  # bytes a second over sixteen lanes
 
 
 class CudaBackend(Backend):
     name = "cuda"
     priority = 100
+    runs_ahead = True
 
     def devices(self) -> list[DeviceInfo]:
         if not torch.backends.cuda.is_built():
@@ -39,6 +42,18 @@ class CudaBackend(Backend):
 
     def synchronize(self, device: torch.device) -> None:
         torch.cuda.synchronize(device)
+
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+        def wait() -> torch.Tensor:
+            copied.synchronize()
+            return copy
+
+        return wait
+
+    def prompt_bucket(self, tokens: int) -> int:
+        return tokens
 
     def paging_rate(self, device: torch.device) -> float:
         return 0.0 if torch.cuda.get_device_properties(device).is_integrated else PCIE_5_RATE

@@ -27,8 +27,6 @@ def _operand(layer: nn.Linear) -> Operand:
 
 
 class CudaOperations(Operations):
-    runs_ahead = True
-
     def __init__(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> None:
         self.device, self.dtype, self.batch_invariant = device, dtype, batch_invariant
         self._overlap = card(device).is_hopper_or_later
@@ -44,17 +42,6 @@ class CudaOperations(Operations):
             if self.batch_invariant and not suits_skinny(_operand(layer), layer.in_features, self.dtype):
                 return "batch invariance on CUDA needs widths and groups that 64 divides"
         return None
-
-    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
-        if not tensor.is_cuda:
-            return tensor.cpu
-        copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
-
-        def wait() -> Tensor:
-            copied.synchronize()
-            return copy
-
-        return wait
 
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return table.index_select(0, indices.flatten())

@@ -177,9 +177,7 @@ def _tiled(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:
     )  # fmt: skip
     if parts > 1:
         grid = rows, ceil_div(width, 1024)
-        launch(
-            tiled.sum_parts, grid, target[2], *ending, rows, width, out.stride(0), parts, OUTPUTS=1024
-        )
+        launch(tiled.sum_parts, grid, target[2], *ending, rows, width, out.stride(0), parts, OUTPUTS=1024)
 
 
 def _through_cublas(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:

@@ -89,7 +89,7 @@ def tiled_product(
         else:
             part = tl.load(inputs + window * 64)
         total = tl.dot(weights, part, total, input_precision="ieee")
-        if DTYPE != tl.float32:
+        if tl.float32 != DTYPE:
             # Left to itself, Triton lets Hopper's product run on into the next turn, whose decoding then
             # overwrites the registers that it is still reading. Touching the total makes it wait.
             total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)

@@ -1,30 +1,9 @@
-"""Unsigned fields packed in 32-bit words along the last axis, the first in the lowest bits."""
+"""What several formats read in the same way."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.plugin import CheckpointError, Config
-
-
-def unpack_fields(words: Tensor, bits: int, count: int) -> Tensor:
-    data = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-    return (data if bits == 8 else torch.stack([data & 15, data >> 4], dim=-1).flatten(-2))[..., :count]
-
-
-def pack_fields(fields: Tensor, bits: int) -> Tensor:
-    fields = F.pad(fields, (0, -fields.shape[-1] % (32 // bits)))
-    data = fields if bits == 8 else fields[..., 0::2] + fields[..., 1::2] * 16
-    return data.contiguous().flatten().view(torch.int32).view(*data.shape[:-1], -1)
-
-
-def centred(fields: Tensor, bits: int) -> Tensor:
-    """Unsigned zero points as the weight description has them."""
-    return (fields.short() - 2 ** (bits - 1)).to(torch.int8).contiguous()
-
-
-def uncentred(zeros: Tensor, bits: int) -> Tensor:
-    return (zeros.short() + 2 ** (bits - 1)).to(torch.uint8)
 
 
 def column_order(groups: Tensor, count: int) -> tuple[Tensor | None, int]:

@@ -1,0 +1,17 @@
+"""4-bit GPTQ. The solver, the kernels and the GPTQ format all go by the weight's spec, so only the grid is new."""
+
+from qbackend import Int8GPTQ
+from qbackend.plugin import Quantizer, hookimpl
+
+qbackend_api = 1
+
+
+class Int4GPTQ(Int8GPTQ):
+    name = "int4-gptq"
+    aliases = ("int4",)
+    bits = 4
+
+
+@hookimpl
+def qbackend_quantizers() -> list[Quantizer]:
+    return [Int4GPTQ()]

@@ -1,0 +1,97 @@
+"""The Intel Gaudi backend. The bridge is imported only when the devices are asked for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+
+from qbackend.backends.hpu import bridge
+from qbackend.backends.hpu.kernels import FP8Kernel, FP8ProductKernel, Int4Kernel, Int8Kernel, NF4Kernel
+from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, first_line, hookimpl
+
+qbackend_api = 1
+
+SMALLEST_BUCKET = 32
+
+
+class _Work(torch.nn.Module):
+    """HPU graphs wrap modules, not functions."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        super().__init__()
+        self.work = work
+
+    def forward(self) -> Any:
+        return self.work()
+
+
+class HpuBackend(Backend):
+    name = "hpu"
+    priority = 90
+    index_hint = "a process has one Gaudi card, and HABANA_VISIBLE_MODULES chooses which"
+
+    def devices(self) -> list[DeviceInfo]:
+        # Only these two calls leave the card unclaimed, so its model and memory stay unknown here.
+        hpu = bridge.runtime()
+        if not (hpu.is_available() and hpu.device_count()):
+            raise BackendUnavailableError("the Gaudi bridge finds no card")
+        return [DeviceInfo(torch.device("hpu", 0), f"Gaudi, software {bridge.software()}")]
+
+    def acquire(self, device: torch.device) -> None:
+        try:
+            bridge.runtime().init()
+        except RuntimeError as error:
+            raise BackendUnavailableError(
+                f"the card cannot be claimed, most likely because another process has it ({first_line(error)}); "
+                "hl-smi shows which are busy, and HABANA_VISIBLE_MODULES chooses another"
+            ) from error
+
+    def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
+        return (torch.bfloat16,)
+
+    def free_memory(self, device: torch.device) -> int:
+        return bridge.runtime().mem_get_info()[0]
+
+    @contextmanager
+    def guard(self, device: torch.device) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if "PT_DEVMEM Allocation failed" in str(error):
+                raise torch.OutOfMemoryError(f"The Gaudi card is out of memory: {first_line(error)}") from error
+            raise
+
+    def synchronize(self, device: torch.device) -> None:
+        if bridge.is_lazy():
+            import_module("habana_frameworks.torch.core").mark_step()
+        bridge.runtime().synchronize()
+
+    def prompt_bucket(self, tokens: int) -> int:
+        # Each new shape is a graph to compile, so lengths go up to a power of two.
+        return max(SMALLEST_BUCKET, 1 << (tokens - 1).bit_length())
+
+    def capture(self, device: torch.device, work: Callable[[], Any]) -> Callable[[], Any]:
+        if bridge.is_lazy():
+            return bridge.runtime().wrap_in_hpu_graph(_Work(work))
+        return torch.compile(work, backend="hpu_backend", dynamic=False, options={"keep_input_mutations": True})
+
+
+def use_optimum_habana() -> None:
+    """Have transformers build optimum-habana's Gaudi models from now on, in the whole process and for good."""
+    bridge.runtime()
+    # Not by importing it, which fails obscurely when anything is amiss.
+    if not any(metadata.distributions(name="optimum-habana")):
+        raise BackendUnavailableError("optimum-habana is not installed. Install qbackend's 'optimum-habana' extra.")
+    import_module("optimum.habana.transformers.modeling_utils").adapt_transformers_to_gaudi()
+
+
+@hookimpl
+def qbackend_backends() -> list[Backend]:
+    return [HpuBackend()]
+
+
+@hookimpl
+def qbackend_kernels() -> list[Kernel]:
+    return [NF4Kernel(), Int4Kernel(), Int8Kernel(), FP8Kernel(), FP8ProductKernel()]

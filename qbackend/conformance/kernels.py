@@ -1,0 +1,293 @@
+"""The cases that every kernel meets, for each encoding and dtype that it accepts."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qbackend import traced
+from qbackend.check import output_error, tolerance
+from qbackend.conformance.case import NotRunError, require
+from qbackend.conformance.samples import SpecFor, random_weight
+from qbackend.contract import Backend, Kernel, Packed
+from qbackend.hardware import list_devices
+from qbackend.registry import registry
+from qbackend.weights import QuantizedWeight, pack_codes, round_inputs
+
+SHAPE = (144, 1152)  # neither a power of two, and both whole numbers of the usual groups
+TILE_EDGES = (2, 4, 8, 16, 32, 64, 128)
+GUARD_BYTES = 2**16
+LARGE_SHAPE, LARGE_NEEDS = (2**16 + 256, 2**15), 40 * 10**9
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    first, second = first.cpu(), second.cpu()
+    as_bytes = (x.contiguous().flatten().view(torch.uint8) for x in (first, second))
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and torch.equal(*as_bytes)
+
+
+@dataclass
+class Subject:
+    kernel: Kernel
+    device: torch.device
+    spec_for: SpecFor
+    dtype: torch.dtype
+
+    @property
+    def backend(self) -> Backend:
+        return registry().backend(self.device.type)
+
+    def layers(self, shapes: Iterable[tuple[int, int]]) -> list["Layer"]:
+        """Of the shapes that the kernel accepts."""
+        specs = [self.spec_for(*shape) for shape in shapes]
+        reasons = [self.kernel.refusal(spec, self.device, self.dtype) for spec in specs]
+        if all(reasons):
+            raise NotRunError(f"the kernel {reasons[0]}")
+        return [Layer(self, random_weight(spec)) for spec, reason in zip(specs, reasons, strict=True) if not reason]
+
+    def layer(self) -> "Layer":
+        return self.layers([SHAPE])[0]
+
+    def prepare(self, weight: QuantizedWeight) -> Packed:
+        with self.backend.guard(self.device):
+            packed = self.kernel.prepare(weight.to(self.backend.work_device(self.device)))
+        return {name: tensor.to(self.device) for name, tensor in packed.items()}
+
+
+class Layer:
+    def __init__(self, subject: Subject, weight: QuantizedWeight) -> None:
+        self.subject, self.weight, self.dense = subject, weight, weight.decode().double()
+        self.packed = subject.prepare(weight)
+
+    def inputs(self, *rows: int) -> Tensor:
+        return torch.randn(*rows, self.weight.spec.columns).to(self.subject.dtype).to(self.subject.device)
+
+    def bias(self) -> Tensor:
+        return torch.randn(self.weight.spec.rows).to(self.subject.dtype).to(self.subject.device)
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return traced.multiply(self.subject.kernel, self.packed, self.weight.spec, x, bias)
+
+    def verify(self, x: Tensor, bias: Tensor | None = None, result: Tensor | None = None) -> None:
+        spec, result = self.weight.spec, self(x, bias) if result is None else result
+        where = f"for {list(x.shape[:-1])} rows by {spec.rows} x {spec.columns}"
+        require(
+            (result.dtype, result.device) == (x.dtype, x.device), f"it gave {result.dtype} on {result.device} {where}"
+        )
+        rows = x.cpu().reshape(-1, spec.columns)
+        rows = (round_inputs(rows) if spec.fp8_inputs else rows).double()
+        sums = rows @ self.dense.T, rows.square() @ self.dense.square().T
+        error = output_error(result.reshape(-1, spec.rows), *sums, rows.norm(dim=1, keepdim=True), bias)
+        limit = tolerance("kernel", x.dtype)
+        require(error <= limit, f"the error is {error:.3g} {where}, and the limit is {limit:g}")
+
+
+def row_counts(subject: Subject) -> None:
+    layer = subject.layer()
+    edges = (*TILE_EDGES, *subject.kernel.row_thresholds(layer.weight.spec))
+    for rows in sorted({edge + side for edge in edges for side in (-1, 0, 1)} - {0}):
+        layer.verify(layer.inputs(rows))
+
+
+def bias(subject: Subject) -> None:
+    layer = subject.layer()
+    for rows in (1, 19, *(edge + 1 for edge in subject.kernel.row_thresholds(layer.weight.spec))):
+        layer.verify(layer.inputs(rows), layer.bias())
+
+
+def widths(subject: Subject) -> None:
+    edges = [edge + side for edge in (16, 64, 128) for side in (-1, 0, 1)]
+    for layer in subject.layers([(1, 1), *((edge, 256) for edge in edges), *((40, edge) for edge in edges), (33, 330)]):
+        for rows in (3, 19):
+            layer.verify(layer.inputs(rows))
+
+
+def model_shapes(subject: Subject) -> None:
+    # A race between programs shows only when a large device is full.
+    is_large = subject.backend.work_device(subject.device).type != "cpu"
+    for layer in subject.layers([(320, 960), (576, 1536), *[(4096, 4096)] * is_large]):
+        for rows in (1, 24, *[256] * is_large):
+            layer.verify(layer.inputs(rows))
+
+
+def every_code(subject: Subject) -> None:
+    """Each value alone, in each position of a word, must come out exactly."""
+    layer = subject.layer()
+    spec, zeros = layer.weight.spec, layer.weight.zeros
+    codes = ((torch.arange(spec.rows)[:, None] * 2 + torch.arange(spec.columns)) % 2**spec.bits).to(torch.uint8)
+    codes[spec.table().isnan()[codes.long()]] = 0
+    layer = Layer(subject, QuantizedWeight(spec, pack_codes(codes, spec.bits), torch.ones(spec.scale_shape), zeros))
+    picks = torch.eye(spec.columns, dtype=subject.dtype)[:64]
+    for x in (*picks.split(4), picks):
+        found, expected = layer(x.to(subject.device)).cpu().double(), x.double() @ layer.dense.T
+        # Scaling inputs to FP8 and back is not exact, and a device may hold the weights in its own FP8 range.
+        slack = (expected.abs() * 2**-7 + 2**-9) * spec.fp8_inputs
+        require(((found - expected.to(subject.dtype)).abs() <= slack).all(), "a code decodes to the wrong value")
+
+
+def input_layouts(subject: Subject) -> None:
+    layer = subject.layer()
+    shifted = layer.inputs(4).flatten()[1 : 1 + 3 * SHAPE[1]].view(3, -1)
+    for x in (layer.inputs(), layer.inputs(2, 3, 2), layer.inputs(6)[::2], layer.inputs(5).T.contiguous().T, shifted):
+        require(layer(x).shape == (*x.shape[:-1], SHAPE[0]), f"the result has the wrong shape for {list(x.shape)}")
+        layer.verify(x)
+
+
+def degenerate_inputs(subject: Subject) -> None:
+    layer = subject.layer()
+    require(layer(layer.inputs(0)).shape == (0, SHAPE[0]), "the result for no rows has the wrong shape")
+    require(not layer(layer.inputs(3) * 0).cpu().any(), "zeros do not give zeros")
+    for exponent in (-10, 9) if subject.dtype == torch.float16 else (-60, 60):
+        for rows in (2, 19):
+            layer.verify(layer.inputs(rows) * 2.0**exponent)
+
+
+class _GuardedAllocations(TorchDispatchMode):
+    """Puts every uninitialized tensor in the middle of a larger one, filled with bytes that read as NaN."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.guards: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ not in ("empty", "new_empty", "empty_like") or not result.is_contiguous():
+            return result
+        room = torch.full((result.nbytes + 2 * GUARD_BYTES,), 0xFF, dtype=torch.uint8, device=result.device)
+        self.guards += [room[:GUARD_BYTES], room[-GUARD_BYTES:]]
+        return room[GUARD_BYTES:-GUARD_BYTES].view(result.dtype).view(result.shape)
+
+
+def guard_bytes(subject: Subject) -> None:
+    for layer in subject.layers([SHAPE, (33, 256)]):
+        for rows in (1, 5, 19, 67):
+            x = layer.inputs(rows)
+            with _GuardedAllocations() as allocations:
+                result = layer(x)
+            require(
+                all((guard.cpu() == 0xFF).all() for guard in allocations.guards),
+                f"it wrote out of bounds at {rows} rows",
+            )
+            layer.verify(x, result=result)
+
+
+def inputs_unchanged(subject: Subject) -> None:
+    layer = subject.layer()
+    require(torch.equal(layer.weight.decode().double(), layer.dense), "prepare changed the weight that it was given")
+    for rows in (1, 19):
+        given = [layer.inputs(rows), layer.bias(), *layer.packed.values()]
+        before = [tensor.cpu().clone() for tensor in given]
+        layer(*given[:2])
+        require(all(map(same_bits, given, before)), "multiply changed a tensor that it was given")
+
+
+def independent_rows(subject: Subject) -> None:
+    layer = subject.layer()
+    for rows in (3, 40):
+        x = layer.inputs(rows)
+        loud = torch.cat([x[:1] * 1000, x[1:2], x[2:] * torch.nan])
+        require(same_bits(layer(x)[1], layer(loud)[1]), f"a row depends on its neighbours at {rows} rows")
+
+
+def repeatable(subject: Subject) -> None:
+    layer = subject.layer()
+    for x in (layer.inputs(1), layer.inputs(40)):
+        first = layer(x)
+        kept = first.cpu().clone()
+        layer(x * 2)
+        require(same_bits(first, kept), "a later call overwrote an earlier result")
+        require(all(same_bits(layer(x), kept) for _ in range(8)), "the same call gives different bits")
+
+
+def batch_invariance(subject: Subject) -> None:
+    if not subject.kernel.batch_invariant:
+        raise NotRunError("the kernel does not claim it")
+    layer = subject.layer()
+    x = layer.inputs(max((16, *subject.kernel.row_thresholds(layer.weight.spec))) + 19)
+    whole = layer(x)
+    for rows in (1, 2, 3, 5, 9, 17):
+        require(same_bits(layer(x[-rows:]), whole[-rows:]), f"a row's bits differ in a batch of {rows}")
+
+
+def another_device_current(subject: Subject) -> None:
+    others = [info.device for info in list_devices(subject.backend) if info.device != subject.device]
+    if not others:
+        raise NotRunError("there is no other device")
+    layer = subject.layer()
+    with subject.backend.guard(others[0]):
+        layer.verify(layer.inputs(3))
+
+
+def side_stream(subject: Subject) -> None:
+    module = torch.get_device_module(subject.device)
+    if subject.device.type == "cpu" or not hasattr(module, "stream"):
+        raise NotRunError("the device has no streams")
+    layer = subject.layer()
+    with subject.backend.guard(subject.device):
+        x, busy = layer.inputs(3), torch.ones(4096, 4096, device=subject.device)
+        layer(x)
+        subject.backend.synchronize(subject.device)
+        with module.stream(module.Stream()):
+            # The input is ready only after slow work, so a launch on another stream reads it too early.
+            late = x * (busy @ busy @ busy)[0, 0].sign().neg().to(x.dtype)
+            layer.verify(late, result=layer(late))
+
+
+def graph_replay(subject: Subject) -> None:
+    layer = subject.layer()
+    recipe = traced.write_recipe(subject.kernel, layer.packed, layer.weight.spec)
+    for rows in (2, 40):
+        x = layer.inputs(rows)
+
+        def work(x: Tensor = x) -> Tensor:
+            return traced.linear(x, None, list(layer.packed.values()), recipe)
+
+        with subject.backend.guard(subject.device):
+            replay = subject.backend.capture(subject.device, work)
+            if replay is work:
+                raise NotRunError("the backend captures nothing")
+            replay()
+            layer.verify(x.copy_(layer.inputs(rows)), result=replay())
+
+
+def past_two_to_the_31(subject: Subject) -> None:
+    work_device = subject.backend.work_device(subject.device)
+    room = registry().backend(work_device.type).free_memory(work_device) or 0
+    spec = subject.spec_for(*LARGE_SHAPE)
+    if min(room, subject.backend.free_memory(subject.device) or 0) < LARGE_NEEDS:
+        raise NotRunError(f"it needs {LARGE_NEEDS // 10**9} GB")
+    if work_device.type == "cpu" or spec.block[0] > 256:
+        raise NotRunError("it is for weights that are repacked on a device, and can be stacked from small ones")
+    head, tail = subject.layers([(256, spec.columns)] * 2)
+    parts: dict[str, Any] = {
+        name: torch.cat([*[part.to(work_device)] * (spec.rows // 256 - 1), tail.weight.tensors()[name].to(work_device)])
+        for name, part in head.weight.tensors().items()
+    }
+    packed = subject.prepare(replace(head.weight, spec=spec, **parts))
+    for rows in (1, 19):
+        x = head.inputs(rows)
+        tail.verify(x, result=traced.multiply(subject.kernel, packed, spec, x, None)[:, -256:])
+
+
+def exact_unpacking(subject: Subject) -> None:
+    for layer in subject.layers([SHAPE, (1, 1), (64, 128), (130, 201), (7, 1000)]):
+        restored, given = traced.restore(subject.kernel, layer.packed, layer.weight.spec), layer.weight.tensors()
+        restored.validate()
+        require(
+            all(same_bits(part, given[name]) for name, part in restored.tensors().items()),
+            "restore does not undo prepare",
+        )
+
+
+IN_EVERY_DTYPE = (row_counts, bias, every_code, degenerate_inputs, batch_invariance)
+IN_ONE_DTYPE = (
+    widths, model_shapes, input_layouts, guard_bytes, inputs_unchanged, independent_rows, repeatable,
+    another_device_current, side_stream, graph_replay, past_two_to_the_31, exact_unpacking,
+)  # fmt: skip
+
+
+def checks(is_usual_dtype: bool) -> Iterator[Callable[[Subject], None]]:
+    yield from IN_EVERY_DTYPE + (IN_ONE_DTYPE if is_usual_dtype else ())

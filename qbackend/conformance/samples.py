@@ -1,0 +1,89 @@
+"""Random weights and tiny models, made in memory from torch's current seed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from qbackend.experts import split_experts
+from qbackend.structure import dense_weight, quantized_layers, shallow_copy
+from qbackend.weights import NF4_VALUES, QuantizedWeight, WeightSpec, pack_codes
+
+SpecFor = Callable[[int, int], WeightSpec]
+
+# What checkpoints hold beyond what the built-in quantizers make, and one of each of those.
+ENCODINGS: dict[str, SpecFor] = {
+    "nf4": lambda rows, columns: WeightSpec(rows, columns, 4, NF4_VALUES, (1, 64), wraps=columns % 64 != 0),
+    "int4-zeros": lambda rows, columns: WeightSpec(rows, columns, 4, "int", (1, 128), has_zeros=True),
+    "int8": lambda rows, columns: WeightSpec(rows, columns, 8, "int", (1, 128)),
+    "int8-zeros-32": lambda rows, columns: WeightSpec(rows, columns, 8, "int", (1, 32), has_zeros=True),
+    "fp8-channel": lambda rows, columns: WeightSpec(rows, columns, 8, "e4m3", (1, columns)),
+    "fp8-block": lambda rows, columns: WeightSpec(rows, columns, 8, "e4m3", (128, 128)),
+    "fp8-inputs": lambda rows, columns: WeightSpec(rows, columns, 8, "e4m3", (rows, columns), fp8_inputs=True),
+}
+
+
+def random_weight(spec: WeightSpec) -> QuantizedWeight:
+    """With every finite code, and scales of both signs that differ from block to block."""
+    table, half = spec.table(), 2 ** (spec.bits - 1)
+    codes = torch.randint(2**spec.bits, (spec.rows, spec.columns), dtype=torch.uint8)
+    codes[table.isnan()[codes.long()]] = 0
+    # Float16 numbers, which every format can store.
+    scales = (torch.randn(spec.scale_shape) * 0.1 / table.nan_to_num().abs().max()).half().float()
+    zeros = torch.randint(-half, half, spec.scale_shape, dtype=torch.int8) if spec.has_zeros else None
+    return QuantizedWeight(spec, pack_codes(codes, spec.bits), scales, zeros)
+
+
+VOCABULARY = 203
+_SMALL = {
+    "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
+}  # fmt: skip
+_DECODER = {
+    **_SMALL, "hidden_size": 128, "intermediate_size": 192, "num_key_value_heads": 2, "max_position_embeddings": 2048,
+    "initializer_range": 0.08,
+}  # fmt: skip
+_ROUTED = {**_DECODER, "num_experts_per_tok": 2}
+TINY: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
+    "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 48}),
+    "qwen2": ("Qwen2ForCausalLM", _DECODER),
+    "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 64}),
+    "phi3": ("Phi3ForCausalLM", {**_DECODER, "hidden_size": 192, "num_attention_heads": 2}),
+    "gemma2": ("Gemma2ForCausalLM", {**_DECODER, "head_dim": 32, "sliding_window": 8}),
+    "mixtral": ("MixtralForCausalLM", {**_ROUTED, "num_local_experts": 4}),
+    "qwen3moe": ("Qwen3MoeForCausalLM", {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 64}),
+    "gpt2": ("GPT2LMHeadModel", {**_SMALL, "hidden_size": 100, "n_positions": 128}),
+    "opt": ("OPTForCausalLM", {**_SMALL, "ffn_dim": 131}),
+    "bert": ("BertForMaskedLM", {**_SMALL, "intermediate_size": 77}),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {**_SMALL, "d_ff": 96, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+    ),
+}
+
+
+def tiny_model(kind: str, **changes: Any) -> Any:
+    name, settings = TINY[kind]
+    model_class = getattr(transformers, name)
+    model = model_class(model_class.config_class(**{**settings, **changes})).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # biases start at 0 and gains at 1, which would hide their misuse
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def tokens(sequences: int = 2, count: int = 16) -> Tensor:
+    return torch.randint(3, VOCABULARY, (sequences, count), generator=torch.Generator().manual_seed(count))
+
+
+def decoded_twin(dense: nn.Module, loaded: nn.Module) -> Any:
+    """The stock float32 model on the CPU, holding what the reference decoder makes of `loaded`'s codes."""
+    twin = copy.deepcopy(dense).float().requires_grad_(False)
+    views = split_experts(shallow_copy(twin))
+    for name, layer in quantized_layers(loaded).items():
+        dense_weight(views.get_submodule(name)).copy_(layer.quantized_weight().to("cpu").decode())
+    return twin

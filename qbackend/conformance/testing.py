@@ -1,0 +1,27 @@
+"""The suite as a pytest test, for a plugin's own repository."""
+
+from collections.abc import Callable
+
+import pytest
+
+from qbackend.conformance.case import Case, NotRunError
+from qbackend.conformance.suite import cases
+from qbackend.errors import OptionError
+
+
+def conformance_test(
+    device: str | None = None, quant: str | None = None, only: str = "*", seed: int = 0
+) -> Callable[..., None]:
+    """Assign the result to a name that starts with `test_`."""
+    chosen = cases(device, quant, only)
+    if not chosen:
+        raise OptionError(f"No conformance case matches {only!r}. Is the plugin installed?")
+
+    @pytest.mark.parametrize("case", chosen, ids=lambda case: case.name)
+    def test(case: Case) -> None:
+        try:
+            case.attempt(seed)
+        except NotRunError as reason:
+            pytest.skip(str(reason))
+
+    return test

@@ -1,0 +1,1 @@
+"""Stands in for the Gaudi bridge. Importing `habana_frameworks.torch` installs the simulated card."""

@@ -1,0 +1,8 @@
+import os
+import sys
+
+assert not os.environ.get("SIMULATED_WRONG_TORCH"), "Compile-time major/minor PyTorch version differs from run-time"
+
+from gaudi_card import card  # noqa: E402
+
+hpu = sys.modules[f"{__name__}.hpu"] = card.module

@@ -1,0 +1,3 @@
+"""optimum-habana imports this name. Its fused kernels are not simulated."""
+
+FusedSDPA = None

@@ -1,0 +1,5 @@
+from gaudi_card import card
+
+
+def is_lazy():
+    return card.lazy

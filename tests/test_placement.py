@@ -1,0 +1,106 @@
+import pytest
+import torch
+from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
+
+import qbackend
+from qbackend.plugin import Backend, DeviceInfo
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class TwoCards(Backend):
+    """For plans only: no tensor ever goes there."""
+
+    name, priority = "xpu", 1000
+    offered, free = (torch.bfloat16, torch.float16), 10**9
+
+    def devices(self):
+        return [DeviceInfo(torch.device("xpu", index), "card") for index in (0, 1)]
+
+    def dtypes(self, device):
+        return self.offered
+
+    def free_memory(self, device):
+        return self.free
+
+
+@pytest.fixture
+def cards(plugins):
+    plugins.backends["xpu"] = TwoCards()
+    return plugins.backends["xpu"]
+
+
+def deep_model():
+    return tiny_model("qwen2", num_hidden_layers=8)
+
+
+def blocks_by_device(*args, **options):
+    found = qbackend.plan(deep_model(), "nf4", *args, context=64, **options).to_dict()["devices"]
+    return {device: len(used["blocks"]) for device, used in found.items()}
+
+
+@pytest.mark.parametrize("quant", ["nf4", "int8", "fp8"])
+def test_planned_weights_and_cache_are_what_a_load_then_holds(quant, device):
+    options = {"dtype": "bfloat16", "context": 256}
+    planned = qbackend.plan(deep_model(), quant, device, **options).to_dict()["devices"][str(device)]
+    model = qbackend.load(deep_model(), quant, device, calibration=tokens(8, 32), **options)
+    assert qbackend.report(model).to_dict()["bytes"] == pytest.approx(planned["weights"], rel=0.01)
+    model.generate(tokens(1, 250).to(device), max_length=256)
+    assert sum(cache.nbytes for cache in model._qbackend_engine._idle[0].caches) == planned["cache"]
+
+
+def test_a_model_that_does_not_fit_is_refused_with_what_would_before_any_weight_is_read(tmp_path):
+    deep_model().config.save_pretrained(tmp_path)
+    totals = {
+        quant: qbackend.plan(tmp_path, quant, "cpu").to_dict()["devices"]["cpu"]["total"] for quant in ("nf4", "fp8")
+    }
+    with pytest.raises(qbackend.PlacementError, match=r"What would fit: quant='nf4'.*context=1024"):
+        qbackend.load(tmp_path, "fp8", "cpu", max_memory={"cpu": totals["nf4"]})
+    qbackend.plan(tmp_path, "fp8", "cpu", max_memory={"cpu": f"{totals['fp8']}B"})
+
+
+def test_blocks_are_dealt_evenly_and_the_cpu_takes_only_the_overflow(cards):
+    assert blocks_by_device() == {"xpu:0": 8}
+    assert blocks_by_device(["xpu:0", "xpu:1"]) == {"xpu:0": 4, "xpu:1": 4}
+    assert blocks_by_device(["xpu:1", "cpu"]) == {"xpu:1": 8}
+    cards.free = 800_000
+    assert blocks_by_device() == {"xpu:0": 4, "xpu:1": 4}
+    assert blocks_by_device(["xpu:0", "cpu"]) == {"xpu:0": 5, "cpu": 3}
+    with pytest.raises(qbackend.PlacementError, match=r"device=\['xpu:0', 'cpu'\]"):
+        blocks_by_device("xpu:0")
+
+
+@pytest.mark.parametrize(
+    ("saved", "offered", "chosen"),
+    [
+        (torch.bfloat16, (torch.float16, torch.float32), "float32"),
+        (torch.float32, (torch.bfloat16, torch.float16), "bfloat16"),
+        (torch.float16, (torch.bfloat16, torch.float16), "float16"),
+    ],
+    ids=str,
+)
+def test_the_dtype_suits_the_model_as_well_as_the_device(cards, saved, offered, chosen):
+    cards.offered = offered
+    assert qbackend.plan(tiny_model("llama").to(saved), "nf4").to_dict()["dtype"] == chosen
+
+
+def assert_split_matches_each_alone(device):
+    options = {"dtype": "bfloat16", "context": 64}
+    split = qbackend.load(deep_model(), "nf4", [device, "cpu"], max_memory={device: 800_000}, check="full", **options)
+    facts = qbackend.report(split).to_dict()
+    assert facts["devices"] == [device, "cpu"]
+    assert facts["layers"]["model.layers.7.mlp.up_proj"]["kernel"] == "cpu-vector"
+    assert set(facts["check"]["links"].values()) == {"direct"}
+    text = split.generate(tokens().to(device), max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
+    for place in (device, "cpu"):
+        alone = qbackend.load(deep_model(), "nf4", place, **options)
+        assert qbackend.compare(alone, split).to_dict()["agree"]
+        assert (
+            relative_error(text.logits[-1], logits(alone, text.sequences[:, :-1])[:, -1]) < MODEL_ERROR[torch.bfloat16]
+        )
+    assert qbackend.compare(alone, split.to("cpu")).to_dict()["agree"]
+
+
+@needs_gpu
+def test_a_split_over_cuda_and_the_cpu():
+    assert_split_matches_each_alone("cuda:0")
