@@ -36,6 +36,13 @@ def device_read_rate(device: torch.device) -> float:
     return read_rate([torch.ones(CEILING_BYTES // 4, dtype=torch.int32, device=device)], 5)
 
 
+def _rate_without_waiting(tensors: Sequence[Tensor]) -> float:
+    """On a device that others use too, even reading nothing takes time, and that is no sign of paging."""
+    size, crumbs = sum(tensor.nbytes for tensor in tensors), [tensor.flatten()[:4] for tensor in tensors]
+    waiting = max(sum(crumb.nbytes for crumb in crumbs) / read_rate(crumbs, 1) for _ in range(5))
+    return size / max(size / read_rate(tensors, 5) - waiting, 1e-6)
+
+
 def measure_residency(model: nn.Module) -> dict[str, dict[str, float | bool]]:
     """For each device that holds large weights: the slowest rate at which a part of them is read."""
     by_device = defaultdict(list)
@@ -46,8 +53,7 @@ def measure_residency(model: nn.Module) -> dict[str, dict[str, float | bool]]:
     for device, tensors in by_device.items():
         size, floor = -(-len(tensors) // PAGING_PARTS), registry().backend(device.type).paging_rate(device)
         parts = [tensors[start : start + size] for start in range(0, len(tensors), size)]
-        # A slow part is timed again, in case the machine was only busy.
-        rates = [rate if (rate := read_rate(part, 1)) > floor else read_rate(part, 5) for part in parts]
+        rates = [rate if (rate := read_rate(part, 1)) > floor else _rate_without_waiting(part) for part in parts]
         found[str(device)] = {"bytes_per_second": min(rates), "paging": min(rates) <= floor}
         if min(rates) <= floor:
             warnings.warn(

@@ -121,10 +121,13 @@ class Checkpoint(Source):
         return opened
 
     def _build(self, tensors: dict[str, Tensor], dtype: torch.dtype) -> tuple[nn.Module, dict[str, Any]]:
-        saved = self.files.read_json("generation_config.json")
+        saved = self.files.find("generation_config.json")
         settings = transformers.GenerationConfig
         try:
             with compat.quiet(), torch.random.fork_rng(devices=[]):
+                generation = (
+                    settings.from_pretrained(saved.parent) if saved else settings.from_model_config(self.config)
+                )
                 model, info = self._class.from_pretrained(
                     None,
                     config=copy.deepcopy(self.config),
@@ -132,11 +135,13 @@ class Checkpoint(Source):
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
                     use_kernels=False,
-                    generation_config=settings.from_dict(saved) if saved else settings.from_model_config(self.config),
+                    generation_config=generation,
                     **{compat.DTYPE: dtype},
                     **self._build_options,
                 )
-        except (ImportError, RuntimeError, TypeError, ValueError) as error:
+        except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise CheckpointError(f"transformers cannot build {self.name!r}: {first_line(error)}") from error
         model.name_or_path = model.config.name_or_path = self.name
+        if model.can_generate():
+            model.generation_config = generation  # transformers 4.55 keeps a copy that optimum-habana cannot use
         return model, info

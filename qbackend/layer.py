@@ -59,6 +59,11 @@ class QuantizedLinear(nn.Linear):
         """For code that reads `.weight`: shape, dtype and device cost nothing, and any use decodes it."""
         return _LazyWeight(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            _LazyWeight(self)._refuse_write()
+        super().__setattr__(name, value)
+
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != self.dtype or x.device != self.device or x.shape[-1:] != (self.in_features,):
             x = self._accept(x)
@@ -146,5 +151,7 @@ class _LazyWeight(Tensor):
         for parameter in func._schema.arguments:
             if parameter.alias_info and parameter.alias_info.is_write:
                 tree_map_only(cls, cls._refuse_write, named.get(parameter.name))
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return cls(args[0].layer)
         args, kwargs = tree_map_only(cls, cls._decoded, (args, kwargs or {}))
         return func(*args, **kwargs)

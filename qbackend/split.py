@@ -66,7 +66,9 @@ class _Carrier:
 def disconnect_if_whole(model: nn.Module) -> None:
     """Remove the carriers from a model that has been moved to one device."""
     if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) == 1:
-        for hooks in (table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)):
+        for hooks in (
+            table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)
+        ):
             for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), _Carrier)]:
                 del hooks[key]
 

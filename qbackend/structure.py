@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -84,18 +85,24 @@ def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) 
                 parent._modules[name] = replacements[child]
 
 
-def shallow_copy(module: nn.Module, substitute: Callable[[nn.Module], nn.Module | None] = lambda _: None) -> nn.Module:
+def shallow_copy(model: nn.Module, substitute: Callable[[nn.Module], nn.Module | None] = lambda _: None) -> nn.Module:
     """A new tree of modules over the same tensors, without hooks."""
-    if (other := substitute(module)) is not None:
-        return other
-    twin = copy.copy(module)
-    hooks: dict[str, object] = {key: {} for key in vars(module) if key.startswith("_forward_")}
-    vars(twin).update(hooks, _parameters=dict(module._parameters), _buffers=dict(module._buffers))
-    vars(twin).pop("forward", None)  # one set on the instance is bound to the original
-    twin._modules = {
-        name: None if child is None else shallow_copy(child, substitute) for name, child in module._modules.items()
-    }
-    return twin
+
+    @cache
+    def twin_of(module: nn.Module) -> nn.Module:
+        if (other := substitute(module)) is not None:
+            return other
+        twin = copy.copy(module)
+        hooks: dict[str, object] = {key: {} for key in vars(module) if key.startswith("_forward_")}
+        vars(twin).update(hooks, _parameters=dict(module._parameters), _buffers=dict(module._buffers))
+        vars(twin).pop("forward", None)  # one set on the instance is bound to the original
+        twin._modules = {name: None if child is None else twin_of(child) for name, child in module._modules.items()}
+        return twin
+
+    try:
+        return twin_of(model)
+    finally:
+        twin_of.cache_clear()  # it refers to itself, and would hold the modules until a collection
 
 
 def convert_tensors(model: nn.Module, convert: Callable[[str, Tensor], Tensor], leave: set[nn.Module]) -> None:

@@ -23,3 +23,16 @@ def plugins():
     registry().kernels.pop("bitsandbytes", None)
     yield registry()
     vars(registry()).update(before)
+
+
+@pytest.fixture
+def install_plugin(tmp_path):
+    """Lays a one-module plugin out in `tmp_path` as pip would, for a process that has that on its path."""
+
+    def install(name, source):
+        (tmp_path / f"{name}.py").write_text(source)
+        (info := tmp_path / f"{name}-1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[qbackend]\n{name} = {name}\n")
+
+    return install

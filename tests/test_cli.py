@@ -82,6 +82,16 @@ def test_plan_reads_no_weights(command, folder):
     assert "fp8, 14 layers" in text
 
 
+def test_compare_two_devices_or_a_trace(command, folder, tmp_path):
+    code, text, _ = command("compare", folder, "--devices", "cpu,cpu", "--plot")
+    assert (code, "they agree" in text) == (0, True)
+    assert command("compare", folder, "--devices", "cpu", "--save-trace", tmp_path / "trace")[0] == 0
+    code, text, _ = command(
+        "compare", folder, "--devices", "cpu", "--quant", "fp8", "--trace", tmp_path / "trace", "--plot"
+    )
+    assert (code, "█" in text, "quantization loss" in text) == (1, True, True)
+
+
 def test_quantize_writes_a_checkpoint_that_runs(command, folder, tmp_path):
     assert command("quantize", folder, "--quant", "fp8", "-o", tmp_path / "out")[0] == 0
     assert "fp8, as stored" in command("run", tmp_path / "out", "--max-new-tokens", 2)[2]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import ENCODINGS, random_weight
 
+from qbackend.check import output_error, tolerance
 from qbackend.conformance.testing import conformance_test
 from qbackend.registry import registry
 
@@ -14,11 +15,12 @@ test_conformance = conformance_test()
 @pytest.mark.parametrize("encoding", ["nf4", "int8", "fp8-channel"])
 def test_cuda_has_no_race_at_a_real_models_size(encoding):
     kernel, weight = registry().kernels["cuda-triton"], random_weight(encoding, 4096, 14336).to("cuda")
-    packed, dense = kernel.prepare(weight), weight.decode()
-    for rows in (1, 16, 33, 64, 256, 512):
+    packed, dense = kernel.prepare(weight), weight.decode().double()
+    for rows in (1, 16, 33, 64, 128, 256):
         x = torch.randn(rows, 14336, device="cuda").bfloat16()
-        expected, first = x.float() @ dense.T, kernel.multiply(x, packed, weight.spec, None)
-        assert (first - expected).abs().max() < 0.04 * expected.std()
+        first, exact = kernel.multiply(x, packed, weight.spec, None), x.double()
+        sums = exact @ dense.T, exact.square() @ dense.square().T, exact.norm(dim=1, keepdim=True)
+        assert output_error(first, *(part.cpu() for part in sums), None) < tolerance("kernel", x.dtype)
         assert all(torch.equal(kernel.multiply(x, packed, weight.spec, None), first) for _ in range(20))
 
 

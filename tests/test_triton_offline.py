@@ -38,7 +38,7 @@ def test_products_compile(encoding, dtype, columns, capability):
     weight = random_weight(encoding, 48, columns)
     layer = products.operand(layout.pack(weight), weight.spec, torch.zeros(48, dtype=dtype))
     with compiling_for(capability) as programs:
-        for rows in (1, 100, products.TILED_ROWS + 1):
+        for rows in (1, 200, products.TILED_ROWS + 1):
             products.multiply(torch.zeros(rows, columns, dtype=dtype), [layer])
     assert all(program.asm["cubin"] and f".target sm_{capability}" in program.asm["ptx"] for program in programs)
     for program in programs:
@@ -73,7 +73,7 @@ def test_the_fused_step_compiles(capability, monkeypatch):
 
 
 def interpret_products():
-    products.card = lambda _: type("Card", (), {"multiprocessors": 132})
+    products.card = lambda _: products.Card(132, True, 2**17)
     for encoding in ENCODINGS:
         for shape in [(70, 1152), (17, 201)]:
             weight, x, bias = random_weight(encoding, *shape), torch.randn(35, shape[1]), torch.randn(shape[0])

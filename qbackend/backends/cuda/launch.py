@@ -9,12 +9,13 @@ import torch
 class Card(NamedTuple):
     multiprocessors: int
     is_hopper_or_later: bool
+    shared_memory: int  # bytes in each
 
 
 @cache
 def card(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.major >= 9)
+    return Card(properties.multi_processor_count, properties.major >= 9, properties.shared_memory_per_multiprocessor)
 
 
 def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

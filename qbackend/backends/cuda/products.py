@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
 from qbackend.backends.cuda import ptx
-from qbackend.backends.cuda.launch import card, launch
+from qbackend.backends.cuda.launch import Card, card, launch
 from qbackend.backends.cuda.layout import STRIP, WINDOW
 from qbackend.backends.cuda.programs import rowwise, tiled
 from qbackend.backends.cuda.programs.skinny import skinny_product
 from qbackend.plugin import Packed, WeightSpec, ceil_div, code_values
 
 SKINNY_ROWS = 16
-TILED_ROWS = 512  # above this, decoding the weight once for cuBLAS costs less than it gains
-ROW_THRESHOLDS = (8, SKINNY_ROWS, 32, 64, TILED_ROWS)
+TILED_ROWS = 256  # above this, decoding the weight once for cuBLAS costs less than it gains
+ROW_THRESHOLDS = (8, SKINNY_ROWS, 32, 64, 128, TILED_ROWS)
 
 
 class Encoding(NamedTuple):
@@ -118,23 +119,19 @@ def activate(gate_up: Tensor) -> Tensor:
     return out
 
 
-def skinny_tiling(
-    strips: int, columns: int, bits: int, octets: int, gated: bool, multiprocessors: int
-) -> dict[str, int]:
+def _skinny_tiling(strips: int, bits: int, octets: int, gated: bool, multiprocessors: int) -> dict[str, int]:
     """`WARPS` must not depend on the row count, since it decides the order of the sums."""
     wide = strips >= 8 * multiprocessors
     two_strips = gated or (wide and bits == 4) or (octets > 1 and strips > 2 * multiprocessors)
     unroll = 1 if two_strips and (octets > 1 or bits > 4) else 2
-    return {"STRIPS": 2 if two_strips else 1, "WARPS": 4 if wide else 8, "UNROLL": unroll, "PREFETCH": 0}
+    return {"STRIPS": 2 if two_strips else 1, "WARPS": 4 if wide else 8, "UNROLL": unroll}
 
 
 def _skinny(x: Tensor, layers: Sequence[Operand], add: Tensor | None, out: Tensor, gated: bool, overlap: bool) -> None:
     (rows, columns), encoding, gpu = x.shape, layers[0].encoding, card(x.device)
     table, decode = _decoder(encoding, x.dtype, x.device)
     strips, octets = sum(ceil_div(layer.width, STRIP) for layer in layers), 1 if rows <= 8 else 2
-    tiling = skinny_tiling(strips, columns, encoding.bits, octets, gated, gpu.multiprocessors)
-    if not gpu.is_hopper_or_later:
-        tiling["PREFETCH"] = 0
+    tiling = _skinny_tiling(strips, encoding.bits, octets, gated, gpu.multiprocessors)
     pointers = tuple((*layer[2:5], x if layer.bias is None else layer.bias) for layer in layers)
     launch(
         skinny_product, (ceil_div(rows, 8 * octets), ceil_div(strips, tiling["STRIPS"])),
@@ -152,18 +149,19 @@ def _constants(encoding: Encoding, decode: str | None) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def tiled_tiling(rows: int, width: int, columns: int, bits: int, multiprocessors: int) -> tuple[dict[str, int], int]:
-    """A tile's shape, and into how many parts to split the columns."""
-    tile_rows = next((size for size in (32, 64) if rows <= size), 128)
+def _tiled_tiling(rows: int, width: int, columns: int, gpu: Card) -> tuple[dict[str, int], int]:
+    """A tile's shape, and into how many parts to split the columns so that the card is full."""
+    tile_rows = min(max(32, next_power_of_2(rows)), 256 if gpu.shared_memory > 2**17 else 128)
+    stages, resident = (5, 3) if tile_rows <= 64 else (3, 2)
     tiles = ceil_div(rows, tile_rows) * ceil_div(width, 64)
-    parts = max(1, min((3 if tile_rows < 128 else 2) * multiprocessors // tiles, columns // 1024))
-    return {"ROWS": tile_rows, "OUTPUTS": 64, "num_warps": 4, "num_stages": 3}, parts
+    parts = max(1, min(resident * gpu.multiprocessors // tiles, columns // 1024))
+    return {"ROWS": tile_rows, "OUTPUTS": 64, "num_warps": 4, "num_stages": stages}, parts
 
 
 def _tiled(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:
     (rows, columns), width = x.shape, layer.width
     table, decode = _decoder(layer.encoding, x.dtype, x.device)
-    tiling, parts = tiled_tiling(rows, width, columns, layer.encoding.bits, card(x.device).multiprocessors)
+    tiling, parts = _tiled_tiling(rows, width, columns, card(x.device))
     if decode is None or layer.encoding.wraps or layer.encoding.group % WINDOW:
         # These gather a number for each weight, which takes far more registers and shared memory.
         tiling = {"ROWS": 32, "OUTPUTS": 64, "num_warps": 4, "num_stages": 1}

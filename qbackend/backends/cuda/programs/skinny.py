@@ -119,7 +119,7 @@ def skinny_product(
     x: tl.tensor, layers: tl.tuple, widths: tl.tuple, values: tl.tensor, add: tl.tensor, out: tl.tensor,
     rows: tl.tensor, out_stride: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
     ZEROS: tl.constexpr, BIAS: tl.constexpr, DECODE: tl.constexpr, GATED: tl.constexpr, OCTETS: tl.constexpr,
-    STRIPS: tl.constexpr, WARPS: tl.constexpr, UNROLL: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    STRIPS: tl.constexpr, WARPS: tl.constexpr, UNROLL: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`OCTETS` is how many sets of eight input rows a program takes. An output's bits depend on `WARPS` alone."""
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -137,13 +137,6 @@ def skinny_product(
         coming += (
             _load_weights(places[slot % STRIPS], warp + slot // STRIPS * WARPS, lane, COLUMNS, BITS, GROUP, ZEROS),
         )
-    if PREFETCH > TURN and COLUMNS // 64 > TURN and BITS < 16:
-        for index in tl.static_range(STRIPS):
-            layer, width, strip = places[index]
-            window = TURN + warp * ((min(PREFETCH, COLUMNS // 64) - TURN + WARPS - 1) // WARPS)
-            count = tl.minimum((min(PREFETCH, COLUMNS // 64) - TURN + WARPS - 1) // WARPS, COLUMNS // 64 - window)
-            ahead = layer[0] + strip.to(tl.int64) * (COLUMNS * 2 * BITS) + window * (128 * BITS)
-            threads.prefetch(ahead, count * (128 * BITS), (lane == 0) & (count > 0) & (strip * 16 < width))
     room = threads.shared_memory(thread)
     if BITS == 4:
         _fill_table(room, values, thread, THREADS, DTYPE)

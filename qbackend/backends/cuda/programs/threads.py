@@ -45,13 +45,6 @@ def load_16_bytes(pointer: tl.tensor, wanted: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def prefetch(pointer: tl.tensor, size: tl.tensor, wanted: tl.tensor) -> None:
-    """Start copying `size` bytes into the L2 cache. Hopper and later."""
-    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0"
-    asm(code, "=r,l,r,r", [pointer.to(tl.int64), size.to(tl.int32), wanted.to(tl.int32)], tl.int32, False, 1)
-
-
-@triton.jit
 def shared_memory(thread: tl.tensor) -> tl.tensor:
     """The address of 32 KB that the program's threads share."""
     return asm("{ .shared .align 128 .b8 room[32768]; mov.u32 $0, room; } // $1", "=r,r", [thread], tl.int32, False, 1)

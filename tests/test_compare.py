@@ -1,0 +1,54 @@
+import json
+
+import pytest
+import torch
+from helpers import decoded_twin, tiny_model, tokens
+
+import qbackend
+from qbackend.comparison import Comparison, Trace
+
+
+def load(device="cpu", dtype="float32"):
+    return qbackend.load(tiny_model("qwen2", num_hidden_layers=6), "nf4", device, dtype=dtype)
+
+
+def test_devices_and_dtypes_agree_within_rounding(device):
+    found = qbackend.compare(load(), load(device, "bfloat16"), tokens(4, 64)).to_dict()
+    assert found["agree"]
+    assert found["top_token_agreement"] > 0.9
+    assert all(flip["near_tie"] for flip in found["different_tokens"])
+    assert [block["devices"] for block in found["blocks"]] == [["cpu", str(device)]] * 6
+
+
+@pytest.mark.parametrize("factor", [-1, torch.nan])
+def test_the_first_block_that_diverges_is_named(factor):
+    broken = load()
+    broken.model.layers[3].mlp.register_forward_hook(lambda _, x, y: y * factor)
+    result = qbackend.compare(decoded_twin(tiny_model("qwen2", num_hidden_layers=6), broken), broken)
+    found = json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    assert found["first_divergence"]["name"] == "model.layers.3"
+    assert not found["agree"]
+    assert not all(flip["near_tie"] for flip in found["different_tokens"])
+    assert "model.layers.3 on cpu / cpu" in str(result)
+
+
+def test_a_near_tie_is_told_from_a_fault():
+    def trace(*rows):
+        return Trace(tokens(1, 2), {}, torch.tensor([rows]), {"dtype": "bfloat16", "devices": {}})
+
+    found = Comparison(trace([9.0, 8.9, 0], [9, 5, 0]), trace([8.9, 9.0, 0], [5, 9, 0])).to_dict()
+    assert [flip["near_tie"] for flip in found["different_tokens"]] == [True, False]
+
+
+def test_quantization_loss_is_not_called_a_fault():
+    assert "quantization loss" in str(qbackend.compare(tiny_model("qwen2", num_hidden_layers=6), load()))
+
+
+def test_a_saved_trace_stands_in_for_a_model(tmp_path):
+    qbackend.save_trace(load(), tmp_path / "trace", tokens(1, 9))
+    assert qbackend.compare(load(), tmp_path / "trace").to_dict()["logit_error"] == 0
+    with pytest.raises(qbackend.OptionError, match="cannot be compared"):
+        qbackend.compare(tiny_model("qwen2"), tmp_path / "trace")
+    (tmp_path / "trace").write_text("not a trace")
+    with pytest.raises(qbackend.CheckpointError, match="is not a trace"):
+        qbackend.compare(load(), tmp_path / "trace")
