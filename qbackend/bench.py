@@ -63,7 +63,7 @@ def time_generation(model: Any, batch: int, prompt: int, new: int, repeats: int 
     return Speed(int(mask.sum()) / first, batch * (new - 1) / (whole - first), batch * new / whole)
 
 
-def load_for_timing(model: Model, quant: str | None, device: DeviceRequest, **options: Any) -> Any:
+def load_for_timing(model: Model, quant: str | None, device: DeviceRequest | None, **options: Any) -> Any:
     """Load without calibration, which changes the codes but not the speed."""
     quantizer = None if quant is None else copy.copy(registry().quantizer(quant))
     if quantizer:

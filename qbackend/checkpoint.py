@@ -17,13 +17,11 @@ from qbackend.assembly import Assembly
 from qbackend.errors import CheckpointError, OptionError, first_line, unknown_choice
 from qbackend.experts import split_experts
 from qbackend.files import HUB_OPTIONS, Files
+from qbackend.options import NAMES as OPTION_NAMES
 from qbackend.quantized_files import take_description, take_layers
 from qbackend.sources import Opened, Source
 from qbackend.weights import WeightSpec
 
-LOAD_OPTIONS = (
-    "batch_invariant", "calibration", "check", "context", "device", "dtype", "fallback", "max_memory", "quant", "skip",
-)  # fmt: skip
 BUILD_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
 OUR_DECISIONS = {
     "device_map": "device",
@@ -79,7 +77,9 @@ class Checkpoint(Source):
             if isinstance(count := getattr(config.get_text_config(), name, 0), int) and count > MOST_MODULES:
                 raise CheckpointError(f"The config of {self.name!r} has {name}={count}. The limit is {MOST_MODULES}.")
         for option in sorted(unused.keys() & overrides.keys()):
-            raise unknown_choice("option", option, [*LOAD_OPTIONS, *HUB_OPTIONS, *BUILD_OPTIONS, "trust_remote_code"])
+            raise unknown_choice(
+                "option", option, [*OPTION_NAMES, "preset", *HUB_OPTIONS, *BUILD_OPTIONS, "trust_remote_code"]
+            )
         return config
 
     def _model_class(self) -> Any:

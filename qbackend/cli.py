@@ -30,8 +30,9 @@ Quant = Annotated[
     str | None,
     typer.Option(help="nf4, int8-gptq, fp8, a plugin's name, or none. [default: the checkpoint's, else nf4]"),
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1, hpu, or several with commas.")]
-Dtype = Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")]
+Device = Annotated[str | None, typer.Option(help="auto (the default), cpu, cuda, cuda:1, hpu, or several with commas.")]
+Preset = Annotated[str | None, typer.Option(help="smallest, accurate, fastest, qlora, vllm, or a YAML file.")]
+Dtype = Annotated[str | None, typer.Option(help="auto (the default), bfloat16, float16 or float32.")]
 Skip = Annotated[list[str] | None, typer.Option(help="A pattern of layers to leave dense. May be repeated.")]
 Calibration = Annotated[str | None, typer.Option(help="A text or JSONL file, or auto.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")]
@@ -42,23 +43,26 @@ def _show(result: "Result", as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
 
-def _arguments(model: str, quant: str | None, device: str, trust: bool, shapes: bool = False) -> tuple[Any, Any, Any]:
-    """The first three arguments of `load`. With `shapes`, the model may be a config file."""
+def _open(model: str, trust: bool, shapes: bool = False, **given: Any) -> tuple[Any, dict[str, Any]]:
+    """The model and the options for `load`. With `shapes`, the model may be a config file."""
     from pathlib import Path
 
     from qbackend.hardware import find_devices
+    from qbackend.options import read_preset
     from qbackend.registry import registry
     from qbackend.sources import open_source
     from qbackend.synthetic import RandomWeights
 
-    devices = [name.strip() for name in device.split(",")] if "," in device else device
-    home = find_devices(devices, None).devices[0]
+    options = {"device": "auto", **read_preset(given.pop("preset", None))} | {key: x for key, x in given.items() if x}
+    if isinstance(options["device"], str) and "," in options["device"]:
+        options["device"] = [name.strip() for name in options["device"].split(",")]
+    home = find_devices(options["device"], options.get("fallback")).devices[0]
     if shapes and Path(model).is_file():
         source: Any = RandomWeights(Path(model), registry().backend(home.type).work_device(home))
     else:
         source = open_source(model, {"trust_remote_code": trust})
-    default = None if source.stored_specs else DEFAULT_QUANT
-    return source, default if quant is None else None if quant == "none" else quant, devices
+    quant = options.get("quant", None if source.stored_specs else DEFAULT_QUANT)
+    return source, options | {"quant": None if quant == "none" else quant}
 
 
 @app.command()
@@ -66,8 +70,9 @@ def run(
     model: Model = DEFAULT_MODEL,
     prompt: Annotated[str, typer.Option("--prompt", "-p", help="What to ask.")] = DEFAULT_PROMPT,
     quant: Quant = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
+    device: Device = None,
+    dtype: Dtype = None,
+    preset: Preset = None,
     skip: Skip = None,
     calibration: Calibration = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
@@ -81,14 +86,19 @@ def run(
     from qbackend.chat import answer
     from qbackend.tables import printable
 
-    source, *rest = _arguments(model, quant, device, trust)
-    tokenizer = source.tokenizer
-    loaded = load(source, *rest, dtype=dtype, skip=skip or (), calibration=calibration)
+    source, options = _open(
+        model, trust, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, calibration=calibration
+    )
+    tokenizer, loaded = source.tokenizer, load(source, **options)
     found = report(loaded)
     facts = found.to_dict()
     if not as_json:
         summary = f"{facts['model']}: {facts['quant'] or 'dense'}, {facts['dtype']} on {', '.join(facts['devices'])}"
-        print(found if show_report else f"{printable(summary)}, checked", end="\n\n", file=sys.stderr)
+        print(
+            found if show_report else f"{printable(summary)}{', checked' * facts['check']['passed']}",
+            end="\n\n",
+            file=sys.stderr,
+        )
     started = time.perf_counter()
     tokens = answer(loaded, tokenizer, prompt, max_new_tokens, temperature, stream=not as_json)
     rate = len(tokens) / (time.perf_counter() - started)
@@ -104,36 +114,45 @@ def quantize(
     model: Model,
     output: Annotated[str, typer.Option("--output", "-o", help="The folder to write.")],
     quant: Quant = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
+    device: Device = None,
+    dtype: Dtype = None,
+    preset: Preset = None,
     skip: Skip = None,
     calibration: Calibration = None,
+    evaluation: Annotated[
+        str | None, typer.Option("--eval", help="A text or JSONL file to measure the loss on.")
+    ] = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a model, and write it with its tokenizer as a standard checkpoint."""
+    """Quantize a model, write it with its tokenizer as a standard checkpoint, and measure what was lost."""
     from qbackend.export import export
 
-    source, *rest = _arguments(model, quant, device, trust)
-    _show(export(source, output, *rest, dtype=dtype, skip=skip or (), calibration=calibration), as_json)
+    source, options = _open(
+        model, trust, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, calibration=calibration
+    )
+    _show(export(source, output, evaluation, **options), as_json)
 
 
 @app.command()
 def plan(
     model: Annotated[str, typer.Argument(help="A hub id, a folder, or a config file.")],
     quant: Quant = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
+    device: Device = None,
+    dtype: Dtype = None,
+    preset: Preset = None,
     skip: Skip = None,
-    context: Annotated[int | None, typer.Option(help="Tokens of KV cache to plan for.")] = None,
+    context: Annotated[int | None, typer.Option(min=1, help="Tokens of KV cache to plan for.")] = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Show what would go where, and the memory that it would take, without reading any weight."""
     from qbackend import loader
 
-    arguments = _arguments(model, quant, device, trust, shapes=True)
-    _show(loader.plan(*arguments, dtype=dtype, skip=skip or (), context=context), as_json)
+    source, options = _open(
+        model, trust, True, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, context=context
+    )
+    _show(loader.plan(source, **options), as_json)
 
 
 @app.command()
@@ -150,8 +169,9 @@ def bench(
         str, typer.Argument(help="A hub id, a folder, or a config file for random weights.")
     ] = DEFAULT_MODEL,
     quant: Quant = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
+    device: Device = None,
+    dtype: Dtype = None,
+    quantize_head: Annotated[bool, typer.Option("--quantize-head", help="Hold the output head in 8 bits.")] = False,
     batch: Annotated[int, typer.Option(min=1)] = 1,
     prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
     new_tokens: Annotated[int, typer.Option(min=2)] = 128,
@@ -161,8 +181,8 @@ def bench(
     """Time generate(): tokens a second, memory, and the share of the device's bandwidth."""
     from qbackend.bench import Benchmark, load_for_timing
 
-    arguments = _arguments(model, quant, device, trust, shapes=True)
-    loaded = load_for_timing(*arguments, dtype=dtype, context=batch * (prompt_tokens + new_tokens))
+    source, options = _open(model, trust, True, quant=quant, device=device, dtype=dtype, quantize_head=quantize_head)
+    loaded = load_for_timing(source, **options, context=batch * (prompt_tokens + new_tokens))
     _show(Benchmark(loaded, batch, prompt_tokens, new_tokens), as_json)
 
 
@@ -171,7 +191,7 @@ def compare(
     model: Model,
     devices: Annotated[str, typer.Option(help="Two with a comma, or one to go with a trace.")] = "cpu,auto",
     quant: Quant = None,
-    dtype: Dtype = "auto",
+    dtype: Dtype = None,
     trace: Annotated[str | None, typer.Option(help="Compare with this trace from another machine.")] = None,
     save_trace: Annotated[str | None, typer.Option(help="Write a trace here, and compare nothing.")] = None,
     plot: Annotated[bool, typer.Option("--plot", help="Draw the error by block.")] = False,
@@ -187,7 +207,8 @@ def compare(
         raise OptionError(f"--devices needs two devices with a comma between them, not {devices!r}.")
     places = [find_devices(name.strip(), None).devices[0] for name in names]
     first = comparison.Trace.read(trace) if trace else None
-    loaded = load(*_arguments(model, quant, str(places[-1]), trust), dtype=dtype)
+    source, options = _open(model, trust, quant=quant, device=places[-1], dtype=dtype)
+    loaded = load(source, **options)
     if save_trace:
         return comparison.save_trace(loaded, save_trace)
     second = comparison.Trace.of(loaded, first.tokens if first else None)

@@ -1,6 +1,7 @@
 """Turns an opened model into a quantized one on its devices, a layer at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from qbackend.calibration import automatic
-from qbackend.calibration.data import Batch
-from qbackend.calibration.sequential import calibrate
+from qbackend.calibration.sequential import Calibration
 from qbackend.check import Checker, dtype_name
 from qbackend.contract import Quantizer
 from qbackend.decoding.engine import Engine
 from qbackend.errors import CheckpointError, OptionError
 from qbackend.layer import QuantizedLinear
 from qbackend.model import adopt
-from qbackend.placement import Placement, float32_patterns
+from qbackend.placement import HEAD_QUANTIZER, Placement, float32_patterns
 from qbackend.progress import working
 from qbackend.quantizers import Int8GPTQ
 from qbackend.registry import registry
@@ -24,6 +24,7 @@ from qbackend.rounding import Hessian
 from qbackend.sources import Opened
 from qbackend.split import connect_blocks
 from qbackend.structure import convert_tensors, matches, replace_modules, snapshot
+from qbackend.taps import Batch, Multiply, tap_layers
 from qbackend.weights import QuantizedWeight
 
 
@@ -48,13 +49,23 @@ class Conversion:
         device = self.placement.device_of(name)
         return registry().backend(device.type).work_device(device)
 
-    def _weight(self, name: str, quantizer: Quantizer | None, hessian: Hessian | None = None) -> QuantizedWeight:
+    def dense_weight(self, name: str) -> Tensor:
         stored = self.opened.weights[name]()
-        if isinstance(stored, QuantizedWeight):
-            return replace(stored, spec=self.placement.layers[name])
-        assert quantizer is not None
-        dense = stored.to(self._work_device(name) if hessian is None else hessian.matrix.device).contiguous()
+        assert isinstance(stored, Tensor)
+        dense = stored.to(self._work_device(name)).contiguous()
         _require_finite(f"{name}.weight", dense)
+        return dense
+
+    def _weight(self, name: str, quantizer: Quantizer | None) -> QuantizedWeight:
+        if quantizer is not None:
+            return self._quantize(
+                name, HEAD_QUANTIZER if name == self.placement.head else quantizer, self.dense_weight(name), None
+            )
+        stored = self.opened.weights[name]()
+        assert isinstance(stored, QuantizedWeight)
+        return replace(stored, spec=self.placement.layers[name])
+
+    def _quantize(self, name: str, quantizer: Quantizer, dense: Tensor, hessian: Hessian | None) -> QuantizedWeight:
         weight = quantizer.quantize(dense, hessian)
         try:
             weight.validate()
@@ -64,8 +75,8 @@ class Conversion:
             raise OptionError(f"Quantizer {quantizer.name!r} cannot represent layer {name!r}: {error}.") from error
         return weight
 
-    def _move_dense_tensors(self, device_of: Callable[[str], torch.device]) -> None:
-        dtype, model = self.placement.dtype, self.model
+    def _move_dense_tensors(self, device_of: Callable[[str], torch.device], dtype: torch.dtype) -> None:
+        model = self.model
         in_float32, saved = float32_patterns(model, dtype), model.state_dict(keep_vars=True)
 
         def convert(name: str, tensor: Tensor) -> Tensor:
@@ -83,7 +94,7 @@ class Conversion:
     def install(self, quantizer: Quantizer | None, ready: dict[str, QuantizedWeight], checker: Checker) -> None:
         """Put every tensor on its device, and a served `QuantizedLinear` in each planned layer's place."""
         placement, replacements = self.placement, {}
-        self._move_dense_tensors(placement.device_of)
+        self._move_dense_tensors(placement.device_of, placement.dtype)
         with working("Quantizing" if quantizer else "Loading", len(placement.layers)) as advance:
             for name in placement.layers:
                 layer: Any = self.model.get_submodule(name)
@@ -115,27 +126,34 @@ class Conversion:
         has_room = all(used.plus(extra, 0).fits for used in self.placement.usage.values())
         return Int8GPTQ() if has_room else self.placement.quantizer
 
-    def calibrate(self, batch: Batch) -> dict[str, QuantizedWeight]:
-        """The weights of the layers that the batch reaches, on the host."""
-        device, dtype, names = self._work_device(""), self.placement.dtype, list(self.placement.layers)
-        if dtype not in registry().backend(device.type).dtypes(device):
-            dtype = torch.float32
-        undo = snapshot(self.model)
+    @contextmanager
+    def tapped(self, dtype: torch.dtype, multiply: Multiply) -> Iterator[torch.device]:
+        """For a while, the model computes in `dtype` on the device yielded, and `multiply` does its planned layers."""
+        device, undo = self._work_device(""), snapshot(self.model)
         try:
-            self._move_dense_tensors(lambda _: device)
-            if dtype != self.placement.dtype:
-                targets = {self.model.get_submodule(name) for name in names}
-                convert_tensors(self.model, lambda _, x: x.to(dtype) if x.is_floating_point() else x, targets)
-            with working("Calibrating", len(names)) as advance:
-
-                def quantize(name: str, hessian: Hessian | None) -> QuantizedWeight:
-                    advance()
-                    return self._weight(name, self.placement.quantizer, hessian).to("cpu")
-
-                inputs = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
-                weights = calibrate(self.model, names, inputs, dtype, quantize)
+            self._move_dense_tensors(lambda _: device, dtype)
+            tap_layers(self.model, self.placement.layers, dtype, multiply)
+            yield device
         finally:
             undo()
+
+    def calibrate(self, batch: Batch) -> dict[str, QuantizedWeight]:
+        """The weights of the layers that the batch reaches, on the host."""
+        placement, quantizer, home = self.placement, self.placement.quantizer, self._work_device("")
+        assert quantizer is not None
+        names = [name for name in placement.layers if name != placement.head]
+        dtype = placement.dtype if placement.dtype in registry().backend(home.type).dtypes(home) else torch.float32
+        # At 8 bits the drift is no larger than the compute dtype's rounding, and not worth a second pass.
+        paired = any(placement.layers[name].bits < 8 for name in names)
+
+        def quantize(name: str, target: Tensor, hessian: Hessian) -> QuantizedWeight:
+            advance()
+            return self._quantize(name, quantizer, target, hessian).to("cpu")
+
+        calibration = Calibration(self.dense_weight, quantize, set(names), paired)
+        with working("Calibrating", len(names)) as advance, self.tapped(dtype, calibration.multiply) as device:
+            inputs = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
+            weights = calibration.run(self.model, inputs)
         if missed := [name for name in names if name not in weights]:
             self.notes.append(f"no calibration data reached {len(missed)} layers, such as {missed[0]}: plain rounding")
         return weights

@@ -37,8 +37,6 @@ def list_devices(backend: Backend) -> list[DeviceInfo]:
 
 def find_devices(request: DeviceRequest, fallback: str | None) -> DeviceOffer:
     """For `"auto"`, every device of the best backend that has any."""
-    if fallback not in (None, "cpu"):
-        raise OptionError(f"fallback must be None or 'cpu', not {fallback!r}.")
     if request == "auto":
         return _best_devices()
     names = list(request) if isinstance(request, list | tuple) else [request]

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from torch import nn
 from qbackend import compat
 from qbackend.bandwidth import measure_residency
 from qbackend.calibration import automatic
-from qbackend.calibration.data import Batch, is_text_model, make_batch
+from qbackend.calibration.data import is_text_model, make_batch
 from qbackend.check import Checker
 from qbackend.contract import Quantizer
 from qbackend.conversion import Conversion
@@ -20,13 +19,15 @@ from qbackend.decoding.engine import Engine
 from qbackend.errors import OptionError, PlacementError, first_line
 from qbackend.hardware import DeviceRequest, find_devices
 from qbackend.model_check import check_blocks, check_range, trace_blocks
-from qbackend.placement import MemoryLimits, Placement, place
+from qbackend.options import Options, Preset, gather_options
+from qbackend.placement import Placement, place
 from qbackend.progress import working
 from qbackend.registry import registry
 from qbackend.reports import LoadRecord, Plan
 from qbackend.sources import ModuleSource, Source, open_source
 from qbackend.split import probe_links
 from qbackend.structure import snapshot
+from qbackend.taps import Batch
 
 Model = str | os.PathLike[str] | nn.Module | Source
 
@@ -34,39 +35,28 @@ Model = str | os.PathLike[str] | nn.Module | Source
 def load(
     model: Model,
     quant: str | Quantizer | None = None,
-    device: DeviceRequest = "auto",
+    device: DeviceRequest | None = None,
     *,
-    fallback: Literal["cpu"] | None = None,
-    dtype: str | torch.dtype = "auto",
-    check: bool | Literal["full"] = True,
-    calibration: Any = None,
-    skip: str | Sequence[str] = (),
-    max_memory: MemoryLimits | None = None,
-    context: int | None = None,
-    batch_invariant: bool = False,
-    **transformers_options: Any,
+    preset: Preset | None = None,
+    **options: Any,
 ) -> Any:
     """Load a hub id or a folder, or convert a module in place, and return the quantized transformers model.
 
-    docs/loading.md describes each argument. `qbackend.report(model)` says what was chosen and measured.
+    `device` is "auto" unless given. The options are `fallback`, `dtype`, `check`, `calibration`, `skip`,
+    `quantize_head`, `max_memory`, `context` and `batch_invariant`, and the rest go to transformers.
+    docs/loading.md describes each. `qbackend.report(model)` says what was chosen and measured.
     """
-    if not (isinstance(check, bool) or check == "full"):
-        raise OptionError(f"check must be True, False or 'full', not {check!r}.")
-    if not isinstance(batch_invariant, bool):
-        raise OptionError(f"batch_invariant must be True or False, not {batch_invariant!r}.")
-    source, placement = _plan(model, quant, device, fallback, dtype, skip, max_memory, context, transformers_options)
-    if batch_invariant and not family.in_family(source.skeleton):
+    chosen = gather_options(preset, {"quant": quant, "device": device, **options})
+    source, placement = _plan(model, chosen)
+    if chosen.batch_invariant and not family.in_family(source.skeleton):
         raise OptionError(f"batch_invariant cannot be promised for {type(source.skeleton).__name__}.")
-    data = _calibration_data(calibration, source, placement)
+    data = _calibration_data(chosen.calibration, source, placement)
 
     undo = snapshot(source.module) if isinstance(source, ModuleSource) else lambda: None
     try:
-        with (
-            registry().backend(placement.home.type).guard(placement.home),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
-            return _load(source, placement, data, check, batch_invariant)
+        guard = registry().backend(placement.home.type).guard(placement.home)
+        with guard, torch.inference_mode(False), torch.no_grad():
+            return _load(source, placement, data, chosen.check, chosen.batch_invariant)
     except BaseException as error:
         undo()
         if isinstance(error, torch.OutOfMemoryError):
@@ -77,41 +67,20 @@ def load(
 def plan(
     model: Model,
     quant: str | Quantizer | None = None,
-    device: DeviceRequest = "auto",
+    device: DeviceRequest | None = None,
     *,
-    fallback: Literal["cpu"] | None = None,
-    dtype: str | torch.dtype = "auto",
-    skip: str | Sequence[str] = (),
-    max_memory: MemoryLimits | None = None,
-    context: int | None = None,
+    preset: Preset | None = None,
     **options: Any,
 ) -> Plan:
     """What `load` would put where, and the memory that it would take. No weight is read."""
-    options = {
-        name: value for name, value in options.items() if name not in ("check", "calibration", "batch_invariant")
-    }
-    source, placement = _plan(model, quant, device, fallback, dtype, skip, max_memory, context, options)
+    source, placement = _plan(model, gather_options(preset, {"quant": quant, "device": device, **options}))
     return Plan(source.name, placement)
 
 
-def _plan(
-    model: Model,
-    quant: str | Quantizer | None,
-    device: DeviceRequest,
-    fallback: str | None,
-    dtype: str | torch.dtype,
-    skip: str | Sequence[str],
-    max_memory: MemoryLimits | None,
-    context: int | None,
-    options: dict[str, Any],
-) -> tuple[Source, Placement]:
-    quantizer = None if quant is None else registry().quantizer(quant)
-    patterns = [skip] if isinstance(skip, str) else skip
-    if not isinstance(patterns, list | tuple | set) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise OptionError(f"skip must be a list of patterns, not {skip!r}.")
-    devices = find_devices(device, fallback)  # before anything is downloaded
-    source = open_source(model, options)
-    return source, place(source, quantizer, devices, dtype, list(patterns), max_memory, context)
+def _plan(model: Model, options: Options) -> tuple[Source, Placement]:
+    devices = find_devices(options.device, options.fallback)  # before anything is downloaded
+    source = open_source(model, options.for_transformers)
+    return source, place(source, options, devices)
 
 
 def _calibration_data(calibration: Any, source: Source, placement: Placement) -> tuple[Batch | None, str] | None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qbackend.calibration.sequential import run_inputs
 from qbackend.check import dtype_name, limits, tolerance
 from qbackend.decoding.operations import Rows
 from qbackend.decoding.session import Session
@@ -16,6 +15,7 @@ from qbackend.errors import ConsistencyError
 from qbackend.layer import QuantizedLinear
 from qbackend.portable import PortableKernel
 from qbackend.structure import block_lists, convert_tensors, shallow_copy
+from qbackend.taps import run_inputs
 from qbackend.traced import multiply
 
 PROBE_SHAPE = (2, 12)  # sequences and tokens

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import nn
 from qbackend.contract import Quantizer
 from qbackend.errors import OptionError, PlacementError
 from qbackend.hardware import DeviceOffer, choose_dtype
+from qbackend.options import MemoryLimits, Options
+from qbackend.quantizers import Int8GPTQ
 from qbackend.registry import registry
 from qbackend.sources import Source
 from qbackend.structure import block_lists, dense_weight, linear_layers, matches, reasons_to_stay_dense
@@ -22,7 +24,7 @@ DEFAULT_CONTEXT = 2048
 PREFILL_ROWS = 4096  # the most tokens that generation puts through the model at once
 MARGIN = 0.03  # for the allocator's rounding and fragments
 
-MemoryLimits = Mapping[str | int | torch.device, int | str]
+HEAD_QUANTIZER = Int8GPTQ()  # without calibration, which needs every logit of every token
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Placement:
     blocks: dict[str, torch.device]
     usage: dict[torch.device, Usage]  # the first device also holds all that is outside the blocks
     context: int
+    head: str  # the output head's name, if it is quantized
 
     @property
     def home(self) -> torch.device:
@@ -83,23 +86,13 @@ def float32_patterns(model: nn.Module, dtype: torch.dtype) -> list[str]:
     return {torch.float32: [], torch.bfloat16: [*always], torch.float16: [*always, *for_range]}[dtype]
 
 
-def place(
-    source: Source,
-    quantizer: Quantizer | None,
-    offer: DeviceOffer,
-    dtype: str | torch.dtype,
-    skip: Sequence[str],
-    max_memory: MemoryLimits | None,
-    context: int | None,
-) -> Placement:
-    devices, device_reason, is_automatic = offer
-    compute_dtype, dtype_reason = choose_dtype(dtype, source.dtype, devices)
-    model, budgets = source.skeleton, _budgets(devices, max_memory)
+def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
+    (devices, device_reason, is_automatic), quantizer, skip = offer, options.quant, options.skip
+    compute_dtype, dtype_reason = choose_dtype(options.dtype, source.dtype, devices)
+    model, budgets = source.skeleton, _budgets(devices, options.max_memory)
     sizes = _Sizes(model, compute_dtype)
-    if context is None:
-        context = min(DEFAULT_CONTEXT, sizes.setting("max_position_embeddings") or DEFAULT_CONTEXT)
-    if isinstance(context, bool) or not isinstance(context, int) or context < 1:
-        raise OptionError(f"context must be a positive number of tokens, not {context!r}.")
+    context = options.context or min(DEFAULT_CONTEXT, sizes.setting("max_position_embeddings") or DEFAULT_CONTEXT)
+    head = _head_to_quantize(source, options)
 
     dense = reasons_to_stay_dense(model, skip, float32_patterns(model, compute_dtype))
     shapes = {name: dense_weight(layer).shape for name, layer in linear_layers(model).items() if name not in dense}
@@ -108,7 +101,8 @@ def place(
 
     def specs_from(quantizer: Quantizer) -> dict[str, WeightSpec]:
         fitted = quantizer.for_widths(widths)
-        return {name: fitted.spec(*shape) for name, shape in shapes.items()}
+        head_spec = {head: HEAD_QUANTIZER.spec(*dense_weight(model.get_submodule(head)).shape)} if head else {}
+        return {name: fitted.spec(*shape) for name, shape in shapes.items()} | head_spec
 
     if source.stored_specs or not quantizer:
         layers = _as_stored(source, quantizer, skip)
@@ -117,6 +111,7 @@ def place(
         raise OptionError(f"{source.name} has no linear layer left to quantize.")
     else:
         quantizer, layers = quantizer.for_widths(widths), specs_from(quantizer)
+        dense.pop(head, None)
 
     # "auto" prefers the one roomiest device, and splits only when it must.
     roomiest = max(budgets, key=lambda device: budgets[device] or 0)
@@ -124,7 +119,7 @@ def place(
         blocks, usage = sizes.split(layers, context, offered)
         if all(used.fits for used in usage.values()):
             reasons = {"device": device_reason, "dtype": dtype_reason}
-            return Placement(quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context)
+            return Placement(quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context, head)
 
     def fits(layers: dict[str, WeightSpec], context: int) -> bool:
         return all(used.fits for used in sizes.split(layers, context, budgets)[1].values())
@@ -140,6 +135,16 @@ def place(
         f"{size_text(available)} on {', '.join(map(str, devices))}. "
         f"What would fit: {'; '.join([*remedies, f'more memory or more devices{spill}'])}."
     )
+
+
+def _head_to_quantize(source: Source, options: Options) -> str:
+    if not options.quantize_head:
+        return ""
+    head = getattr(source.skeleton, "get_output_embeddings", lambda: None)()
+    name = next((name for name, layer in linear_layers(source.skeleton).items() if layer is head), "")
+    if not name or options.quant is None or source.stored_specs:
+        raise OptionError("quantize_head needs a dense model with an output head, and a quant to make of it.")
+    return name
 
 
 def _as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str]) -> dict[str, WeightSpec]:
@@ -159,8 +164,6 @@ def _as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str])
 
 def _budgets(devices: list[torch.device], max_memory: MemoryLimits | None) -> dict[torch.device, int | None]:
     budgets = {device: registry().backend(device.type).free_memory(device) for device in devices}
-    if max_memory is not None and not isinstance(max_memory, Mapping):
-        raise OptionError(f"max_memory must map devices to sizes, as in {{'cuda:0': '20GiB'}}, not {max_memory!r}.")
     for key, size in (max_memory or {}).items():
         named = [device for device in devices if str(key) in (str(device), device.type, str(device.index))]
         if not named:
@@ -206,10 +209,9 @@ class _Sizes:
     ) -> tuple[dict[str, torch.device], dict[torch.device, Usage]]:
         """Deal blocks out in order: evenly over accelerators, and to the CPU only what they cannot hold."""
         weights = dict.fromkeys(["", *(name for stack in self.stacks for name in stack)], 0)
-        for name, parameter in self.model.named_parameters():
-            owner, _, leaf = name.rpartition(".")
-            packed = leaf == "weight" and owner in layers
-            size = packed_bytes(layers[owner]) if packed else parameter.numel() * self.itemsize
+        held = {f"{name}.weight": packed_bytes(spec) for name, spec in layers.items()}
+        held = {name: tensor.numel() * self.itemsize for name, tensor in self.model.named_parameters()} | held
+        for owner, size in held.items():
             while owner not in weights:
                 owner = owner.rpartition(".")[0]
             weights[owner] += size

@@ -4,6 +4,7 @@ from qbackend.contract import Backend, Config, DeviceInfo, Format, Kernel, Packe
 from qbackend.decoding.operations import Attention, Block, Decoder, Norm, Operations, Rows
 from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError, first_line
 from qbackend.fields import centred, pack_fields, uncentred, unpack_fields
+from qbackend.fitting import refit_scales, search_scales
 from qbackend.layer import QuantizedLinear
 from qbackend.progress import working
 from qbackend.registry import hookimpl
@@ -57,7 +58,9 @@ __all__ = [
     "input_scales",
     "pack_codes",
     "pack_fields",
+    "refit_scales",
     "round_weight",
+    "search_scales",
     "uncentred",
     "unpack_codes",
     "unpack_fields",

@@ -57,7 +57,7 @@ def _count_below(bounds: Tensor, x: Tensor) -> Tensor:
     return count
 
 
-def _reciprocal(scales: Tensor) -> Tensor:
+def reciprocal(scales: Tensor) -> Tensor:
     return torch.where(scales.abs() < SMALLEST_SCALE, 1 / SMALLEST_SCALE, scales.reciprocal())
 
 
@@ -72,6 +72,10 @@ class Hessian:
     def energy(self) -> Tensor:
         """Each input feature's mean square."""
         return self.matrix.diagonal().clone()
+
+    def ridge(self, damping: float) -> float:
+        """What to add to the diagonal for a damping, which is a share of its mean."""
+        return damping * (self.energy.mean().item() or 1.0)
 
     def factor(self, damping: float, activation_order: bool) -> tuple[Tensor, Tensor]:
         """The order in which to round columns, and the share of each one's error that each later one takes."""
@@ -90,7 +94,7 @@ class Hessian:
         backwards = order.flip(0)
         matrix = self.matrix[backwards][:, backwards]
         # A dead column has a zero row here, so damping alone leaves it to plain rounding.
-        ridge = damping * (energy.mean().item() or 1.0)
+        ridge = self.ridge(damping)
         while True:
             matrix.diagonal().copy_(energy[backwards] + ridge)
             lower, failed = torch.linalg.cholesky_ex(matrix)
@@ -120,7 +124,7 @@ def round_weight(
         order, feedback = hessian.factor(damping, activation_order)
         codes = _gptq(weight, spec, spec.spread(scales, rows), order, feedback, hessian.capture)
         return QuantizedWeight(spec, pack_codes(codes, spec.bits), scales)
-    nearest, inverse = nearest_code(spec, weight.device), _reciprocal(scales)
+    nearest, inverse = nearest_code(spec, weight.device), reciprocal(scales)
     packed = torch.empty(spec.code_shape, dtype=torch.uint8, device=weight.device)
     for run in spec.row_runs(weight.device):
         packed[run] = pack_codes(nearest(weight[run].float() * spec.spread(inverse, rows[run])), spec.bits)
@@ -140,7 +144,7 @@ def _gptq(
 
     def round_batch() -> Tensor:
         found, earlier = [], batch_errors.T
-        columns = batch_wanted, batch_feedback.tril(-1), batch_errors, batch_scales, _reciprocal(batch_scales)
+        columns = batch_wanted, batch_feedback.tril(-1), batch_errors, batch_scales, reciprocal(batch_scales)
         for at, (target, shares, error, scale, inverse) in enumerate(zip(*columns, strict=True)):
             found.append(nearest(target.addmv_(earlier[:, :at], shares[:at]).mul_(inverse)))
             error.addcmul_(table.index_select(0, found[-1].int()), scale, value=-1)

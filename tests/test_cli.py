@@ -93,7 +93,18 @@ def test_compare_two_devices_or_a_trace(command, folder, tmp_path):
 
 
 def test_quantize_writes_a_checkpoint_that_runs(command, folder, tmp_path):
-    assert command("quantize", folder, "--quant", "fp8", "-o", tmp_path / "out")[0] == 0
+    found = {
+        quant: json.loads(command("quantize", folder, "--quant", quant, "-o", tmp_path / "out", "--json")[1])
+        for quant in ("nf4", "fp8")
+    }
+    assert found["nf4"]["bytes_after"] < found["fp8"]["bytes_after"] < found["fp8"]["bytes_before"] / 2
+    assert 0 < 4 * found["fp8"]["loss"]["kl_divergence"] < found["nf4"]["loss"]["kl_divergence"]
+    assert all(0.08 < error < 0.11 for error in found["nf4"]["loss"]["worst_layers"].values())
+    (tmp_path / "own.txt").write_text("a" * 300)
+    assert (
+        "300 tokens of"
+        in command("quantize", folder, "--preset", "vllm", "-o", tmp_path / "out", "--eval", tmp_path / "own.txt")[1]
+    )
     assert "fp8, as stored" in command("run", tmp_path / "out", "--max-new-tokens", 2)[2]
 
 

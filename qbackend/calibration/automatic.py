@@ -12,6 +12,7 @@ from qbackend.sources import Source
 
 SEQUENCES, LENGTH = 32, 256
 SEED = 0
+BUILT_IN_TEXT = "Python's reference manual"
 
 
 def writes_text(model: Any) -> bool:
@@ -49,7 +50,7 @@ def built_in_text(source: Source) -> tuple[Tensor, str]:
 
     manual = " ".join(" ".join(topics[name].split()[:80]) for name in sorted(topics))
     try:
-        return token_windows([manual], source), "Python's reference manual"
+        return token_windows([manual], source), BUILT_IN_TEXT
     except OptionError:
         model: Any = source.skeleton
         shape = SEQUENCES, min(LENGTH, longest_window(model))

@@ -11,14 +11,12 @@ from torch import Tensor, nn
 
 from qbackend.errors import CheckpointError, OptionError, first_line
 from qbackend.sources import Source
+from qbackend.taps import POSITIONAL, Batch
 
 WINDOW = 512  # tokens in a sequence
 FEWEST_TOKENS = 256
 MOST_TOKENS = 2**18  # all go through a layer at once
 MOST_FILE_BYTES = 2**24
-
-Batch = dict[str, Tensor]
-POSITIONAL = ""  # the key of an input that has no name
 
 
 def is_text_model(model: nn.Module) -> bool:

@@ -4,109 +4,98 @@ Each layer sees the whole calibration batch, as the already quantized layers bef
 and only that layer's dense weight is on the device. This needs no knowledge of the architecture.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qbackend.calibration.data import POSITIONAL, Batch
-from qbackend.compat import forward_parameters
 from qbackend.errors import OptionError, QBackendError, first_line
 from qbackend.registry import registry
 from qbackend.rounding import Hessian
-from qbackend.structure import dense_weight, replace_modules
+from qbackend.taps import Batch, run_inputs
 from qbackend.weights import QuantizedWeight
 
 HESSIAN_ROWS = 4096  # converted to float32 at a time
+CORRECTION_DAMPING = 0.3  # a share of the Hessian's mean diagonal
 
 
 class _FinishedError(Exception):
     """Every layer is done, so the rest of the pass, with its large logits, can be left out."""
 
 
+def _mean_product(left: Tensor, right: Tensor) -> Tensor:
+    total = torch.zeros(left.shape[1], right.shape[1], dtype=torch.float32, device=left.device)
+    for first, second in zip(left.split(HESSIAN_ROWS), right.split(HESSIAN_ROWS), strict=True):
+        total.addmm_(first.float().T, second.float(), alpha=1 / len(left))
+    return total
+
+
 def measure_hessian(x: Tensor) -> Hessian:
     rows = x.reshape(-1, x.shape[-1])
-    matrix = torch.zeros(rows.shape[1], rows.shape[1], dtype=torch.float32, device=x.device)
-    for part in rows.split(HESSIAN_ROWS):
-        part = part.float()
-        matrix.addmm_(part.T, part, alpha=1 / len(rows))
-    return Hessian(matrix, partial(registry().backend(x.device.type).capture, x.device))
+    return Hessian(_mean_product(rows, rows), partial(registry().backend(x.device.type).capture, x.device))
 
 
-class _Pass:
-    def __init__(self, count: int, quantize: Callable[[str, Hessian | None], QuantizedWeight]) -> None:
-        self.count, self.quantize = count, quantize
-        self.done: dict[str, QuantizedWeight] = {}
-        self._last: tuple[Tensor, int, Hessian] | None = None
+class _Inputs:
+    """What reaches a layer: rows shaped by the quantized layers before it, and perhaps the dense model's too."""
 
-    def weight_for(self, name: str, x: Tensor) -> Tensor:
+    def __init__(self, x: Tensor, paired: bool) -> None:
+        self.x, self.version = x, x._version
+        rows = x.reshape(-1, x.shape[-1])
+        dense, drifted = rows.chunk(2) if paired and len(rows) % 2 == 0 else (rows, rows)
+        drift = dense - drifted
+        # Halves that are not the same tokens, as with routed experts, differ by more than their own size.
+        self.paired = paired and len(rows) % 2 == 0 and bool(drift.float().norm() < 0.7 * dense.float().norm())
+        self.hessian = measure_hessian(drifted if self.paired else rows)
+        self.correction = None
+        if self.paired and self.hessian.energy.isfinite().all():
+            damped = self.hessian.matrix.clone()
+            damped.diagonal().add_(self.hessian.ridge(CORRECTION_DAMPING))
+            self.correction = torch.linalg.solve(damped, _mean_product(drifted, drift)).T
+
+    def target(self, weight: Tensor) -> Tensor:
+        """The weight that, from the drifted inputs, best gives the dense model's outputs."""
+        return weight if self.correction is None else weight.float().addmm(weight.float(), self.correction)
+
+
+@dataclass
+class Calibration:
+    """With `paired`, the second half of each input is the first as the quantized layers have changed it."""
+
+    dense: Callable[[str], Tensor]
+    quantize: Callable[[str, Tensor, Hessian], QuantizedWeight]
+    names: Collection[str]
+    paired: bool
+    done: dict[str, QuantizedWeight] = field(default_factory=dict)
+    _last: _Inputs | None = None
+
+    def multiply(self, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+        paired, weight = self.paired and ".experts." not in name, self.dense(name).to(x.device)
+        if name not in self.names:
+            return F.linear(x, weight.to(x.dtype), bias)
         if name not in self.done:
-            if self._last is None or self._last[0] is not x or self._last[1] != x._version:
-                self._last = None
-                self._last = x, x._version, measure_hessian(x)
-            if not self._last[2].energy.isfinite().all():
+            if self._last is None or self._last.x is not x or self._last.version != x._version:
+                self._last = None  # frees the last layer's statistics first
+                self._last = _Inputs(x, paired)
+            if not self._last.hessian.energy.isfinite().all():
                 raise OptionError(f"The calibration inputs of layer {name!r} overflow {x.dtype}. Use a wider dtype.")
-            self.done[name] = self.quantize(name, self._last[2])
-            if len(self.done) == self.count:
+            self.done[name] = self.quantize(name, self._last.target(weight), self._last.hessian)
+            if len(self.done) == len(self.names):
                 raise _FinishedError
-        return self.done[name].to(x.device).decode().to(x.dtype)
+        weights = [weight] * (paired and len(x) % 2 == 0) + [self.done[name].to(x.device).decode()]
+        parts = zip(x.chunk(len(weights)), weights, strict=True)
+        return torch.cat([F.linear(part, one.to(x.dtype), bias) for part, one in parts])
 
-
-class _Tap(nn.Module):
-    def __init__(self, name: str, layer: nn.Module, dtype: torch.dtype, calibration: _Pass) -> None:
-        super().__init__()
-        self.name, self.dtype, self.calibration, self._layer = name, dtype, calibration, (layer,)
-
-    @property
-    def weight(self) -> Tensor:
-        return dense_weight(self._layer[0]).to(self.dtype)
-
-    @property
-    def bias(self) -> Any:
-        return self._layer[0].bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.numel() == 0:  # an expert that no token chose
-            return x.new_empty((*x.shape[:-1], len(self.weight)))
-        return F.linear(x, self.calibration.weight_for(self.name, x), None if self.bias is None else self.bias.to(x))
-
-
-def run_inputs(model: nn.Module, batch: Batch) -> Any:
-    """Call a model on a batch, with no cache, and with the decoder's inputs if it has a decoder."""
-    inputs: dict[str, Any] = dict(batch)
-    accepted = forward_parameters(model)
-    if "use_cache" in accepted:
-        inputs["use_cache"] = False
-    if "decoder_input_ids" in accepted and "decoder_input_ids" not in inputs:
-        config: Any = model.config
-        start = getattr(config, "decoder_start_token_id", None) or 0
-        first = next(iter(batch.values()))
-        text = batch.get("input_ids", first.new_zeros((len(first), 1), dtype=torch.int64))
-        inputs["decoder_input_ids"] = F.pad(text[:, :-1], (1, 0), value=start)
-    positional = [inputs.pop(POSITIONAL)] if POSITIONAL in inputs else []
-    return model(*positional, **inputs)
-
-
-def calibrate(
-    model: nn.Module,
-    names: list[str],
-    batch: Batch,
-    dtype: torch.dtype,
-    quantize: Callable[[str, Hessian | None], QuantizedWeight],
-) -> dict[str, QuantizedWeight]:
-    """The weights of the layers that the batch reaches. Leaves taps in the model, for the caller to undo."""
-    calibration = _Pass(len(names), quantize)
-    layers = {name: model.get_submodule(name) for name in names}
-    replace_modules(model, {layer: _Tap(name, layer, dtype, calibration) for name, layer in layers.items()})
-    try:
-        run_inputs(model, batch)
-    except _FinishedError:
-        pass
-    except (QBackendError, torch.OutOfMemoryError):
-        raise
-    except (IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise OptionError(f"The model cannot run on the calibration data: {first_line(error)}") from error
-    return calibration.done
+    def run(self, model: nn.Module, batch: Batch) -> dict[str, QuantizedWeight]:
+        """The weights of the layers that the batch reaches. The model's layers must hand their work to `multiply`."""
+        try:
+            run_inputs(model, {key: torch.cat([x] * (1 + self.paired)) for key, x in batch.items()})
+        except _FinishedError:
+            pass
+        except (QBackendError, torch.OutOfMemoryError):
+            raise
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise OptionError(f"The model cannot run on the calibration data: {first_line(error)}") from error
+        return self.done

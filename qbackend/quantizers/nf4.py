@@ -1,4 +1,4 @@
-"""NF4, with the codes and scales that bitsandbytes gives."""
+"""NF4, with the codes and scales that bitsandbytes gives, or better ones from calibration."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -14,11 +14,14 @@ from qbackend.plugin import (
     Quantizer,
     WeightSpec,
     block_absmax,
+    refit_scales,
     round_weight,
+    search_scales,
 )
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 NESTED_BLOCK = 256
+DAMPING = 0.3  # errors this large must not be pushed into directions that the calibration text barely saw
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,16 @@ class NF4(Quantizer):
     def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
         spec = self.spec(*weight.shape)
         scales = block_absmax(weight, spec)
+        if hessian is None:
+            quantized = round_weight(weight, spec, scales)
+        else:
+            quantized = round_weight(
+                weight, spec, search_scales(weight, spec, scales, hessian), hessian, damping=DAMPING
+            )
+            quantized = refit_scales(weight, quantized, hessian)
         if not self.double_quant:
-            return round_weight(weight, spec, scales, hessian)
-        rounded, nested = _round_scales(scales)
-        # bitsandbytes picks codes against the exact scales; GPTQ must see the ones that will be used.
-        quantized = round_weight(weight, spec, scales if hessian is None else rounded, hessian)
+            return quantized
+        rounded, nested = _round_scales(quantized.scales)
         return replace(quantized, scales=rounded, extras=nested)
 
 

@@ -1,0 +1,59 @@
+"""What quantization cost: the quantized model beside the dense one, on text that calibration did not see."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qbackend.conversion import Conversion
+from qbackend.sources import Source
+
+WORST_LAYERS = 5
+
+
+def compare_predictions(pairs: Iterator[tuple[Tensor, Tensor, Tensor]]) -> dict[str, float]:
+    """Means over every token but each sequence's first, from its ids and its dense and quantized logits."""
+    totals, count = torch.zeros(4, dtype=torch.float64, device="cpu"), 0
+    for ids, *logits in pairs:
+        dense, quantized = (one[:-1].cpu().float().log_softmax(-1) for one in logits)
+        surprises = (F.nll_loss(one, ids[1:].cpu(), reduction="sum") for one in (dense, quantized))
+        divergence = F.kl_div(quantized, dense, reduction="sum", log_target=True)
+        totals += torch.stack([*surprises, divergence, (dense.argmax(-1) == quantized.argmax(-1)).sum()])
+        count += len(dense)
+    means = totals / count
+    return {
+        "perplexity_before": means[0].exp().item(),
+        "perplexity_after": means[1].exp().item(),
+        "kl_divergence": means[2].item(),
+        "top_token_agreement": means[3].item(),
+    }
+
+
+@torch.no_grad()
+def measure_loss(source: Source, model: Any, tokens: Tensor) -> dict[str, Any]:
+    """The dense side computes in float32, and streams its weights from the checkpoint."""
+    placement = model._qbackend_record.placement
+    squares: dict[str, Tensor] = {}
+    dense = Conversion(source.open(torch.float32, placement.layers), placement, {})
+
+    def multiply(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight, layer = dense.dense_weight(name).to(x), model.get_submodule(name)
+        exact, error = F.linear(x, weight), F.linear(x, layer.quantized_weight().decode().to(x) - weight)
+        squares[name] = squares.get(name, 0) + torch.stack([error.square().sum(), exact.square().sum()])
+        return exact if bias is None else exact + bias
+
+    with dense.tapped(torch.float32, multiply) as device:
+        runs = (
+            (
+                ids,
+                dense.model(ids[None].to(device), use_cache=False).logits[0],
+                model(ids[None].to(model.device)).logits[0],
+            )
+            for ids in tokens
+        )
+        found: dict[str, Any] = compare_predictions(runs)
+    errors = {name: (error / size.clamp(min=1e-30)).sqrt().item() for name, (error, size) in squares.items()}
+    worst = sorted(errors.items(), key=lambda item: -item[1])[:WORST_LAYERS]
+    return found | {"tokens": tokens.numel(), "worst_layers": dict(worst)}
