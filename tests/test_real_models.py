@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers import QUANTS, decoded_twin, logits, relative_error
+from test_peers import open_with_bitsandbytes
 
 import qbackend
 from qbackend.chat import answer
@@ -35,16 +36,9 @@ def test_other_architectures_agree_with_their_reference_decoding(name, quant):
 
 
 def test_nf4_logits_are_those_of_transformers_with_bitsandbytes(tmp_path):
-    bnb = pytest.importorskip("bitsandbytes")
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ours, ids = qbackend.load(name, "nf4", "cpu", dtype="float32"), torch.arange(100, 132)[None]
     ours.save_pretrained(tmp_path)
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     for source, options in [(name, {"quantization_config": settings}), (tmp_path, {})]:
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(
-            source, device_map="cpu", dtype=torch.float32, **options
-        )
-        for layer in theirs.modules():
-            if isinstance(layer, bnb.nn.Linear4bit):
-                layer.support_avx512bf16_for_cpu = False  # that path rounds scales and activations to bfloat16
-        assert relative_error(logits(ours, ids), logits(theirs, ids)) < 1e-4
+        assert relative_error(logits(ours, ids), logits(open_with_bitsandbytes(source, **options), ids)) < 1e-4

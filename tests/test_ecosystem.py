@@ -1,0 +1,70 @@
+"""A loaded model inside the tools that take transformers models."""
+
+import pytest
+import torch
+import transformers
+from helpers import MODEL_ERROR, decoded_twin, logits, relative_error, tiny_model, tokens
+
+import qbackend
+
+SAME = MODEL_ERROR[torch.float32]
+
+
+@pytest.fixture
+def pair():
+    model = qbackend.load(tiny_model("llama"), "nf4", "cpu")
+    return model, decoded_twin(tiny_model("llama"), model)
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)).eval()
+
+
+def test_an_adapter_takes_effect_trains_and_is_not_merged_away(pair, tmp_path):
+    before = logits(pair[0], tokens())
+    ours, stock = map(with_lora, pair)
+    assert relative_error(logits(ours, tokens()), before) > 0.1
+    assert torch.equal(*(model.generate(tokens(), max_new_tokens=8) for model in (ours, stock)))
+    gradients = []
+    for model in (ours, stock):
+        model(tokens(), labels=tokens()).loss.backward()
+        gradients.append(torch.cat([x.grad.flatten() for x in model.parameters() if x.requires_grad]))
+    assert relative_error(*gradients) < 1e-4
+
+    ours.save_pretrained(tmp_path)
+    fresh = qbackend.load(tiny_model("llama"), "nf4", "cpu")
+    fresh.load_adapter(str(tmp_path))
+    assert relative_error(logits(fresh, tokens()), logits(stock, tokens())) < SAME
+    for safe_merge in (False, True):
+        with pytest.raises(qbackend.QBackendError, match="cannot be changed"):
+            ours.merge_and_unload(safe_merge=safe_merge)
+
+
+def test_the_whole_model_compiles_without_a_graph_break(pair):
+    compiled = torch.compile(pair[0], fullgraph=True, backend="aot_eager")
+    assert relative_error(logits(compiled, tokens(), use_cache=False), logits(pair[1], tokens())) < SAME
+
+
+def test_assisted_generation(pair):
+    draft, ids = qbackend.load(tiny_model("llama"), "fp8", "cpu"), tokens(1)
+    assert torch.equal(pair[0].generate(ids, assistant_model=draft, max_new_tokens=20), pair[1].generate(ids, max_new_tokens=20))
+
+
+def test_hidden_states_leave_the_fused_step_on(pair):
+    ours, stock = (model(tokens(), output_hidden_states=True).hidden_states for model in pair)
+    assert relative_error(torch.stack(ours), torch.stack(stock)) < SAME
+    assert qbackend.report(pair[0]).to_dict()["fused_step"]["on"]
+
+
+@pytest.mark.hub
+def test_pipelines():
+    def pipeline(task, name, **parts):
+        return transformers.pipeline(task, qbackend.load(name, "fp8", "cpu"), tokenizer=name, device="cpu", **parts)
+
+    chat = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    turns = chat([{"role": "user", "content": "What is the capital of France?"}], max_new_tokens=12, do_sample=False)
+    assert "Paris" in turns[0]["generated_text"][-1]["content"]
+    classify = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    assert [found["label"] for found in classify(["A joy to watch.", "Dull and long."])] == ["POSITIVE", "NEGATIVE"]
