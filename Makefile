@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test lint test-transformers-4
 
 run: $(VENV)/.installed
 	$(BIN)/qbackend run $(ARGS)
@@ -14,6 +14,18 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy qbackend
+
+# The oldest transformers that is supported, which is also the one that optimum-habana needs.
+OLD := $(VENV)-transformers-4
+test-transformers-4: $(OLD)/.installed
+	$(OLD)/bin/pytest $(addprefix tests/test_,$(addsuffix .py,models decoding fixed_shapes formats bad_input check))
+	$(OLD)/bin/pytest tests/test_simulated_devices.py -k optimum
+
+$(OLD)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(OLD)
+	$(OLD)/bin/pip install --quiet --upgrade pip
+	$(OLD)/bin/pip install --quiet --constraint constraints.txt --editable '.[optimum-habana]' pytest
+	touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -12,11 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llama_cpp
 import torch
 import transformers
 from torch import nn
 
-from qbackend.bench import load_for_timing, time_generation
+from qbackend import load
+from qbackend.bench import time_generation
 from qbackend.structure import linear_layers, replace_modules
 from qbackend.synthetic import RandomWeights
 
@@ -76,6 +78,7 @@ def main() -> None:
     parser.add_argument("--sampling", action="store_true")
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of a native build's llama-bench and llama-quantize")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
 
@@ -87,14 +90,28 @@ def main() -> None:
     print(f"{'tokens/s':28} batch prompt   new    prefill    decode   overall")
     for quant in options.quants:
         source = RandomWeights(Path(options.model), options.device) if Path(options.model).is_file() else options.model
-        model = load_for_timing(
-            source, quant, options.device, dtype=options.dtype, batch_invariant=options.batch_invariant
+        model = load(
+            source,
+            quant,
+            options.device,
+            calibration=False,
+            dtype=options.dtype,
+            batch_invariant=options.batch_invariant,
         )
         cases = [(batch, options.prompt) for batch in (1, *options.batches)] + [(1, size) for size in options.contexts]
         for batch, prompt in cases:
             show(f"qbackend {quant}", model, batch, prompt, options.new)
         if options.sampling:
             show(f"qbackend {quant}, sampling", model, 1, options.prompt, options.new, **SAMPLING)
+    for kind in ("IQ4_NL", "Q8_0") if options.llama_cpp else ():
+        prompts = options.prompt, *options.contexts
+        for prompt, rates in llama_cpp.measure(
+            options.llama_cpp, Path(options.model), kind, prompts, options.new
+        ).items():
+            print(
+                f"{'llama.cpp ' + kind:28} {1:5} {prompt:6} {options.new:5} {rates[0]:10.0f} {rates[1]:9.1f}",
+                flush=True,
+            )
     for peer in options.peers:
         model = None
         gc.collect()

@@ -15,13 +15,12 @@ import torch
 import transformers
 
 import qbackend
-from qbackend.bench import load_for_timing
 from qbackend.loss import compare_predictions
 
 METHODS: dict[str, Any] = {
     "nf4-plain": lambda name: qbackend.load(name, "nf4"),  # the codes of bitsandbytes
     "nf4-calibrated": lambda name: qbackend.load(name, "nf4", calibration="auto"),
-    "int8-plain": lambda name: load_for_timing(name, "int8", "auto"),
+    "int8-plain": lambda name: qbackend.load(name, "int8", calibration=False),
     "int8-gptq": lambda name: qbackend.load(name, "int8"),
     "fp8": lambda name: qbackend.load(name, "fp8"),
     **{

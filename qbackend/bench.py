@@ -1,6 +1,5 @@
 """Measures `generate()`: tokens a second, memory, and how near decoding comes to the device's bandwidth."""
 
-import copy
 import statistics
 import time
 from collections.abc import Iterator
@@ -13,8 +12,7 @@ from rich.table import Table
 from qbackend.bandwidth import device_read_rate
 from qbackend.check import dtype_name
 from qbackend.errors import OptionError
-from qbackend.hardware import DeviceRequest, list_devices
-from qbackend.loader import Model, load
+from qbackend.hardware import list_devices
 from qbackend.registry import registry
 from qbackend.tables import Result, size_text, table
 
@@ -61,14 +59,6 @@ def time_generation(model: Any, batch: int, prompt: int, new: int, repeats: int 
     run()
     first, whole = map(statistics.median, zip(*(run() for _ in range(repeats)), strict=True))
     return Speed(int(mask.sum()) / first, batch * (new - 1) / (whole - first), batch * new / whole)
-
-
-def load_for_timing(model: Model, quant: str | None, device: DeviceRequest | None, **options: Any) -> Any:
-    """Load without calibration, which changes the codes but not the speed."""
-    quantizer = None if quant is None else copy.copy(registry().quantizer(quant))
-    if quantizer:
-        object.__setattr__(quantizer, "needs_calibration", False)
-    return load(model, quantizer, device, **options)
 
 
 class Benchmark(Result):

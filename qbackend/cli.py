@@ -179,10 +179,12 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time generate(): tokens a second, memory, and the share of the device's bandwidth."""
-    from qbackend.bench import Benchmark, load_for_timing
+    from qbackend.bench import Benchmark
+    from qbackend.loader import load
 
     source, options = _open(model, trust, True, quant=quant, device=device, dtype=dtype, quantize_head=quantize_head)
-    loaded = load_for_timing(source, **options, context=batch * (prompt_tokens + new_tokens))
+    # Calibration changes the codes, but not the speed.
+    loaded = load(source, **options, calibration=False, context=batch * (prompt_tokens + new_tokens))
     _show(Benchmark(loaded, batch, prompt_tokens, new_tokens), as_json)
 
 

@@ -86,6 +86,8 @@ def _plan(model: Model, options: Options) -> tuple[Source, Placement]:
 def _calibration_data(calibration: Any, source: Source, placement: Placement) -> tuple[Batch | None, str] | None:
     """The batch and where it came from. The batch is None if the model is to write it."""
     quantizer = placement.quantizer
+    if calibration is False:
+        return None
     if quantizer is None:
         if calibration is not None:
             raise OptionError("calibration needs a dense model and a quant to make of it.")

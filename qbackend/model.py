@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from qbackend.decoding.generate import generate, prompt_inputs
 from qbackend.decoding.session import Session
 from qbackend.decoding.static import StaticSession
 from qbackend.errors import OptionError
+from qbackend.model_check import NOT_INVARIANT
 from qbackend.saving import save
 from qbackend.split import disconnect_if_whole
 
@@ -68,7 +70,11 @@ def _subclass(base: Any) -> type:
         arguments = dict(zip(positional, args, strict=False), **kwargs)
         step = _paths_for(self, arguments).step if family.in_family(self) else None
         output = forward(step, self.config, arguments) if step else None
-        return base.forward(self, *args, **kwargs) if output is None else output
+        if output is not None:
+            return output
+        if getattr(vars(self).get("_qbackend_engine"), "batch_invariant", False) and not torch.compiler.is_compiling():
+            warnings.warn(NOT_INVARIANT, RuntimeWarning, stacklevel=4)
+        return base.forward(self, *args, **kwargs)
 
     def checked_generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         _refuse_flat_ids(args, kwargs)

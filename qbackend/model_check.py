@@ -1,5 +1,6 @@
 """Checks a whole model: tokens pass through it, and its blocks and fused step compute what the reference does."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from qbackend.taps import run_inputs
 from qbackend.traced import multiply
 
 PROBE_SHAPE = (2, 12)  # sequences and tokens
+NOT_INVARIANT = "This call needs the model's own modules, so batch_invariant does not hold for it"
 
 
 def first_tensor(values: Any) -> Tensor:
@@ -131,7 +133,8 @@ def trace_blocks(model: Any, tokens: Tensor | None = None) -> BlockTrace:
         for name, block in stack.items():
             record(name, block, stacks[-1])
     try:
-        with torch.no_grad():
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", NOT_INVARIANT)  # the modules are what is wanted here
             return BlockTrace(tokens, stacks, first_tensor(run_inputs(model, {"input_ids": tokens})))
     finally:
         for handle in handles:
@@ -180,7 +183,7 @@ def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
         errors.append(error if error <= limit else call.judge(output, "Fused block"))
 
     ends = {
-        "embedding": distance(step.operations.take(step.decoder.embedding, found[0].tokens), calls[0].given),
+        "embedding": distance(step.embed(found[0]), calls[0].given),
         "output head": distance(step.last_logits(calls[-1].output.flatten(0, 1), sequences, 1), trace.output[:, -1:]),
     }
     for name, error in ends.items():

@@ -88,6 +88,16 @@ def test_experts_that_see_no_token_are_rounded_plainly():
     assert "no calibration data reached" in qbackend.report(model).to_dict()["notes"][0]
 
 
+def test_calibration_can_be_turned_off():
+    model, weight = (
+        qbackend.load(tiny_model("llama"), "int8", "cpu", calibration=False),
+        tiny_model("llama").model.layers[0].mlp.up_proj.weight,
+    )
+    assert torch.equal(
+        model.model.layers[0].mlp.up_proj.quantized_weight().codes, qbackend.Int8GPTQ(64).quantize(weight.data).codes
+    )
+
+
 def test_a_model_that_takes_images():
     config = transformers.ViTConfig(
         hidden_size=64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64, image_size=32

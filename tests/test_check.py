@@ -163,7 +163,7 @@ WRONG_STEPS = {
         lambda f: lambda self, qkv, a, cache, rotary, rows: f(self, qkv, a, cache, rotary.flip(1).contiguous(), rows),
         "block",
     ),
-    "gated": (lambda f: lambda self, x, layers: f(self, x, layers[::-1]), "block 'model.layers.0'"),
+    "activated": (lambda f: lambda self, x, layers, kind: f(self, x, layers[::-1], kind), "block 'model.layers.0'"),
     "take": (lambda f: lambda self, table, indices: f(self, table, indices // 2), "embedding"),
     # As a launch that escapes capture: it ran once, and replays do nothing.
     "record": (lambda f: lambda self, step: step().clone, "recording"),

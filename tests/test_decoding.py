@@ -66,6 +66,38 @@ def test_bits_are_the_same_alone_padded_cached_or_not(kind, device):
         assert torch.equal(torch.stack(steps), batched[row])
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "gptneo"])
+def test_gpt_2_and_gpt_neo_are_fused_and_invariant_on_the_cpu(kind):
+    settings = {"hidden_size": 128, "initializer_range": 0.08, "scale_attn_by_inverse_layer_idx": True}
+    model, (ids, mask) = qbackend.load(tiny_model(kind, **settings), "nf4", "cpu", batch_invariant=True), left_padded()
+    twin, options = (
+        decoded_twin(tiny_model(kind, **settings), model),
+        {"attention_mask": mask, "max_new_tokens": 20, **SCORED},
+    )
+    ours, stock = (one.generate(ids, **options) for one in (model, twin))
+    assert relative_error(torch.stack(ours.logits), torch.stack(stock.logits)) < MODEL_ERROR[torch.float32]
+    assert torch.equal(
+        logits(model, ours.sequences[1:2, 7:-1], use_cache=False)[0, -20:], torch.stack(ours.logits)[:, 1]
+    )
+
+
+def test_invariance_is_refused_where_it_cannot_be_promised():
+    with pytest.raises(qbackend.OptionError, match="cannot be promised for OPTForCausalLM"):
+        qbackend.load(tiny_model("opt"), "nf4", "cpu", batch_invariant=True)
+    with pytest.warns(RuntimeWarning, match="batch_invariant does not hold"):
+        load_fused("llama", "cpu", batch_invariant=True)(tokens(), output_hidden_states=True)
+
+
+def test_cpu_logits_do_not_depend_on_the_thread_count():
+    model, threads = load_fused("llama", "cpu"), torch.get_num_threads()
+    shared = logits(model, tokens(3, 300))
+    torch.set_num_threads(1)
+    try:
+        assert torch.equal(logits(model, tokens(3, 300)), shared)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_long_answer_grows_the_cache_and_a_long_prompt_goes_in_chunks(device, monkeypatch):
     model, ids = load_fused("llama", device, batch_invariant=True), tokens(2, 100).to(device)
     expected = model.generate(ids, max_new_tokens=200, eos_token_id=None)

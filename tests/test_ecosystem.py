@@ -19,7 +19,9 @@ def pair():
 def with_lora(model):
     peft = pytest.importorskip("peft")
     torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)).eval()
+    return peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    ).eval()
 
 
 def test_an_adapter_takes_effect_trains_and_is_not_merged_away(pair, tmp_path):
@@ -49,7 +51,9 @@ def test_the_whole_model_compiles_without_a_graph_break(pair):
 
 def test_assisted_generation(pair):
     draft, ids = qbackend.load(tiny_model("llama"), "fp8", "cpu"), tokens(1)
-    assert torch.equal(pair[0].generate(ids, assistant_model=draft, max_new_tokens=20), pair[1].generate(ids, max_new_tokens=20))
+    assert torch.equal(
+        pair[0].generate(ids, assistant_model=draft, max_new_tokens=20), pair[1].generate(ids, max_new_tokens=20)
+    )
 
 
 def test_hidden_states_leave_the_fused_step_on(pair):

@@ -28,7 +28,7 @@ def test_each_architecture_agrees_with_its_decoded_twin(kind, device):
     facts = assert_agrees(kind, "nf4", device, torch.float32 if kind in ("mixtral", "qwen3moe") else torch.bfloat16)
     assert set(facts["dense_layers"].values()) <= {"output head", "router"}
     assert any(".experts." in name for name in facts["layers"]) == (kind in ("mixtral", "qwen3moe"))
-    assert facts["fused_step"]["on"] == (kind in FUSED), facts["fused_step"]
+    assert facts["fused_step"]["on"] == (kind in FUSED or (kind, device.type) == ("gptneo", "cpu")), facts["fused_step"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -45,28 +45,45 @@ def test_bitsandbytes_opens_calibrated_nf4(tmp_path, double_quant, kind):
 def test_what_bitsandbytes_writes_with_blocks_that_cross_rows(tmp_path, kind, storage):
     bnb = pytest.importorskip("bitsandbytes")
     tiny_model("opt", ffn_dim=132 if storage == "uint8" else 136).save_pretrained(tmp_path / "dense")
-    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_quant_storage=storage)
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_quant_storage=storage
+    )
     theirs = open_with_bitsandbytes(tmp_path / "dense", quantization_config=settings)
     theirs.save_pretrained(tmp_path / "packed")
     for name, layer in quantized_layers(qbackend.load(tmp_path / "packed", device="cpu")).items():
         packed = theirs.get_submodule(name).weight
         codes, state = packed.data.flatten().view(torch.uint8), packed.quant_state
         values = bnb.functional.get_4bit_type(kind, "cpu")[torch.stack([codes >> 4, codes & 15], 1).flatten().long()]
-        assert torch.equal(layer.quantized_weight().decode().flatten(), values * state.absmax.repeat_interleave(64)[: len(values)])
+        assert torch.equal(
+            layer.quantized_weight().decode().flatten(), values * state.absmax.repeat_interleave(64)[: len(values)]
+        )
         assert layer.choice.kernel.name == "cpu-vector"
 
 
 def test_the_weights_of_llm_int8(tmp_path):
     pytest.importorskip("bitsandbytes")
     tiny_model("llama").save_pretrained(tmp_path / "dense")
-    open_stock(tmp_path / "dense", quantization_config=transformers.BitsAndBytesConfig(load_in_8bit=True)).save_pretrained(tmp_path / "packed")
-    assert relative_error(logits(qbackend.load(tmp_path / "packed", device="cpu"), tokens()), logits(tiny_model("llama"), tokens())) < 0.05
+    open_stock(
+        tmp_path / "dense", quantization_config=transformers.BitsAndBytesConfig(load_in_8bit=True)
+    ).save_pretrained(tmp_path / "packed")
+    assert (
+        relative_error(
+            logits(qbackend.load(tmp_path / "packed", device="cpu"), tokens()), logits(tiny_model("llama"), tokens())
+        )
+        < 0.05
+    )
 
 
 @pytest.mark.parametrize("source", ["channel", "tensor", "block", "awq-gemm"])
 def test_compressed_tensors_opens_fp8_and_asymmetric_integers(tmp_path, source):
     pytest.importorskip("compressed_tensors")
-    ours = load_sample(source) if source == "awq-gemm" else qbackend.load(tiny_model("llama", intermediate_size=256, num_key_value_heads=4), qbackend.FP8(source), "cpu")
+    ours = (
+        load_sample(source)
+        if source == "awq-gemm"
+        else qbackend.load(
+            tiny_model("llama", intermediate_size=256, num_key_value_heads=4), qbackend.FP8(source), "cpu"
+        )
+    )
     ours.save_pretrained(tmp_path)
     theirs = open_stock(tmp_path)
     logits(theirs, tokens())
@@ -104,12 +121,19 @@ def test_the_conventions_of_autogptq(tmp_path):
 
 @pytest.mark.parametrize("dialect", ["ue8m0", "inverse", "per tensor"])
 def test_the_dialects_of_fp8(tmp_path, dialect):
-    folder, settings = shutil.copytree(SAMPLES / "fp8-block", tmp_path / "other"), {"inverse": {"weight_scale_semantics": "inverse"}, "per tensor": {"weight_block_size": None}}
+    folder, settings = (
+        shutil.copytree(SAMPLES / "fp8-block", tmp_path / "other"),
+        {"inverse": {"weight_scale_semantics": "inverse"}, "per tensor": {"weight_block_size": None}},
+    )
 
     def restate(tensors):
         for key in [key for key in tensors if key.endswith("scale_inv")]:
             blocks = torch.ones_like(tensors.pop(key), dtype=torch.float32)
-            stored = {"ue8m0": (key, (blocks * 117).byte()), "inverse": (key, blocks * 1024), "per tensor": (key[:-4], torch.tensor(2.0**-10))}
+            stored = {
+                "ue8m0": (key, (blocks * 117).byte()),
+                "inverse": (key, blocks * 1024),
+                "per tensor": (key[:-4], torch.tensor(2.0**-10)),
+            }
             tensors.update([stored[dialect]])
 
     edit_tensors(folder, restate)

@@ -12,6 +12,7 @@ from offline_triton import compiling_for
 
 import qbackend
 from qbackend.backends.cuda import layout
+from qbackend.decoding import family
 from qbackend.decoding.step import FusedStep
 
 pytest.importorskip("triton")
@@ -64,7 +65,9 @@ def test_the_fused_step_compiles(capability, monkeypatch):
 
     monkeypatch.setattr(operations, "_operand", repacked)
     with compiling_for(capability) as programs:
-        step = FusedStep(model, operations.CudaOperations(model.device, model.dtype, batch_invariant=False))
+        step = FusedStep(
+            family.describe(model), operations.CudaOperations(model.device, model.dtype, batch_invariant=False)
+        )
         for count in (1, 20):
             rows, span = step.rows(tokens(1, count), None, None, 0)
             step.logits(step.hidden(rows, [step.new_cache(1, count)] * 2, step.rotary(span)))

@@ -1,1 +1,1 @@
-"""The fused decoding step of the Llama family, and the generation loop that drives it."""
+"""The fused decoding step and the generation loop that drives it."""

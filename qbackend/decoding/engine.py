@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from qbackend.decoding import family, static
+from qbackend.decoding.architectures import NotCoveredError
 from qbackend.decoding.step import FusedStep
 from qbackend.errors import first_line
 from qbackend.model_check import BlockTrace, check_fused_step, trace_blocks
@@ -65,16 +66,24 @@ class Engine:
                     raise
             return FastPaths() if family.is_watched(self._modules) else self._paths
 
+    def _fused_step(self, model: Any) -> FusedStep:
+        decoder, backend = family.describe(model), registry().backend(model.device.type)
+        operations = backend.operations(model.device, model.dtype, self.batch_invariant)
+        if operations is None:
+            raise NotCoveredError(f"the {backend.name} backend has none")
+        if reason := operations.refusal(decoder):
+            raise NotCoveredError(reason)
+        return FusedStep(decoder, operations)
+
     def _build(self, model: Any, trace: BlockTrace | None) -> FastPaths:
-        paths = FastPaths(step_refusal=family.refusal(model), static_refusal="the fused step serves")
-        if not paths.step_refusal:
-            backend = registry().backend(model.device.type)
-            operations = backend.operations(model.device, model.dtype, self.batch_invariant)
-            step = FusedStep(model, operations) if operations else None
-            paths.step_refusal = (
-                step.operations.refusal(step.decoder) if step else f"the {backend.name} backend has none"
-            )
-            if step and not paths.step_refusal and self.check:
+        paths = FastPaths(static_refusal="the fused step serves")
+        try:
+            step = self._fused_step(model)
+        except NotCoveredError as reason:
+            paths.step_refusal = str(reason)
+        else:
+            paths.step_refusal = None
+            if self.check:
                 with _turned_off_if_wrong("The fused step", lambda why: setattr(paths, "step_refusal", why)):
                     paths.error = check_fused_step(step, trace or trace_blocks(model))
             paths.step = None if paths.step_refusal else step

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 
 from qbackend import compat
 from qbackend.decoding.step import FusedStep, export_cache, import_cache
@@ -66,5 +66,6 @@ def forward(step: FusedStep, config: Any, arguments: dict[str, Any]) -> Any:
 
     with step.guard():
         logits = step.last_logits(step.hidden(rows, caches(), step.rotary(span)), len(tokens), keep)
-    output = CausalLMOutputWithPast(logits=logits, **{compat.CACHE: cache})
+    kind = CausalLMOutputWithCrossAttentions if config.model_type == "gpt2" else CausalLMOutputWithPast
+    output = kind(logits=logits, **{compat.CACHE: cache})
     return output if setting("return_dict") else output.to_tuple()

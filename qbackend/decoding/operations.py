@@ -3,16 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
+# `silu` of a vector's first half times its second, or the tanh form of GELU.
+Activation = Literal["swiglu", "gelu"]
+
 
 class Norm(NamedTuple):
-    """RMS normalization."""
+    """RMS normalization, or with a bias, layer normalization."""
 
     weight: Tensor
     eps: float
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Attention:
     scale: float
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    window: int | None = None  # how many of the latest slots a token sees, if not all
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,9 @@ class Block:
     attention: Attention
     out: nn.Linear
     mlp_norm: Norm
-    gate_up: tuple[nn.Linear, ...]
+    up: tuple[nn.Linear, ...]
     down: nn.Linear
+    activation: Activation = "swiglu"
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,14 @@ class Decoder:
     blocks: tuple[Block, ...]
     norm: Norm
     head: nn.Linear
+    frequencies: Tensor  # of the rotary embedding, in radians a position
+    rotary_gain: float
+    longest: int | None  # the most tokens for which this description holds
+    position_embedding: Tensor | None = None
 
     def layers(self) -> Iterator[nn.Linear]:
         for block in self.blocks:
-            yield from (*block.qkv, block.out, *block.gate_up, block.down)
+            yield from (*block.qkv, block.out, *block.up, block.down)
         yield self.head
 
 
@@ -74,8 +84,8 @@ class Operations(ABC):
         """Why these operations cannot run such a model, or None if they can."""
 
     @abstractmethod
-    def take(self, table: Tensor, indices: Tensor) -> Tensor:
-        """The rows `table[indices.flatten()]`. The indices are in range."""
+    def take(self, table: Tensor, indices: Tensor, add: Tensor | None = None) -> Tensor:
+        """The rows `table[indices.flatten()]`, plus `add`. The indices are in range."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
@@ -85,8 +95,8 @@ class Operations(ABC):
         """The layers' outputs side by side, plus `add`."""
 
     @abstractmethod
-    def gated(self, x: Tensor, layers: Sequence[nn.Linear]) -> Tensor:
-        """`silu(gate) * up`, where those are the two halves of `linear(x, layers)`."""
+    def activated(self, x: Tensor, layers: Sequence[nn.Linear], activation: Activation) -> Tensor:
+        """The activation of `linear(x, layers)`."""
 
     @abstractmethod
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:

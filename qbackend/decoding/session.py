@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qbackend.decoding.operations import Rows
 from qbackend.decoding.step import FusedStep
+from qbackend.errors import OptionError
 from qbackend.placement import PREFILL_ROWS
 
 ROOM_AHEAD = 1024  # slots reserved past the prompt; a longer answer makes the cache grow
@@ -57,6 +58,8 @@ class Session:
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each sequence. The logits are valid until the next call."""
+        if self._span >= self.step.longest:  # a position past a learned table would be read out of bounds
+            raise OptionError(f"This model has {self.step.longest} positions, and generation has run past them.")
         if self._length >= self.capacity:
             self._limit = max(self._limit, self._length + 1)
             self._reserve(self._length)

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.decoding import family
-from qbackend.decoding.operations import Block, Operations, Rows
+from qbackend.decoding.operations import Block, Decoder, Operations, Rows
 from qbackend.registry import registry
 from qbackend.weights import ceil_div
 
@@ -20,13 +19,11 @@ MOST_POSITIONS = 2**20  # the rotary table has a row for each
 class FusedStep:
     """A model's weights and a backend's operations. It keeps nothing of any one sequence."""
 
-    def __init__(self, model: Any, operations: Operations) -> None:
-        self.decoder, self.operations = family.describe(model), operations
-        self.device, self.dtype = model.device, model.dtype
-        self.longest = min(family.longest_sequence(model), MOST_POSITIONS)
-        rotary = model.model.rotary_emb
-        frequencies = rotary.inv_freq if rotary.rope_type in family.FIXED_ROTARY else rotary.original_inv_freq
-        self._frequencies, self._rotary_gain = frequencies.float().cpu(), rotary.attention_scaling
+    def __init__(self, decoder: Decoder, operations: Operations) -> None:
+        self.decoder, self.operations = decoder, operations
+        self.device, self.dtype = decoder.embedding.device, decoder.embedding.dtype
+        self.longest = min(decoder.longest or MOST_POSITIONS, MOST_POSITIONS)
+        self._has_windows = any(block.attention.window for block in decoder.blocks)
         self._rotary = torch.empty(0)
 
     def guard(self) -> AbstractContextManager[object]:
@@ -38,8 +35,8 @@ class FusedStep:
         if len(table) < positions:
             indices = torch.arange(ceil_div(positions, ROTARY_STEP) * ROTARY_STEP, device="cpu")
             # Float32 angles as in the modules; float64 functions, so that the table's length cannot show in its bits.
-            angles = (indices[:, None].float() * self._frequencies).double()
-            table = torch.cat([angles.cos(), angles.sin()], dim=1) * self._rotary_gain
+            angles = (indices[:, None].float() * self.decoder.frequencies.float().cpu()).double()
+            table = torch.cat([angles.cos(), angles.sin()], dim=1) * self.decoder.rotary_gain
             table = self._rotary = table.to(self.device, torch.float32)
         return table
 
@@ -49,14 +46,18 @@ class FusedStep:
         shape = 2, sequences, attention.kv_heads, capacity, attention.head_size
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
+    def embed(self, rows: Rows) -> Tensor:
+        x, positions = self.operations.take(self.decoder.embedding, rows.tokens), self.decoder.position_embedding
+        return x if positions is None else self.operations.take(positions, rows.positions, add=x)
+
     def block(self, x: Tensor, block: Block, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
         ops = self.operations
         qkv = ops.linear(ops.norm(x, block.attention_norm), block.qkv)
         x = ops.linear(ops.attend(qkv, block.attention, cache, rotary, rows), [block.out], add=x)
-        return ops.linear(ops.gated(ops.norm(x, block.mlp_norm), block.gate_up), [block.down], add=x)
+        return ops.linear(ops.activated(ops.norm(x, block.mlp_norm), block.up, block.activation), [block.down], add=x)
 
     def hidden(self, rows: Rows, caches: Iterable[Tensor], rotary: Tensor) -> Tensor:
-        x = self.operations.take(self.decoder.embedding, rows.tokens)
+        x = self.embed(rows)
         for block, cache in zip(self.decoder.blocks, caches, strict=True):
             x = self.block(x, block, cache, rotary, rows)
         return x
@@ -80,6 +81,9 @@ class FusedStep:
             return None
         # Without a mask, transformers reads a jump in the positions as the start of another, packed sequence.
         if mask is None and positions is not None and count > 1 and (positions.diff() != 1).any():
+            return None
+        # transformers' windows count padding too, which comes to the same unless it lies between tokens.
+        if self._has_windows and mask is not None and (F.pad((mask != 0).long(), (1, 0)).diff() == 1).sum(1).max() > 1:
             return None
         device = self.device
         real = torch.ones(sequences, past + count, device=device) if mask is None else mask.to(device)

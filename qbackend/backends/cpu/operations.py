@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qbackend.backends.cpu.kernel import VectorKernel, add_product, count_items
 from qbackend.backends.cpu.layout import STEP
 from qbackend.backends.cpu.program import Program, compiled
-from qbackend.plugin import Attention, Decoder, Norm, Operations, QuantizedLinear, Rows, ceil_div
+from qbackend.plugin import Activation, Attention, Decoder, Norm, Operations, QuantizedLinear, Rows, ceil_div
 
 SHARED_ELEMENTS = 2**14  # below this, a row-wise task is quicker on one thread
 
@@ -47,17 +47,18 @@ class CpuOperations(Operations):
                 return f"it needs widths that {STEP} divides, not {layer.in_features}"
         return None
 
-    def _rowwise(self, name: str, form: tuple[object, ...], out: Tensor, *inputs: Tensor) -> Tensor:
+    def _rowwise(self, name: str, form: tuple[object, ...], out: Tensor, *inputs: Tensor | None) -> Tensor:
         with _program() as program:
             task = compiled(f"rowwise.{name}", self.dtype, out.shape[1], *form)
             program.add(task, _row_items(program, out), out.shape[0], *map(program.address, (*inputs, out)))
         return out
 
-    def take(self, table: Tensor, indices: Tensor) -> Tensor:
-        return self._rowwise("take", (), table.new_empty((indices.numel(), table.shape[1])), table, indices)
+    def take(self, table: Tensor, indices: Tensor, add: Tensor | None = None) -> Tensor:
+        out = table.new_empty((indices.numel(), table.shape[1]))
+        return self._rowwise("take", (add is not None,), out, table, indices, add)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._rowwise("norm", (norm.eps,), torch.empty_like(x), x, norm.weight)
+        return self._rowwise("norm", (norm.eps, norm.bias is not None), torch.empty_like(x), x, norm.weight, norm.bias)
 
     def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
         widths = [layer.out_features for layer in layers]
@@ -82,9 +83,11 @@ class CpuOperations(Operations):
                 )  # fmt: skip
         return out
 
-    def gated(self, x: Tensor, layers: Sequence[nn.Linear]) -> Tensor:
-        gate_up = self.linear(x, layers)
-        return self._rowwise("gate", (), x.new_empty((x.shape[0], gate_up.shape[1] // 2)), gate_up)
+    def activated(self, x: Tensor, layers: Sequence[nn.Linear], activation: Activation) -> Tensor:
+        up = self.linear(x, layers)
+        return self._rowwise(
+            activation, (), x.new_empty((len(up), up.shape[1] // (2 if activation == "swiglu" else 1))), up
+        )
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
         shape = attention.heads, attention.kv_heads, attention.head_size
@@ -103,7 +106,7 @@ class CpuOperations(Operations):
             program.add(
                 compiled("attention.attend", self.dtype, *shape, together, attention.scale),
                 min(count * attention.heads // together, 4 * program.threads),
-                *shared, at(rows.visible), at(out),
+                *shared, at(rows.visible), attention.window or capacity, at(out),
                 scratch=4 * together * capacity,
             )  # fmt: skip
         return out

@@ -13,7 +13,7 @@ from qbackend.backends.cuda.launch import card, launch
 from qbackend.backends.cuda.products import Operand, activate, dense_operand, multiply, operand, suits_skinny
 from qbackend.backends.cuda.programs import attention as attention_programs
 from qbackend.backends.cuda.programs import rowwise
-from qbackend.plugin import Attention, Decoder, Norm, Operations, QuantizedLinear, Rows, ceil_div
+from qbackend.plugin import Activation, Attention, Decoder, Norm, Operations, QuantizedLinear, Rows, ceil_div
 
 SPLITS = 16  # programs that share one token's keys
 SPLIT_ROWS = 256  # tokens attended in splits at once, which bounds the memory for their sums
@@ -34,6 +34,8 @@ class CudaOperations(Operations):
     def refusal(self, decoder: Decoder) -> str | None:
         if self.dtype == torch.float32:
             return "on CUDA it computes in bfloat16 or float16"
+        if decoder.norm.bias is not None or any(x.activation != "swiglu" or x.attention.window for x in decoder.blocks):
+            return "on CUDA it covers the Llama family"
         if decoder.blocks[0].attention.head_size > LARGEST_HEAD:
             return f"on CUDA it takes heads of up to {LARGEST_HEAD} features"
         for layer in decoder.layers():
@@ -43,8 +45,9 @@ class CudaOperations(Operations):
                 return "batch invariance on CUDA needs widths and groups that 64 divides"
         return None
 
-    def take(self, table: Tensor, indices: Tensor) -> Tensor:
-        return table.index_select(0, indices.flatten())
+    def take(self, table: Tensor, indices: Tensor, add: Tensor | None = None) -> Tensor:
+        found = table.index_select(0, indices.flatten())
+        return found if add is None else found + add
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         out, block = torch.empty_like(x), next_power_of_2(x.shape[1])
@@ -69,7 +72,7 @@ class CudaOperations(Operations):
     def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
         return self._multiply(x, layers, add, gated=False)
 
-    def gated(self, x: Tensor, layers: Sequence[nn.Linear]) -> Tensor:
+    def activated(self, x: Tensor, layers: Sequence[nn.Linear], activation: Activation) -> Tensor:
         return self._multiply(x, layers, None, gated=True)
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:

@@ -42,13 +42,15 @@ def rotate(e: Emitter, frame: Value, heads: int, kv_heads: int, size: int, eps: 
 def attend(e: Emitter, frame: Value, heads: int, kv_heads: int, size: int, together: int, scale: float) -> None:
     """Attend for `together` query heads at a time, which read the same keys and values."""
     item, lanes, head_bytes = Item(e, frame), e.isa.lanes, size * e.itemsize
-    rows, tokens, qkv, keys, values, capacity, visible, out = item.arguments(8)
+    rows, tokens, qkv, keys, values, capacity, visible, window, out = item.arguments(9)
     scores = [item.scratch + capacity * (4 * query) for query in range(together)]
     # Items take turns, since later tokens have more to attend to.
     with e.loop(item.index, rows * (heads // together), item.count) as unit:
         row, head = unit % rows, unit // rows * together
-        count = e.load(visible + row * 8, I64)
-        place = (row // tokens * kv_heads + head // (heads // kv_heads)) * capacity * head_bytes
+        end = e.load(visible + row * 8, I64)
+        count = end.at_most(window)
+        # The last block of keys can run a few slots past this head's, into the rest of the cache; those are masked.
+        place = ((row // tokens * kv_heads + head // (heads // kv_heads)) * capacity + end - count) * head_bytes
         queries = qkv + (row * (heads + 2 * kv_heads) + head) * head_bytes
 
         highest = [Variable(e.vector(F32, [-math.inf] * lanes)) for _ in scores]
