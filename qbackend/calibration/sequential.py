@@ -1,7 +1,8 @@
 """Quantizes a model's layers in the order that one forward pass reaches them.
 
 Each layer sees the whole calibration batch, as the already quantized layers before it have shaped it,
-and only that layer's dense weight is on the device. This needs no knowledge of the architecture.
+and is fitted to the outputs of the dense model. Only that layer's dense weight is on the
+device. This needs no knowledge of the architecture.
 """
 
 from collections.abc import Callable, Collection
@@ -18,7 +19,7 @@ from qbackend.rounding import Hessian
 from qbackend.taps import Batch, run_inputs
 from qbackend.weights import QuantizedWeight
 
-HESSIAN_ROWS = 4096  # converted to float32 at a time
+HESSIAN_ROWS = 4096  # in one product
 CORRECTION_DAMPING = 0.3  # a share of the Hessian's mean diagonal
 
 
@@ -27,10 +28,16 @@ class _FinishedError(Exception):
 
 
 def _mean_product(left: Tensor, right: Tensor) -> Tensor:
+    # Bfloat16 products are several times quicker, and round far less than damping adds. Float16 ones would overflow.
+    dtype = torch.bfloat16 if left.dtype == torch.bfloat16 else torch.float32
     total = torch.zeros(left.shape[1], right.shape[1], dtype=torch.float32, device=left.device)
     for first, second in zip(left.split(HESSIAN_ROWS), right.split(HESSIAN_ROWS), strict=True):
-        total.addmm_(first.float().T, second.float(), alpha=1 / len(left))
-    return total
+        total += first.to(dtype).T @ second.to(dtype)
+    return total.div_(len(left))
+
+
+def _length(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dtype=torch.float32)
 
 
 def measure_hessian(x: Tensor) -> Hessian:
@@ -47,7 +54,7 @@ class _Inputs:
         dense, drifted = rows.chunk(2) if paired and len(rows) % 2 == 0 else (rows, rows)
         drift = dense - drifted
         # Halves that are not the same tokens, as with routed experts, differ by more than their own size.
-        self.paired = paired and len(rows) % 2 == 0 and bool(drift.float().norm() < 0.7 * dense.float().norm())
+        self.paired = paired and len(rows) % 2 == 0 and bool(_length(drift) < 0.7 * _length(dense))
         self.hessian = measure_hessian(drifted if self.paired else rows)
         self.correction = None
         if self.paired and self.hessian.energy.isfinite().all():
@@ -62,17 +69,16 @@ class _Inputs:
 
 @dataclass
 class Calibration:
-    """With `paired`, the second half of each input is the first as the quantized layers have changed it."""
+    """The batch goes through twice over: its first half by the dense weights, its second by the quantized ones."""
 
     dense: Callable[[str], Tensor]
     quantize: Callable[[str, Tensor, Hessian], QuantizedWeight]
     names: Collection[str]
-    paired: bool
     done: dict[str, QuantizedWeight] = field(default_factory=dict)
     _last: _Inputs | None = None
 
     def multiply(self, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
-        paired, weight = self.paired and ".experts." not in name, self.dense(name).to(x.device)
+        paired, weight = ".experts." not in name, self.dense(name).to(x.device)
         if name not in self.names:
             return F.linear(x, weight.to(x.dtype), bias)
         if name not in self.done:
@@ -91,7 +97,7 @@ class Calibration:
     def run(self, model: nn.Module, batch: Batch) -> dict[str, QuantizedWeight]:
         """The weights of the layers that the batch reaches. The model's layers must hand their work to `multiply`."""
         try:
-            run_inputs(model, {key: torch.cat([x] * (1 + self.paired)) for key, x in batch.items()})
+            run_inputs(model, {key: torch.cat([x, x]) for key, x in batch.items()})
         except _FinishedError:
             pass
         except (QBackendError, torch.OutOfMemoryError):

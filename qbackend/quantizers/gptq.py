@@ -22,7 +22,7 @@ class Int8GPTQ(Quantizer):
     """
 
     group_size: int = 128
-    damping: float = 0.01
+    damping: float = 0.1
     activation_order: bool = True
 
     name = "int8-gptq"
