@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -71,10 +71,11 @@ class Probe:
         self.outputs = torch.cat([starts[:1], picks, starts.new_tensor([spec.rows])]).clamp(max=spec.rows - 1).unique()
         self.bias = None if bias is None else bias.detach().cpu()[self.outputs]
 
-        x, weight = (round_inputs(self.inputs) if spec.fp8_inputs else self.inputs).double(), weight.to("cpu")
+        x = (round_inputs(self.inputs) if spec.fp8_inputs else self.inputs).double()
+        sample, picked = _sample_on_host(weight, self.outputs)
         products, squares = [], []
-        for rows in self.outputs.split(next(spec.row_runs(x.device)).stop):
-            values = weight.decode(rows).double()
+        for rows in picked.split(next(spec.row_runs(x.device)).stop):
+            values = sample.decode(rows).double()
             products.append(values @ x.T)
             squares.append(values.square_() @ x.square().T)
         self.products, self.squares, self.norms = (
@@ -93,6 +94,19 @@ class Probe:
             raise ValueError(f"it returned {result.dtype} {list(result.shape)} for {rows} rows")
         sums = self.products[kinds] * factors, self.squares[kinds] * factors.square()
         return output_error(result.cpu()[:, self.outputs], *sums, self.norms[kinds] * factors.abs(), self.bias)
+
+
+def _sample_on_host(weight: QuantizedWeight, rows: Tensor) -> tuple[QuantizedWeight, Tensor]:
+    """A weight on the CPU that holds these rows, and where they are in it. Copying all of a large one takes long."""
+    if weight.spec.wraps or weight.codes.device.type == "cpu":
+        return weight.to("cpu"), rows
+    spec, there = weight.spec, rows.to(weight.codes.device)
+    parts = {
+        name: x[there if name == "codes" else there // spec.block[0]].cpu() for name, x in weight.tensors().items()
+    }
+    return QuantizedWeight(replace(spec, rows=len(rows), block=(1, spec.block[1])), extras={}, **parts), torch.arange(
+        len(rows)
+    )
 
 
 def _probe_rows(columns: int, generator: torch.Generator) -> Tensor:
@@ -171,5 +185,10 @@ class Checker:
             if error > limit:
                 raise ValueError(f"its error at {rows} rows is {error:.3g}, and the limit is {limit:g}")
             worst = max(worst, error)
+        if key not in self._swept:
+            x = probe.inputs.to(device)
+            first, *again = (multiply(kernel, packed, spec, x, bias).cpu() for _ in range(3))
+            if not all(torch.equal(first, other) for other in again):
+                raise ValueError("the same call gives different results")
         self._swept.add(key)
         return Measurement(worst, limit, tuple(sorted(row_counts)), len(probe.outputs), time.perf_counter() - started)

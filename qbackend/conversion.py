@@ -143,12 +143,14 @@ class Conversion:
         assert quantizer is not None
         names = [name for name in placement.layers if name != placement.head]
         dtype = placement.dtype if placement.dtype in registry().backend(home.type).dtypes(home) else torch.float32
+        # The drift from 8-bit weights is no larger than 16-bit rounding, so there a layer would be fitted to noise.
+        paired = dtype == torch.float32 or all(placement.layers[name].bits < 8 for name in names)
 
         def quantize(name: str, target: Tensor, hessian: Hessian) -> QuantizedWeight:
             advance()
             return self._quantize(name, quantizer, target, hessian).to("cpu")
 
-        calibration = Calibration(self.dense_weight, quantize, set(names))
+        calibration = Calibration(self.dense_weight, quantize, set(names), paired)
         with working("Calibrating", len(names)) as advance, self.tapped(dtype, calibration.multiply) as device:
             inputs = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
             weights = calibration.run(self.model, inputs)

@@ -78,7 +78,7 @@ def test_a_layer_makes_up_for_the_drift_in_its_inputs():
         targets.append(target)
         return qbackend.FP8().quantize(target)
 
-    Calibration(lambda _: weight, quantize, {"a", "b"}).multiply("a", torch.cat([x, x * 0.8]), None)
+    Calibration(lambda _: weight, quantize, {"a", "b"}, paired=True).multiply("a", torch.cat([x, x * 0.8]), None)
     # Undamped, the target would be the weight over 0.8.
     assert (targets[0].norm() / weight.norm()).item() == pytest.approx(1 + 0.25 / 1.3, abs=0.01)
 

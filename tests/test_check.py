@@ -56,6 +56,7 @@ WRONG_PRODUCTS = {
         ((x * 448 / x.abs().max()).to(torch.float8_e4m3fn).to(x) * x.abs().max() / 448), b
     ),
     "a row of zeros gives NaN": lambda f, x, b: f(x / x.abs().amax(1, True) * x.abs().amax(1, True), b),
+    "does not repeat": lambda f, x, b: f(x, b) * (1 + 0.008 * torch.randint(2, (len(x), 1)).to(x)),
     "wrong shape": lambda f, x, b: f(x, b)[:, :-1],
     "raises": lambda f, x, b: 1 / 0,
 }

@@ -1,7 +1,7 @@
 """Quantizes a model's layers in the order that one forward pass reaches them.
 
 Each layer sees the whole calibration batch, as the already quantized layers before it have shaped it,
-and is fitted to the outputs of the dense model. Only that layer's dense weight is on the
+and can be fitted to the outputs of the dense model. Only that layer's dense weight is on the
 device. This needs no knowledge of the architecture.
 """
 
@@ -69,16 +69,17 @@ class _Inputs:
 
 @dataclass
 class Calibration:
-    """The batch goes through twice over: its first half by the dense weights, its second by the quantized ones."""
+    """If `paired`, the batch goes through twice over: first by the dense weights, then by the quantized ones."""
 
     dense: Callable[[str], Tensor]
     quantize: Callable[[str, Tensor, Hessian], QuantizedWeight]
     names: Collection[str]
+    paired: bool
     done: dict[str, QuantizedWeight] = field(default_factory=dict)
     _last: _Inputs | None = None
 
     def multiply(self, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
-        paired, weight = ".experts." not in name, self.dense(name).to(x.device)
+        paired, weight = self.paired and ".experts." not in name, self.dense(name).to(x.device)
         if name not in self.names:
             return F.linear(x, weight.to(x.dtype), bias)
         if name not in self.done:
@@ -97,7 +98,7 @@ class Calibration:
     def run(self, model: nn.Module, batch: Batch) -> dict[str, QuantizedWeight]:
         """The weights of the layers that the batch reaches. The model's layers must hand their work to `multiply`."""
         try:
-            run_inputs(model, {key: torch.cat([x, x]) for key, x in batch.items()})
+            run_inputs(model, {key: torch.cat([x] * (1 + self.paired)) for key, x in batch.items()})
         except _FinishedError:
             pass
         except (QBackendError, torch.OutOfMemoryError):
