@@ -101,6 +101,8 @@ def generate(
             break
         if not ahead:
             upcoming = session.advance(tokens)
+    if ahead:  # the session's next user may be on another stream, so leave it nothing queued
+        backend.fetch(upcoming[:1, :1])()
     if streamer is not None:
         streamer.end()
 
