@@ -57,6 +57,7 @@ class BlockCall:
     block: nn.Module
     arguments: tuple[Any, Any]
     output: Tensor
+    dtype: torch.dtype  # the compute dtype; a model may keep the stream between its blocks wider
 
     @property
     def given(self) -> Tensor:
@@ -66,7 +67,7 @@ class BlockCall:
         """The block's output on the CPU, from decoded weights, where `dtype` replaces the compute dtype."""
 
         def convert(tensor: Tensor) -> Tensor:
-            return tensor.to("cpu", dtype if tensor.dtype == self.given.dtype else None, copy=True)
+            return tensor.to("cpu", dtype if tensor.dtype == self.dtype else None, copy=True)
 
         twin = shallow_copy(
             self.block, lambda x: _ReferenceLinear(x, dtype) if isinstance(x, QuantizedLinear) else None
@@ -76,7 +77,7 @@ class BlockCall:
         return first_tensor(twin(*args, **kwargs))
 
     def judge(self, output: Tensor, who: str) -> float:
-        exact, dtype = self.reference(torch.float32), self.given.dtype
+        exact, dtype = self.reference(torch.float32), self.dtype
         error, limit = distance(output, exact, self.given), tolerance("block", dtype)
         if error > limit:
             # Some blocks magnify rounding. The reference in the same dtype shows by how much.
@@ -123,7 +124,7 @@ def trace_blocks(model: Any, tokens: Tensor | None = None) -> BlockTrace:
             given.append(tree_map_only(Tensor, Tensor.clone, arguments))  # some blocks write into their input
 
         def after(_: nn.Module, __: Any, output: Any) -> None:
-            calls.append(BlockCall(name, block, given.pop(), first_tensor(output).clone()))
+            calls.append(BlockCall(name, block, given.pop(), first_tensor(output).clone(), embedding.dtype))
 
         handles.append(block.register_forward_pre_hook(before, with_kwargs=True))
         handles.append(block.register_forward_hook(after, prepend=True))

@@ -33,7 +33,7 @@ def test_each_architecture_agrees_with_its_decoded_twin(kind, device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("quant", QUANTS)
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5"])
 def test_each_format_and_dtype(kind, quant, dtype, device):
     assert_agrees(kind, quant, device, dtype)
 

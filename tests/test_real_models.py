@@ -35,6 +35,11 @@ def test_other_architectures_agree_with_their_reference_decoding(name, quant):
     assert relative_error(logits(model, ids), logits(decoded_twin(dense, model), ids)) < 1e-4
 
 
+def test_no_false_alarm_when_a_float16_model_keeps_its_stream_in_float32():
+    model = qbackend.load("google/flan-t5-small", "nf4", "cpu", dtype="float16", check="full")
+    assert "float32" in qbackend.report(model).to_dict()["dense_layers"]["encoder.block.0.layer.1.DenseReluDense.wo"]
+
+
 def test_nf4_logits_are_those_of_transformers_with_bitsandbytes(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ours, ids = qbackend.load(name, "nf4", "cpu", dtype="float32"), torch.arange(100, 132)[None]
