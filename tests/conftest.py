@@ -18,9 +18,8 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def plugins():
-    """The registry without the example kernel, so that fallbacks are known, and put back when the test ends."""
+    """The registry, put back as it was when the test ends."""
     before = {name: dict(table) for name, table in vars(registry()).items()}
-    registry().kernels.pop("bitsandbytes", None)
     yield registry()
     vars(registry()).update(before)
 

@@ -19,6 +19,11 @@ from qbackend.portable import PortableKernel
 FIRST, DEEP = "model.layers.0.self_attn.q_proj", "model.layers.5.mlp.down_proj"
 
 
+@pytest.fixture(autouse=True)
+def only_built_in_kernels(plugins):
+    plugins.kernels.pop("bitsandbytes", None)
+
+
 def load(quant="nf4", **options):
     calibration = tokens(8, 32) if quant == "int8" else None
     model = tiny_model("qwen2", num_hidden_layers=8)

@@ -10,10 +10,11 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 import torch
-from helpers import random_weight
+from helpers import random_weight, tiny_model, tokens
 from llvmlite import ir
 
-from qbackend.backends.cpu import isa
+import qbackend
+from qbackend.backends.cpu import isa, program
 from qbackend.backends.cpu.tasks import quantized
 from qbackend.backends.cpu.vectors import I64, Emitter, Value
 from qbackend.plugin import NF4_VALUES
@@ -58,6 +59,15 @@ def test_the_portable_form_compiles_to_arm_vector_instructions():
     assembly = machine.emit_assembly(parsed)
     assert "tbl" in assembly
     assert "fmla" in assembly
+
+
+def test_many_more_threads_than_cores(monkeypatch):
+    """So that threads are preempted in the middle of items, and some arrive after the work is done."""
+    model = qbackend.load(tiny_model("llama", hidden_size=512, intermediate_size=2048), "nf4", "cpu")
+    options = {"max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    expected = torch.stack(model.generate(tokens(3, 70), **options).logits)
+    monkeypatch.setattr(program, "thread_count", lambda: 16)
+    assert torch.equal(torch.stack(model.cpu().generate(tokens(3, 70), **options).logits), expected)
 
 
 def product_sum(_):
