@@ -17,12 +17,13 @@ lint: $(VENV)/.installed-dev
 
 # The oldest transformers that is supported, which is also the one that optimum-habana needs.
 OLD := $(VENV)-transformers-4
+OLD_PYTHON ?= $(shell python3.10 -c pass 2>/dev/null && echo python3.10 || echo $(PYTHON))
 test-transformers-4: $(OLD)/.installed
 	$(OLD)/bin/pytest $(addprefix tests/test_,$(addsuffix .py,models decoding fixed_shapes formats bad_input check))
 	$(OLD)/bin/pytest tests/test_simulated_devices.py -k optimum
 
 $(OLD)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(OLD)
+	$(OLD_PYTHON) -m venv $(OLD)
 	$(OLD)/bin/pip install --quiet --upgrade pip
 	$(OLD)/bin/pip install --quiet --constraint constraints.txt --editable '.[optimum-habana]' pytest
 	touch $@

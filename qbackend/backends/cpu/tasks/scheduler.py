@@ -8,7 +8,8 @@ from numba.core import cgutils
 from qbackend.backends.cpu import program
 from qbackend.backends.cpu.vectors import I32, I64, Emitter, Value, Variable
 
-SPINS_BEFORE_YIELD = 2000
+# Far longer than a healthy wait: a thread that yields to a busy process loses its core for a whole time slice.
+SPINS_BEFORE_YIELD = 100_000
 WARM_LIMIT = 128 * 1024  # bytes that a waiting item fetches ahead
 
 
