@@ -51,3 +51,13 @@ def split_experts(model: nn.Module) -> nn.Module:
         names = compat.expert_layer_names(model)
         replace_modules(model, {module: Experts(module, names) for module in fused.values()})
     return model
+
+
+def notes_on_experts(model: nn.Module) -> list[str]:
+    """What makes such a model slower or larger than its format suggests."""
+    notes = []
+    if any(isinstance(module, Experts) for module in model.modules()):
+        notes.append("experts run one after another, which is slow")
+    if dense := [name for name, tensor in model.named_parameters() if "experts." in name and tensor.ndim == 3]:
+        notes.append(f"{len(dense)} tensors of experts have a layout of their own and stay dense, such as {dense[0]}")
+    return notes

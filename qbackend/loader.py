@@ -17,6 +17,7 @@ from qbackend.conversion import Conversion
 from qbackend.decoding import family
 from qbackend.decoding.engine import Engine
 from qbackend.errors import OptionError, PlacementError, first_line
+from qbackend.experts import notes_on_experts
 from qbackend.hardware import DeviceRequest, find_devices
 from qbackend.model_check import check_blocks, check_range, trace_blocks
 from qbackend.options import Options, Preset, gather_options
@@ -122,7 +123,7 @@ def _load(
         record.calibration, ready = f"{data[1]} ({shape})", conversion.calibrate(batch)
     weights = sum(spec.rows * spec.columns for spec in placement.layers.values())
     conversion.install(placement.quantizer, ready, Checker.for_model(check, weights))
-    record.notes = source.notes + conversion.notes
+    record.notes = source.notes + conversion.notes + notes_on_experts(model)
 
     checking, trace = time.perf_counter(), None
     with working("Checking"):

@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+import transformers
 from helpers import DTYPES, FUSED, MODEL_ERROR, QUANTS, TINY, decoded_twin, logits, relative_error, tiny_model, tokens
 
 import qbackend
+from qbackend import compat
 from qbackend.structure import quantized_layers
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -58,6 +60,16 @@ def test_default_calibration_needs_no_data_and_repeats(kind, device):
     assert torch.equal(torch.get_rng_state(), state)
     assert qbackend.report(first).to_dict()["calibration"]
     assert torch.equal(logits(first, tokens()), logits(second, tokens()))
+
+
+@pytest.mark.skipif(not compat.IS_V5, reason="earlier releases do not fuse most experts")
+def test_the_report_says_how_experts_are_held():
+    config = transformers.GptOssConfig(**TINY["mixtral"][1], head_dim=32)
+    for model, note in [
+        (tiny_model("mixtral"), "one after another"),
+        (transformers.GptOssForCausalLM(config), "stay dense"),
+    ]:
+        assert note in qbackend.report(qbackend.load(model, "nf4", "cpu")).to_dict()["notes"][0]
 
 
 def test_tied_weights_stay_tied_and_dense(device):
