@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# setuptools warns about any editable install that maps a folder, as this one does for configs/.
+export PYTHONWARNINGS ?= ignore:Editable installation
 
 .PHONY: run test lint test-transformers-4
 

@@ -68,7 +68,8 @@ def test_bits_are_the_same_alone_padded_cached_or_not(kind, device):
 
 @pytest.mark.parametrize("kind", ["gpt2", "gptneo"])
 def test_gpt_2_and_gpt_neo_are_fused_and_invariant_on_the_cpu(kind):
-    settings = {"hidden_size": 128, "initializer_range": 0.08, "scale_attn_by_inverse_layer_idx": True}
+    # transformers 4.55 leaves that scaling out of its default attention, and the load check rightly objects.
+    settings = {"hidden_size": 128, "initializer_range": 0.08, "scale_attn_by_inverse_layer_idx": compat.IS_V5}
     model, (ids, mask) = qbackend.load(tiny_model(kind, **settings), "nf4", "cpu", batch_invariant=True), left_padded()
     twin, options = (
         decoded_twin(tiny_model(kind, **settings), model),

@@ -25,7 +25,7 @@ def python(*arguments, **variables):
 def test_cases(cases):
     if cases == "optimum_habana" and not any(distributions(name="optimum-habana")):
         pytest.skip("optimum-habana is not installed; `make test-transformers-4` runs this")
-    result = python("-m", "pytest", "-q", "--tb=short", SIMULATED / "cases" / f"{cases}.py")
+    result = python("-m", "pytest", "-q", "--tb=short", "--show-capture=no", SIMULATED / "cases" / f"{cases}.py")
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
 
 

@@ -57,7 +57,10 @@ TINY: dict[str, tuple[str, dict[str, Any]]] = {
     "mixtral": ("MixtralForCausalLM", {**_ROUTED, "num_local_experts": 4}),
     "qwen3moe": ("Qwen3MoeForCausalLM", {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 64}),
     "gpt2": ("GPT2LMHeadModel", {**_SMALL, "hidden_size": 100, "n_positions": 128}),
-    "gptneo": ("GPTNeoForCausalLM", {**_SMALL, "attention_types": [[["global", "local"], 1]], "window_size": 9}),
+    "gptneo": (
+        "GPTNeoForCausalLM",
+        {**_SMALL, "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 9},
+    ),
     "opt": ("OPTForCausalLM", {**_SMALL, "ffn_dim": 131}),
     "bert": ("BertForMaskedLM", {**_SMALL, "intermediate_size": 77}),
     "t5": (

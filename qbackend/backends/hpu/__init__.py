@@ -14,6 +14,7 @@ from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel
 qbackend_api = 1
 
 SMALLEST_BUCKET = 32
+MOST_COMPILATIONS = 128
 
 
 class _Work(torch.nn.Module):
@@ -47,6 +48,8 @@ class HpuBackend(Backend):
                 f"the card cannot be claimed, most likely because another process has it ({first_line(error)}); "
                 "hl-smi shows which are busy, and HABANA_VISIBLE_MODULES chooses another"
             ) from error
+        # Asking makes transformers install its workarounds for the card, such as for gathers of int64 data.
+        import_module("transformers.utils").is_torch_hpu_available()
 
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
         return (torch.bfloat16,)
@@ -75,7 +78,9 @@ class HpuBackend(Backend):
     def capture(self, device: torch.device, work: Callable[[], Any]) -> Callable[[], Any]:
         if bridge.is_lazy():
             return bridge.runtime().wrap_in_hpu_graph(_Work(work))
-        return torch.compile(work, backend="hpu_backend", dynamic=False, options={"keep_input_mutations": True})
+        compiled = torch.compile(work, backend="hpu_backend", dynamic=False, options={"keep_input_mutations": True})
+        # Every model, batch size and capacity is the same function to torch, which would give up after eight.
+        return import_module("torch._dynamo").config.patch(recompile_limit=MOST_COMPILATIONS)(compiled)
 
 
 def use_optimum_habana() -> None:
