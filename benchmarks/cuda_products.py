@@ -21,7 +21,10 @@ from torch import Tensor
 
 from qbackend.backends.cuda import layout
 from qbackend.backends.cuda.graphs import capture
-from qbackend.backends.cuda.products import multiply, operand
+from qbackend.backends.cuda.kernel import FP8ProductKernel
+from qbackend.backends.cuda.operands import operand
+from qbackend.backends.cuda.products import multiply
+from qbackend.quantizers import FP8
 from qbackend.registry import registry
 
 COPIES = 6
@@ -50,6 +53,11 @@ def ours(quant: str, weight: Tensor) -> Product:
     return partial(multiply, layers=[operand(layout.pack(quantized), quantized.spec, None)], overlap=True)
 
 
+def with_fp8_activations(weight: Tensor) -> Product:
+    kernel, quantized = FP8ProductKernel(), FP8(activations=True).quantize(weight)
+    return partial(kernel.multiply, packed=kernel.prepare(quantized), spec=quantized.spec, bias=None)
+
+
 def bitsandbytes(weight: Tensor) -> Product:
     import bitsandbytes as bnb
 
@@ -71,6 +79,7 @@ def main() -> None:
         "dense cuBLAS": lambda weight: partial(F.linear, weight=weight),
         "bitsandbytes nf4": bitsandbytes,
         **{f"qbackend {quant}": partial(ours, quant) for quant in ("nf4", "int8-gptq", "fp8")},
+        "qbackend fp8 activations": with_fp8_activations,
     }
     print(f"{torch.cuda.get_device_name():24}", *(f"{rows:7}" for rows in options.rows))
     for name, prepare in contenders.items():

@@ -7,6 +7,9 @@ Python's reference manual and the source of its argparse module are always among
 
 import argparse
 import inspect
+import tempfile
+import time
+from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,7 +18,32 @@ import torch
 import transformers
 
 import qbackend
+from qbackend.calibration.automatic import sample_from_model
 from qbackend.loss import compare_predictions
+
+
+@cache
+def sampled_text(name: str) -> torch.Tensor:
+    """What `calibration="auto"` samples, so that neither side's time includes making it."""
+    return sample_from_model(qbackend.load(name, "int8", calibration=False))
+
+
+def with_gptqmodel(name: str) -> Any:
+    """On the same data and with the same groups as int8 GPTQ."""
+    from gptqmodel import GPTQModel, QuantizeConfig
+
+    tokens = sampled_text(name)
+    size = min(spec.block[1] for spec in qbackend.plan(name, "int8").placement.layers.values())
+    started = time.perf_counter()
+    model = GPTQModel.load(name, QuantizeConfig(bits=8, group_size=size, sym=True, offload_to_disk=False))
+    model.quantize([{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in tokens], batch_size=8)
+    seconds = time.perf_counter() - started
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder)
+        loaded = qbackend.load(folder)
+    loaded._qbackend_record.seconds = seconds
+    return loaded
+
 
 METHODS: dict[str, Any] = {
     "nf4-plain": lambda name: qbackend.load(name, "nf4"),  # the codes of bitsandbytes
@@ -23,6 +51,8 @@ METHODS: dict[str, Any] = {
     "int8-plain": lambda name: qbackend.load(name, "int8", calibration=False),
     "int8-gptq": lambda name: qbackend.load(name, "int8"),
     "fp8": lambda name: qbackend.load(name, "fp8"),
+    "int8-same-data": lambda name: qbackend.load(name, "int8", calibration=sampled_text(name)),
+    "gptqmodel": with_gptqmodel,
     **{
         name: lambda model, name=name: qbackend.load(model, preset=name) for name in ("smallest", "accurate", "fastest")
     },

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -12,10 +12,10 @@ import torch
 import yaml
 from torch import Tensor
 
-from qbackend.contract import Kernel, Packed
+from qbackend.contract import Kernel, Packed, Stack
 from qbackend.errors import ConsistencyError, PlacementError, first_line
 from qbackend.registry import registry
-from qbackend.traced import multiply
+from qbackend.traced import multiply, multiply_groups
 from qbackend.weights import QuantizedWeight, WeightSpec, ceil_div, round_inputs
 
 PROBE_KINDS = 5  # distinct input rows; a larger probe repeats them, scaled exactly
@@ -63,12 +63,8 @@ class Probe:
     """Inputs for one layer, and what the reference decoder makes of them."""
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, stride: int) -> None:
-        spec, generator = weight.spec, torch.Generator().manual_seed(weight.spec.rows)
-        self.inputs = _probe_rows(spec.columns, generator).to(dtype)
-        # One output from every run of `stride`, so that no region goes unseen; the edges always.
-        starts = torch.arange(0, spec.rows, stride, device="cpu")
-        picks = starts + torch.randint(stride, starts.shape, generator=generator, device="cpu")
-        self.outputs = torch.cat([starts[:1], picks, starts.new_tensor([spec.rows])]).clamp(max=spec.rows - 1).unique()
+        spec, self.width = weight.spec, weight.spec.rows
+        self.inputs, self.outputs = _draw_probe(spec.rows, spec.columns, dtype, stride)
         self.bias = None if bias is None else bias.detach().cpu()[self.outputs]
 
         x = (round_inputs(self.inputs) if spec.fp8_inputs else self.inputs).double()
@@ -84,13 +80,20 @@ class Probe:
             x.norm(dim=1, keepdim=True),
         )
 
-    def error(self, multiply: Callable[[Tensor], Tensor], rows: int, width: int) -> float:
-        """The worst output's error in a product of `rows` rows."""
+    def require(self, multiply: Callable[[Tensor], Tensor], row_counts: list[int]) -> float:
+        """The worst output's error in products of so many rows. Raises `ValueError` if it is over the limit."""
+        worst, limit = 0.0, tolerance("kernel", self.inputs.dtype)
+        for rows in row_counts:
+            if (worst := max(worst, self._error(multiply, rows))) > limit:
+                raise ValueError(f"its error at {rows} rows is {worst:.3g}, and the limit is {limit:g}")
+        return worst
+
+    def _error(self, multiply: Callable[[Tensor], Tensor], rows: int) -> float:
         index = torch.arange(rows, device="cpu")
         kinds = index % PROBE_KINDS
         factors = torch.tensor([1.0, -2.0, 0.5, -1.0, 2.0, -0.5, 4.0], device="cpu")[index // PROBE_KINDS % 7, None]
         result = multiply(self.inputs[kinds] * factors.to(self.inputs.dtype))
-        if result.shape != (rows, width) or result.dtype != self.inputs.dtype:
+        if result.shape != (rows, self.width) or result.dtype != self.inputs.dtype:
             raise ValueError(f"it returned {result.dtype} {list(result.shape)} for {rows} rows")
         sums = self.products[kinds] * factors, self.squares[kinds] * factors.square()
         return output_error(result.cpu()[:, self.outputs], *sums, self.norms[kinds] * factors.abs(), self.bias)
@@ -109,15 +112,21 @@ def _sample_on_host(weight: QuantizedWeight, rows: Tensor) -> tuple[QuantizedWei
     )
 
 
-def _probe_rows(columns: int, generator: torch.Generator) -> Tensor:
-    """Two ordinary rows, one with outlier features, one with only its last feature, and one of zeros."""
+@lru_cache(16)
+def _draw_probe(width: int, columns: int, dtype: torch.dtype, stride: int) -> tuple[Tensor, Tensor]:
+    """The input rows, and the outputs to compare."""
+    generator = torch.Generator().manual_seed(width)
     rows = torch.randn(PROBE_KINDS, columns, generator=generator, dtype=torch.float32, device="cpu")
     # Multiples of 2^-10 can be halved exactly in every dtype. Small, so that float16 outputs stay finite.
     rows = (rows * 128).round() / 1024
+    # Two ordinary rows, one with outlier features, one with only its last feature, and one of zeros.
     rows[2, ::97] *= 32
     rows[3:] = 0
     rows[3, -1] = 1
-    return rows
+    # One output from every run of `stride`, so that no region goes unseen; the edges always.
+    starts = torch.arange(0, width, stride, device="cpu")
+    picks = starts + torch.randint(stride, starts.shape, generator=generator, device="cpu")
+    return rows.to(dtype), torch.cat([starts[:1], picks, starts.new_tensor([width])]).clamp(max=width - 1).unique()
 
 
 @dataclass
@@ -163,6 +172,37 @@ class Checker:
         reasons = "; ".join(f"{kernel!r} {reason}" for kernel, reason in rejected.items())
         raise ConsistencyError(f"No kernel computes layer {name!r} correctly on {device}: {reasons}.")
 
+    def passes_grouped(
+        self, name: str, stack: Stack, weight_of: Callable[[int], QuantizedWeight], dtype: torch.dtype
+    ) -> bool:
+        """Whether the grouped product is right, among groups of every size. Each weight has passed by itself."""
+        kernel, spec, count = stack.kernel, stack.spec, stack.count
+        device = next(iter(stack.packed.values())).device
+        key = f"{kernel.name}, {count} groups", spec, device, dtype
+        if self.stride is None or key in self._failed:
+            return key not in self._failed
+        plain = replace(stack, packed={part: tensor for part, tensor in stack.packed.items() if part != "order"})
+        sizes = [1] if key in self._swept else [1, *(edge + 1 for edge in kernel.row_thresholds(spec))]
+
+        def among_others(group: int, x: Tensor) -> Tensor:
+            # Every group's rows take turns, and the others' are negated, so that a row in the wrong place shows.
+            groups = torch.arange(count, device=device).repeat(len(x))
+            rows = x.to(device).repeat_interleave(count, 0)
+            return multiply_groups(plain, rows.where(groups[:, None] == group, -rows), groups)[group::count]
+
+        try:
+            for group in {count - 1} if key in self._swept else {0, count - 1}:
+                probe = Probe(weight_of(group).without_order(), None, dtype, self.stride)
+                probe.require(partial(among_others, group), sizes)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the experts can run one by one
+            self._failed[key] = problem = f"failed on the experts of {name!r}: {first_line(error)}"
+            warnings.warn(f"The grouped product of {kernel.name!r} {problem}. They run one by one.", RuntimeWarning, 2)
+            return False
+        self._swept.add(key)
+        return True
+
     def _measure(
         self,
         kernel: Kernel,
@@ -179,14 +219,10 @@ class Checker:
         row_counts = {PROBE_KINDS}
         if key not in self._swept:
             row_counts |= {1, *(edge + side for edge in kernel.row_thresholds(spec) for side in (0, 1))}
-        probe, worst = Probe(weight, bias, dtype, self.stride), 0.0
-        for rows in sorted(row_counts):
-            error = probe.error(lambda x: multiply(kernel, packed, spec, x.to(device), bias), rows, spec.rows)
-            if error > limit:
-                raise ValueError(f"its error at {rows} rows is {error:.3g}, and the limit is {limit:g}")
-            worst = max(worst, error)
+        probe = Probe(weight, bias, dtype, self.stride)
+        worst = probe.require(lambda x: multiply(kernel, packed, spec, x.to(device), bias), sorted(row_counts))
         if key not in self._swept:
-            x = probe.inputs.to(device)
+            x = probe.inputs.to(device, copy=True)
             first, *again = (multiply(kernel, packed, spec, x, bias).cpu() for _ in range(3))
             if not all(torch.equal(first, other) for other in again):
                 raise ValueError("the same call gives different results")

@@ -128,9 +128,43 @@ class Kernel(ABC):
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` in x's dtype. `x` is contiguous, `[1 or more, spec.columns]`, and on the device."""
 
+    def multiply_groups(self, x: Tensor, stacked: Packed, spec: WeightSpec, groups: Tensor) -> Tensor:
+        """Row `i` of `x` times the weight numbered `groups[i]`, as for a layer's experts.
+
+        Each tensor of `stacked` is one of `prepare`'s, with a first axis over the weights. `groups` is int64,
+        in range and in any order. This portable form waits for the device; a tuned one must not.
+        """
+
+        def multiply(group: int, rows: Tensor) -> Tensor:
+            return self.multiply(rows, {name: part[group] for name, part in stacked.items()}, spec, None)
+
+        return by_group(multiply, x, groups, spec.rows)
+
     def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
         """Row counts after which `multiply` changes method. The load check probes both sides of each."""
         return ()
+
+
+def by_group(multiply: Callable[[int, Tensor], Tensor], x: Tensor, groups: Tensor, width: int) -> Tensor:
+    """Give each group's rows to `multiply` in turn, and put its results in their places."""
+    out = x.new_empty((len(x), width))
+    for group, places in enumerate(groups.argsort(stable=True).split(groups.bincount().tolist())):
+        if len(places):
+            out[places] = multiply(group, x[places]).to(out.dtype)
+    return out
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One projection of all a layer's experts, as `Kernel.multiply_groups` takes it."""
+
+    kernel: Kernel
+    packed: Packed
+    spec: WeightSpec
+
+    @property
+    def count(self) -> int:
+        return len(next(iter(self.packed.values())))
 
 
 @dataclass(frozen=True)

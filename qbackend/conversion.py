@@ -14,6 +14,7 @@ from qbackend.check import Checker, dtype_name
 from qbackend.contract import Quantizer
 from qbackend.decoding.engine import Engine
 from qbackend.errors import CheckpointError, OptionError
+from qbackend.experts import stack_experts
 from qbackend.layer import QuantizedLinear
 from qbackend.model import adopt
 from qbackend.placement import HEAD_QUANTIZER, Placement, float32_patterns
@@ -93,7 +94,9 @@ class Conversion:
 
     def install(self, quantizer: Quantizer | None, ready: dict[str, QuantizedWeight], checker: Checker) -> None:
         """Put every tensor on its device, and a served `QuantizedLinear` in each planned layer's place."""
-        placement, replacements = self.placement, {}
+        placement = self.placement
+        replacements: dict[nn.Module, nn.Module] = {}
+        last_of_list = {name.rsplit(".", 2)[0]: name for name in placement.layers if ".experts." in name}
         self._move_dense_tensors(placement.device_of, placement.dtype)
         with working("Quantizing" if quantizer else "Loading", len(placement.layers)) as advance:
             for name in placement.layers:
@@ -103,8 +106,12 @@ class Conversion:
                 weight = ready.pop(name, None) or self._weight(name, quantizer)
                 served = QuantizedLinear(name, weight, layer.bias, placement.device_of(name), placement.dtype, checker)
                 replacements[layer] = served.eval()
+                if last_of_list.get(owner := name.rsplit(".", 2)[0]) == name:
+                    # At once, so that the next layers reuse the memory that the single experts leave.
+                    replace_modules(experts := self.model.get_submodule(owner), replacements)
+                    stack_experts(experts)
                 advance()
-        replace_modules(self.model, replacements)  # type: ignore[arg-type]
+        replace_modules(self.model, replacements)
         if len(placement.usage) > 1:
             connect_blocks(self.model, placement, self.links)
         adopt(self.model)
@@ -142,15 +149,18 @@ class Conversion:
         placement, quantizer, home = self.placement, self.placement.quantizer, self._work_device("")
         assert quantizer is not None
         names = [name for name in placement.layers if name != placement.head]
-        dtype = placement.dtype if placement.dtype in registry().backend(home.type).dtypes(home) else torch.float32
-        # The drift from 8-bit weights is no larger than 16-bit rounding, so there a layer would be fitted to noise.
-        paired = dtype == torch.float32 or all(placement.layers[name].bits < 8 for name in names)
+        # Bfloat16 products are several times quicker, and round less than damping adds. Float16 ones would overflow.
+        has_bfloat16 = torch.bfloat16 in registry().backend(home.type).dtypes(home)
+        products = torch.bfloat16 if has_bfloat16 else torch.float32
+        # Activations must be far finer than the weights' rounding, or layers would be fitted to noise.
+        # Float32 ones are slow, so fewer sequences then have twins.
+        dtype, thinning = (products, 1) if all(placement.layers[x].bits < 8 for x in names) else (torch.float32, 4)
 
         def quantize(name: str, target: Tensor, hessian: Hessian) -> QuantizedWeight:
             advance()
             return self._quantize(name, quantizer, target, hessian).to("cpu")
 
-        calibration = Calibration(self.dense_weight, quantize, set(names), paired)
+        calibration = Calibration(self.dense_weight, quantize, set(names), products, thinning)
         with working("Calibrating", len(names)) as advance, self.tapped(dtype, calibration.multiply) as device:
             inputs = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
             weights = calibration.run(self.model, inputs)

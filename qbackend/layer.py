@@ -12,12 +12,13 @@ from qbackend import traced
 from qbackend.check import Checker
 from qbackend.contract import Packed
 from qbackend.errors import OptionError, QBackendError
+from qbackend.watch import Reporting
 from qbackend.weights import QuantizedWeight
 
 COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class QuantizedLinear(nn.Linear):
+class QuantizedLinear(Reporting, nn.Linear):
     """A linear layer that holds its weight only in the layout of the kernel that serves it."""
 
     def __init__(
@@ -58,6 +59,11 @@ class QuantizedLinear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         """For code that reads `.weight`: shape, dtype and device cost nothing, and any use decodes it."""
         return _LazyWeight(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # An expert's tensors are views of its stack, all of which pickle would write for each.
+        parts = {name: x.clone() if x.untyped_storage().nbytes() > x.nbytes else x for name, x in self.packed.items()}
+        return super().__getstate__() | {"_buffers": parts}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

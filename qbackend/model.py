@@ -19,6 +19,7 @@ from qbackend.errors import OptionError
 from qbackend.model_check import NOT_INVARIANT
 from qbackend.saving import save
 from qbackend.split import disconnect_if_whole
+from qbackend.watch import is_watched
 
 
 def _refuse_flat_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -41,7 +42,7 @@ def _fast_sample(
     """The result of the generation, or None if it is one for transformers' own loop."""
     streamer, cache = arguments.pop("streamer", None), cache_in(arguments)
     # These loops do not call the model as transformers does, so they would pass over its own hooks.
-    if family.is_watched([model]):
+    if is_watched([model]):
         return None
     paths = _paths_for(model, arguments)
     if (paths.step is None and paths.static_refusal) or (inputs := prompt_inputs(ids, config, arguments)) is None:

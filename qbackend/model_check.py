@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,15 +10,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qbackend.check import dtype_name, limits, tolerance
-from qbackend.decoding.operations import Rows
-from qbackend.decoding.session import Session
-from qbackend.decoding.step import FusedStep
 from qbackend.errors import ConsistencyError
 from qbackend.layer import QuantizedLinear
 from qbackend.portable import PortableKernel
-from qbackend.structure import block_lists, convert_tensors, shallow_copy
+from qbackend.structure import block_lists, convert_tensors, routers, shallow_copy
 from qbackend.taps import run_inputs
 from qbackend.traced import multiply
+from qbackend.weights import QuantizedWeight
 
 PROBE_SHAPE = (2, 12)  # sequences and tokens
 NOT_INVARIANT = "This call needs the model's own modules, so batch_invariant does not hold for it"
@@ -39,9 +38,13 @@ def distance(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> f
 class _ReferenceLinear(nn.Module):
     def __init__(self, layer: QuantizedLinear, dtype: torch.dtype) -> None:
         super().__init__()
-        self.quantized, self.bias = layer.quantized_weight().to("cpu"), layer.bias
+        self._layer, self.bias = (layer,), layer.bias
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.dtype = dtype
+
+    @cached_property
+    def quantized(self) -> QuantizedWeight:
+        return self._layer[0].quantized_weight().to("cpu")  # only on use, since most experts have none
 
     @property
     def weight(self) -> Tensor:
@@ -58,6 +61,7 @@ class BlockCall:
     arguments: tuple[Any, Any]
     output: Tensor
     dtype: torch.dtype  # the compute dtype; a model may keep the stream between its blocks wider
+    routes: dict[str, Any]  # what each router gave
 
     @property
     def given(self) -> Tensor:
@@ -73,6 +77,9 @@ class BlockCall:
             self.block, lambda x: _ReferenceLinear(x, dtype) if isinstance(x, QuantizedLinear) else None
         )
         convert_tensors(twin, lambda _, tensor: convert(tensor), set())
+        # Rounding can tip a router to another expert, which is no fault, but moves a token far more than rounding.
+        for name, route in tree_map_only(Tensor, convert, self.routes).items():
+            twin.get_submodule(name).register_forward_hook(lambda *_, route=route: route)
         args, kwargs = tree_map_only(Tensor, convert, self.arguments)
         return first_tensor(twin(*args, **kwargs))
 
@@ -119,15 +126,22 @@ def trace_blocks(model: Any, tokens: Tensor | None = None) -> BlockTrace:
 
     def record(name: str, block: nn.Module, calls: list[BlockCall]) -> None:
         given: list[Any] = []
+        routes: dict[str, Any] = {}
+
+        def note_route(path: str, _: nn.Module, __: Any, output: Any) -> None:
+            routes[path] = tree_map_only(Tensor, Tensor.clone, output)
 
         def before(_: nn.Module, *arguments: Any) -> None:
             given.append(tree_map_only(Tensor, Tensor.clone, arguments))  # some blocks write into their input
 
         def after(_: nn.Module, __: Any, output: Any) -> None:
-            calls.append(BlockCall(name, block, given.pop(), first_tensor(output).clone(), embedding.dtype))
+            calls.append(
+                BlockCall(name, block, given.pop(), first_tensor(output).clone(), embedding.dtype, dict(routes))
+            )
 
         handles.append(block.register_forward_pre_hook(before, with_kwargs=True))
         handles.append(block.register_forward_hook(after, prepend=True))
+        handles.extend(x.register_forward_hook(partial(note_route, path)) for path, x in routers(block).items())
 
     for stack in block_lists(model):
         stacks.append([])
@@ -163,39 +177,3 @@ def check_blocks(trace: BlockTrace, every_block: bool) -> dict[str, float]:
             if every_block or before != device or after != device:
                 errors[call.name] = call.judge(call.output, "Block")
     return errors
-
-
-def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
-    """Every fused block against the modules, as a prompt and then as one more token; then the recording."""
-    sequences, count = trace.tokens.shape
-    found = step.rows(trace.tokens, None, None, 0)
-    if found is None:
-        raise ConsistencyError(f"It cannot take {count} tokens.")
-    prompt, last = (Rows(*part.contiguous()) for part in torch.stack(found[0]).split(count - 1, dim=2))
-    rotary, limit, calls = step.rotary(count), tolerance("block", step.dtype), trace.calls()
-    errors = []
-    for block, call in zip(step.decoder.blocks, calls, strict=True):
-        cache = step.new_cache(sequences, count).fill_(torch.nan)
-        outputs = [
-            step.block(x.flatten(0, 1).contiguous(), block, cache, rotary, rows).view_as(x)
-            for x, rows in zip(call.given.split(count - 1, dim=1), (prompt, last), strict=True)
-        ]
-        error = distance(output := torch.cat(outputs, dim=1), call.output, call.given)
-        errors.append(error if error <= limit else call.judge(output, "Fused block"))
-
-    ends = {
-        "embedding": distance(step.embed(found[0]), calls[0].given),
-        "output head": distance(step.last_logits(calls[-1].output.flatten(0, 1), sequences, 1), trace.output[:, -1:]),
-    }
-    for name, error in ends.items():
-        if error > limit:
-            raise ConsistencyError(f"The fused {name} is off by {error:.3g}, and the limit is {limit:g}.")
-
-    # Two replays, since a launch that escapes the recording still ran once while it was made.
-    session = Session(step, sequences)
-    session.prefill((Rows(*torch.stack(prompt)[:, :, :-1].contiguous()), count - 2), count)
-    session.advance(prompt.tokens[:, -1])
-    replayed = session.advance(last.tokens[:, 0]).clone()
-    if not torch.equal(replayed, step.logits(step.hidden(last, session.caches, rotary))):
-        raise ConsistencyError("Its recording does not repeat what it computes.")
-    return max([*errors, *ends.values()])

@@ -217,7 +217,9 @@ class _Sizes:
             weights[owner] += size
         shapes = [(spec.rows, spec.columns) for spec in layers.values()] or [(self.setting("intermediate_size"), 0)]
         # A prefill's widest activations, and one layer decoded for a large product.
-        activations = min(context, PREFILL_ROWS) * 3 * max(map(sum, shapes))
+        routed = [(spec.rows + spec.columns) for name, spec in layers.items() if ".experts." in name]
+        widest = max(3 * max(map(sum, shapes)), 2 * self.setting("num_experts_per_tok") * max(routed, default=0))
+        activations = min(context, PREFILL_ROWS) * widest
         workspace = (activations + max(map(math.prod, shapes))) * self.itemsize
 
         devices = list(budgets)

@@ -1,7 +1,7 @@
 """Everything that a plugin may import. The built-in plugins use nothing else."""
 
-from qbackend.contract import Backend, Config, DeviceInfo, Format, Kernel, Packed, Quantizer, Written
-from qbackend.decoding.operations import Activation, Attention, Block, Decoder, Norm, Operations, Rows
+from qbackend.contract import Backend, Config, DeviceInfo, Format, Kernel, Packed, Quantizer, Stack, Written
+from qbackend.decoding.operations import Activation, Attention, Block, Decoder, Norm, Operations, Routed, Rows
 from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError, first_line
 from qbackend.fields import centred, pack_fields, uncentred, unpack_fields
 from qbackend.fitting import refit_scales, search_scales
@@ -46,7 +46,9 @@ __all__ = [
     "QuantizedLinear",
     "QuantizedWeight",
     "Quantizer",
+    "Routed",
     "Rows",
+    "Stack",
     "StoredWeight",
     "WeightSpec",
     "Written",

@@ -1,7 +1,7 @@
 """Choosing codes for given scales: each weight alone, or by GPTQ. Shared by every quantizer."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,7 @@ def block_absmax(weight: Tensor, spec: WeightSpec) -> Tensor:
     return largest(per_row.T, height).T.contiguous()
 
 
+@lru_cache(64)
 def nearest_code(spec: WeightSpec, device: torch.device) -> Callable[[Tensor], Tensor]:
     """A function from float32 numbers to the uint8 codes of the closest values."""
     if spec.values == "int":

@@ -14,9 +14,8 @@ from safetensors import SafetensorError
 from qbackend import compat
 from qbackend.contract import Written
 from qbackend.errors import CheckpointError, OptionError, first_line
-from qbackend.experts import Experts
 from qbackend.registry import registry
-from qbackend.structure import ROUTER_NAMES, linear_layers, quantized_layers
+from qbackend.structure import linear_layers, quantized_layers, routers
 
 # What an earlier save may have left, and a reader would prefer to the new files or mix with them.
 STALE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|quant(ize)?_config\.json")
@@ -50,13 +49,7 @@ def save(model: Any, stock_save: Callable[..., None], directory: str | os.PathLi
 
 def _write_layers(model: Any) -> Written:
     layers = quantized_layers(model)
-    routers = [
-        f"{name}.{router}"
-        for name, module in model.named_modules()
-        for router in ROUTER_NAMES
-        if isinstance(getattr(module, "experts", None), Experts) and hasattr(module, router)
-    ]
-    dense = [name for name in linear_layers(model) if name not in layers] + routers
+    dense = [name for name in linear_layers(model) | routers(model) if name not in layers]
     if any(name.endswith(".base_layer") for name in layers):
         raise CheckpointError("This model has adapters. Save them with the PEFT model, or unload them first.")
     on_disk = compat.names_on_disk(model, [*layers, *dense])

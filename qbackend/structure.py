@@ -1,7 +1,7 @@
 """Reading and editing a module tree: its linear layers, its repeated blocks, and which layers stay dense."""
 
 import copy
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
@@ -23,6 +23,17 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
 
 
+def routers(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that choose among experts, or weigh a shared one."""
+    return {
+        f"{name}.{leaf}".lstrip("."): child
+        for name, module in model.named_modules()
+        if "experts" in module._modules
+        for leaf, child in module.named_children()
+        if leaf in ROUTER_NAMES
+    }
+
+
 def dense_weight(layer: nn.Module) -> Tensor:
     """A layer's weight as `[outputs, inputs]`."""
     weight = layer.weight.detach()  # type: ignore[operator]
@@ -42,18 +53,17 @@ def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: I
             examples = ", ".join(list(dict.fromkeys(name.rpartition(".")[2] for name in layers))[:8])
             raise OptionError(f"The skip pattern {pattern!r} matches no linear layer. Layer names end in: {examples}.")
     owners = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
-    body = set(getattr(model, "base_model", model).modules())
+    body, routing = set(getattr(model, "base_model", model).modules()), routers(model)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
 
     def reason(name: str, layer: nn.Linear) -> str | None:
-        parent, _, leaf = name.rpartition(".")
         if any(matches(name, pattern) for pattern in skip):
             return "matches skip"
         if layer is head or layer not in body:
             return "output head"
         if owners[id(layer.weight)] > 1:
             return "tied to another weight"
-        if leaf in ROUTER_NAMES and hasattr(model.get_submodule(parent), "experts"):
+        if name in routing:
             return "router"
         if matches(name, "lora_*"):
             return "adapter"
@@ -77,12 +87,11 @@ def block_lists(model: nn.Module, prefix: str = "") -> list[dict[str, nn.Module]
 
 def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
     """Swap modules wherever they are registered, keeping their forward hooks."""
-    for old, new in replacements.items():
-        vars(new).update({key: copy.copy(hooks) for key, hooks in vars(old).items() if key.startswith("_forward_")})
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             if child in replacements:
-                parent._modules[name] = replacements[child]
+                new = parent._modules[name] = replacements[child]
+                vars(new).update({key: copy.copy(x) for key, x in vars(child).items() if key.startswith("_forward_")})
 
 
 def shallow_copy(model: nn.Module, substitute: Callable[[nn.Module], nn.Module | None] = lambda _: None) -> nn.Module:
@@ -93,7 +102,7 @@ def shallow_copy(model: nn.Module, substitute: Callable[[nn.Module], nn.Module |
         if (other := substitute(module)) is not None:
             return other
         twin = copy.copy(module)
-        hooks: dict[str, object] = {key: {} for key in vars(module) if key.startswith("_forward_")}
+        hooks: dict[str, object] = {key: OrderedDict() for key in vars(module) if key.startswith("_forward_")}
         vars(twin).update(hooks, _parameters=dict(module._parameters), _buffers=dict(module._buffers))
         vars(twin).pop("forward", None)  # one set on the instance is bound to the original
         twin._modules = {name: None if child is None else twin_of(child) for name, child in module._modules.items()}

@@ -4,14 +4,14 @@ An operator takes only tensors and plain values, so the kernel and the spec trav
 """
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qbackend.contract import Kernel, Packed
+from qbackend.contract import Kernel, Packed, Stack
 from qbackend.registry import registry
 from qbackend.weights import QuantizedWeight, WeightSpec, round_inputs
 
@@ -24,9 +24,21 @@ def multiply(kernel: Kernel, packed: Packed, spec: WeightSpec, x: Tensor, bias: 
     rows = x.reshape(-1, spec.columns)
     rows = rows.contiguous() if order is None else rows.index_select(1, order)
     with registry().backends[x.device.type].guard(x.device):
-        if spec.fp8_inputs and not kernel.rounds_inputs:
-            rows = round_inputs(rows).to(x.dtype)
-        return kernel.multiply(rows, packed, spec, bias).view(shape)
+        return kernel.multiply(_rounded(rows, kernel, spec), packed, spec, bias).view(shape)
+
+
+def multiply_groups(stack: Stack, x: Tensor, groups: Tensor) -> Tensor:
+    """The same rules, for `[rows, columns]` inputs and each one's weight, whose number must be in range."""
+    kernel, spec, orders = stack.kernel, stack.spec, stack.packed.get("order")
+    if len(x) == 0:
+        return x.new_empty((0, spec.rows))
+    rows = x.contiguous() if orders is None else x.gather(1, orders[groups].long())
+    with registry().backends[x.device.type].guard(x.device):
+        return kernel.multiply_groups(_rounded(rows, kernel, spec), stack.packed, spec, groups.long().contiguous())
+
+
+def _rounded(x: Tensor, kernel: Kernel, spec: WeightSpec) -> Tensor:
+    return round_inputs(x).to(x.dtype) if spec.fp8_inputs and not kernel.rounds_inputs else x
 
 
 def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
@@ -38,7 +50,7 @@ def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight
 
 
 def write_recipe(kernel: Kernel, packed: Packed, spec: WeightSpec) -> str:
-    return json.dumps([kernel.name, list(packed), asdict(spec)])
+    return json.dumps([kernel.name, list(packed), vars(spec)])
 
 
 @cache

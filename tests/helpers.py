@@ -10,6 +10,7 @@ __all__ = ["ENCODINGS", "TINY", "decoded_twin", "tokens"]
 QUANTS = ["nf4", "int8-gptq", "fp8"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FUSED = ["llama", "mistral", "qwen2", "qwen3", "phi3"]
+ROUTED = ["mixtral", "qwen3moe"]
 
 
 def random_weight(encoding, rows, columns):

@@ -17,7 +17,7 @@ def compiling_for(capability):
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     driver.get_current_device.return_value = capability  # Triton keeps its programs by device
-    card = mock.Mock(return_value=launch.Card(132, capability >= 90, 227 * 1024 if capability >= 90 else 163 * 1024))
+    card = mock.Mock(return_value=launch.Card(132, capability // 10, 227 * 1024 if capability >= 90 else 163 * 1024))
 
     def compile_only(self, *args, warmup, **kwargs):
         compiled.append(run(self, *args, warmup=True, **kwargs))

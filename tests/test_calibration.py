@@ -78,7 +78,13 @@ def test_a_layer_makes_up_for_the_drift_in_its_inputs():
         targets.append(target)
         return qbackend.FP8().quantize(target)
 
-    Calibration(lambda _: weight, quantize, {"a", "b"}, paired=True).multiply("a", torch.cat([x, x * 0.8]), None)
+    calibration = Calibration(lambda _: weight, quantize, {"a"}, torch.float32, sequences_to_a_twin=4)
+
+    class Drifting(torch.nn.Module):
+        def forward(self, rows):
+            return calibration.multiply("a", torch.cat([rows[:1000], rows[1000:] * 0.8]), None)
+
+    calibration.run(Drifting(), {"rows": x})
     # Undamped, the target would be the weight over 0.8.
     assert (targets[0].norm() / weight.norm()).item() == pytest.approx(1 + 0.25 / 1.3, abs=0.01)
 

@@ -51,7 +51,7 @@ def test_generated_logits_are_those_of_the_stock_model(kind, device):
     assert relative_error(torch.stack(result.logits, dim=1), expected) < MODEL_ERROR[torch.bfloat16]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gptneo", *["qwen3moe"] * compat.IS_V5])
 def test_bits_are_the_same_alone_padded_cached_or_not(kind, device):
     model, (ids, mask) = load_fused(kind, device, batch_invariant=True), left_padded(19, 150)
     result = model.generate(ids.to(device), attention_mask=mask.to(device), max_new_tokens=6, **SCORED)

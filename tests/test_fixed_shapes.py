@@ -6,6 +6,7 @@ from helpers import MODEL_ERROR, decoded_twin, logits, relative_error, tiny_mode
 
 import qbackend
 from qbackend.backends.cpu import CpuBackend
+from qbackend.decoding.architectures import DESCRIBERS
 from qbackend.decoding.static import StaticSession
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -20,12 +21,12 @@ def cpu_with_buckets(monkeypatch):
     ("kind", "dtype"), [("gpt2", "float16"), ("opt", "bfloat16"), ("gemma2", "bfloat16"), ("mixtral", "float32")]
 )
 def test_each_step_gives_the_stock_logits(kind, dtype, device, monkeypatch):
+    monkeypatch.delitem(DESCRIBERS, "MixtralForCausalLM")  # as for a mixture that the fused step does not cover
     model = qbackend.load(tiny_model(kind), "nf4", device, dtype=dtype)
     twin, facts = decoded_twin(tiny_model(kind), model), qbackend.report(model).to_dict()["fixed_shapes"]
     if not facts["on"]:
         pytest.skip(f"with this transformers, {facts['reason']}")
-    if device.type == "cuda":  # experts ask the host how many tokens each has
-        assert facts["captured"] == (kind != "mixtral")
+    assert facts["captured"] or device.type != "cuda"
     steps, advance = [], StaticSession.advance
     monkeypatch.setattr(StaticSession, "advance", lambda *args: steps.append(found := advance(*args).clone()) or found)
     for length in (13, 10):  # the second reuses the first one's recording

@@ -5,7 +5,19 @@ import copy
 import pytest
 import torch
 import transformers
-from helpers import DTYPES, FUSED, MODEL_ERROR, QUANTS, TINY, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import (
+    DTYPES,
+    FUSED,
+    MODEL_ERROR,
+    QUANTS,
+    ROUTED,
+    TINY,
+    decoded_twin,
+    logits,
+    relative_error,
+    tiny_model,
+    tokens,
+)
 
 import qbackend
 from qbackend import compat
@@ -27,10 +39,11 @@ def assert_agrees(kind, quant, device, dtype):
 @pytest.mark.parametrize("kind", TINY)
 def test_each_architecture_agrees_with_its_decoded_twin(kind, device):
     # In bfloat16 a router can pick another expert, which moves a token by far more than rounding.
-    facts = assert_agrees(kind, "nf4", device, torch.float32 if kind in ("mixtral", "qwen3moe") else torch.bfloat16)
+    facts = assert_agrees(kind, "nf4", device, torch.float32 if kind in ROUTED else torch.bfloat16)
     assert set(facts["dense_layers"].values()) <= {"output head", "router"}
-    assert any(".experts." in name for name in facts["layers"]) == (kind in ("mixtral", "qwen3moe"))
-    assert facts["fused_step"]["on"] == (kind in FUSED or (kind, device.type) == ("gptneo", "cpu")), facts["fused_step"]
+    assert any(".experts." in name for name in facts["layers"]) == (kind in ROUTED)
+    is_fused = kind in (*FUSED, "gptneo") or (kind in ROUTED and compat.IS_V5 and device.type == "cpu")
+    assert facts["fused_step"]["on"] == is_fused, facts["fused_step"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -63,13 +76,9 @@ def test_default_calibration_needs_no_data_and_repeats(kind, device):
 
 
 @pytest.mark.skipif(not compat.IS_V5, reason="earlier releases do not fuse most experts")
-def test_the_report_says_how_experts_are_held():
-    config = transformers.GptOssConfig(**TINY["mixtral"][1], head_dim=32)
-    for model, note in [
-        (tiny_model("mixtral"), "one after another"),
-        (transformers.GptOssForCausalLM(config), "stay dense"),
-    ]:
-        assert note in qbackend.report(qbackend.load(model, "nf4", "cpu")).to_dict()["notes"][0]
+def test_the_report_says_when_experts_stay_dense():
+    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**TINY["mixtral"][1], head_dim=32))
+    assert "stay dense" in qbackend.report(qbackend.load(model, "nf4", "cpu")).to_dict()["notes"][0]
 
 
 def test_tied_weights_stay_tied_and_dense(device):

@@ -11,7 +11,11 @@ from helpers import ENCODINGS, random_weight, tiny_model, tokens
 from offline_triton import compiling_for
 
 import qbackend
+from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cuda import layout
+from qbackend.backends.cuda.kernel import TritonKernel
+from qbackend.backends.cuda.launch import Card
+from qbackend.backends.cuda.operands import operand
 from qbackend.decoding import family
 from qbackend.decoding.step import FusedStep
 
@@ -37,7 +41,7 @@ CAPABILITIES = [80, 90]
 )
 def test_products_compile(encoding, dtype, columns, capability):
     weight = random_weight(encoding, 48, columns)
-    layer = products.operand(layout.pack(weight), weight.spec, torch.zeros(48, dtype=dtype))
+    layer = operand(layout.pack(weight), weight.spec, torch.zeros(48, dtype=dtype))
     with compiling_for(capability) as programs:
         for rows in (1, 200, products.TILED_ROWS + 1):
             products.multiply(torch.zeros(rows, columns, dtype=dtype), [layer])
@@ -47,6 +51,8 @@ def test_products_compile(encoding, dtype, columns, capability):
             # A product still running at the end of a turn reads registers that the next turn overwrites.
             loop = program.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
             assert "pendings = 0" in loop.rpartition("warp_group_dot ")[2]
+        if program.name == "warpgroup_product":
+            assert program.metadata.shared >= 2**16
     if dtype != torch.float32:
         assert "mma" in programs[0].asm["ptx"]
     assert ("skinny_product" in {program.name for program in programs}) == (
@@ -55,33 +61,34 @@ def test_products_compile(encoding, dtype, columns, capability):
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-def test_the_fused_step_compiles(capability, monkeypatch):
-    model = qbackend.load(tiny_model("qwen3"), "nf4", "cpu", dtype="bfloat16", check=False)
-
-    def repacked(layer):
-        if not hasattr(layer, "spec"):
-            return products.dense_operand(layer.weight, layer.bias)
-        return products.operand(layout.pack(layer.quantized_weight()), layer.spec, layer.bias)
-
-    monkeypatch.setattr(operations, "_operand", repacked)
+@pytest.mark.parametrize(("kind", "own"), [("qwen3moe", {"route", "group", "mix"}), ("gptneo", {"activate"})])
+def test_the_fused_step_compiles(kind, own, capability, monkeypatch):
+    monkeypatch.setattr(VectorKernel, "prepare", lambda _, weight: layout.pack(weight))
+    model = qbackend.load(tiny_model(kind), "nf4", "cpu", dtype="bfloat16", check=False)
     with compiling_for(capability) as programs:
-        step = FusedStep(
-            family.describe(model), operations.CudaOperations(model.device, model.dtype, batch_invariant=False)
-        )
-        for count in (1, 20):
+        step = FusedStep(family.describe(model), operations.CudaOperations(model.device, model.dtype, False))
+        for count in (1, 100):
             rows, span = step.rows(tokens(1, count), None, None, 0)
             step.logits(step.hidden(rows, [step.new_cache(1, count)] * 2, step.rotary(span)))
-    assert {program.name for program in programs} >= {"norm", "skinny_product", "rotate", "attend", "gate"}
+    assert {program.name for program in programs} >= {"norm", "skinny_product", "rotate", "attend", *own}
     assert any("griddepcontrol" in program.asm["ptx"] for program in programs) == (capability >= 90)
 
 
 def interpret_products():
-    products.card = lambda _: products.Card(132, True, 2**17)
+    products.card = lambda _: Card(132, 8, 2**17)
     for encoding in ENCODINGS:
         for shape in [(70, 1152), (17, 201)]:
             weight, x, bias = random_weight(encoding, *shape), torch.randn(35, shape[1]), torch.randn(shape[0])
-            found = products.multiply(x, [products.operand(layout.pack(weight), weight.spec, bias)])
+            found = products.multiply(x, [operand(layout.pack(weight), weight.spec, bias)])
             torch.testing.assert_close(found, x @ weight.decode().T + bias, atol=1e-4, rtol=1e-4)
+    weights = [random_weight("nf4", 17, 201) for _ in range(5)]
+    packs = [layout.pack(weight) for weight in weights]
+    stacked = {name: torch.stack([pack[name] for pack in packs]) for name in packs[0]}
+    for groups in (torch.tensor([4, 1, 1]), torch.tensor([0, 3, 3, 4])[torch.randint(4, (1100,))]):
+        x = torch.randn(len(groups), 201)
+        found = TritonKernel().multiply_groups(x, stacked, weights[0].spec, groups)
+        expected = torch.stack([weight.decode() for weight in weights])[groups] @ x[:, :, None]
+        torch.testing.assert_close(found, expected[:, :, 0], atol=1e-4, rtol=1e-4)
 
 
 def test_the_tiled_product_is_right_when_interpreted():

@@ -7,7 +7,8 @@ device. This needs no knowledge of the architecture.
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import partial
+from fractions import Fraction
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from qbackend.errors import OptionError, QBackendError, first_line
 from qbackend.registry import registry
 from qbackend.rounding import Hessian
 from qbackend.taps import Batch, run_inputs
-from qbackend.weights import QuantizedWeight
+from qbackend.weights import QuantizedWeight, ceil_div
 
 HESSIAN_ROWS = 4096  # in one product
 CORRECTION_DAMPING = 0.3  # a share of the Hessian's mean diagonal
@@ -27,78 +28,107 @@ class _FinishedError(Exception):
     """Every layer is done, so the rest of the pass, with its large logits, can be left out."""
 
 
-def _mean_product(left: Tensor, right: Tensor) -> Tensor:
-    # Bfloat16 products are several times quicker, and round far less than damping adds. Float16 ones would overflow.
-    dtype = torch.bfloat16 if left.dtype == torch.bfloat16 else torch.float32
+def _sum_products(left: Tensor, right: Tensor) -> Tensor:
     total = torch.zeros(left.shape[1], right.shape[1], dtype=torch.float32, device=left.device)
     for first, second in zip(left.split(HESSIAN_ROWS), right.split(HESSIAN_ROWS), strict=True):
-        total += first.to(dtype).T @ second.to(dtype)
-    return total.div_(len(left))
+        total += first.T @ second
+    return total
 
 
 def _length(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dtype=torch.float32)
 
 
-def measure_hessian(x: Tensor) -> Hessian:
-    rows = x.reshape(-1, x.shape[-1])
-    return Hessian(_mean_product(rows, rows), partial(registry().backend(x.device.type).capture, x.device))
+def _hessian(total: Tensor, rows: Tensor) -> Hessian:
+    return Hessian(total / len(rows), partial(registry().backend(rows.device.type).capture, rows.device))
+
+
+def measure_hessian(rows: Tensor) -> Hessian:
+    return _hessian(_sum_products(rows, rows), rows)
 
 
 class _Inputs:
-    """What reaches a layer: rows shaped by the quantized layers before it, and perhaps the dense model's too."""
+    """What reaches a layer: rows shaped by the quantized layers, and how the first have drifted from their twins."""
 
-    def __init__(self, x: Tensor, paired: bool) -> None:
+    def __init__(self, x: Tensor, dtype: torch.dtype, twin_share: Fraction) -> None:
         self.x, self.version = x, x._version
         rows = x.reshape(-1, x.shape[-1])
-        dense, drifted = rows.chunk(2) if paired and len(rows) % 2 == 0 else (rows, rows)
-        drift = dense - drifted
-        # Halves that are not the same tokens, as with routed experts, differ by more than their own size.
-        self.paired = paired and len(rows) % 2 == 0 and bool(_length(drift) < 0.7 * _length(dense))
-        self.hessian = measure_hessian(drifted if self.paired else rows)
-        self.correction = None
-        if self.paired and self.hessian.energy.isfinite().all():
-            damped = self.hessian.matrix.clone()
-            damped.diagonal().add_(self.hessian.ridge(CORRECTION_DAMPING))
-            self.correction = torch.linalg.solve(damped, _mean_product(drifted, drift)).T
+        count = len(rows) * twin_share
+        twins = rows[: int(count) if count.denominator == 1 else 0]
+        drift = torch.sub(rows[len(twins) : 2 * len(twins)], twins, out=torch.empty_like(twins, dtype=dtype))
+        # Rows that are not the same tokens differ by more than their own size.
+        self.drift = drift if _length(drift) < 0.7 * _length(twins) else drift[:0]
+        self.rows = rows[len(self.drift) :].to(dtype)
 
-    def target(self, weight: Tensor) -> Tensor:
-        """The weight that, from the drifted inputs, best gives the dense model's outputs."""
-        return weight if self.correction is None else weight.float().addmm(weight.float(), self.correction)
+    @cached_property
+    def _twin_moment(self) -> Tensor:
+        return _sum_products(self.rows[: len(self.drift)], self.rows[: len(self.drift)])
+
+    @cached_property
+    def hessian(self) -> Hessian:
+        others = self.rows[len(self.drift) :]
+        return _hessian(_sum_products(others, others).add_(self._twin_moment), self.rows)
+
+    @cached_property
+    def _twin_factors(self) -> tuple[Tensor, Tensor]:
+        damped = self._twin_moment.clone()
+        damped.diagonal().add_(Hessian(damped).ridge(CORRECTION_DAMPING))
+        return torch.linalg.lu_factor(damped)  # not Cholesky's, which rounded products can defeat
+
+    def target(self, weight: Tensor, surplus: Tensor) -> Tensor:
+        """The weight that best gives the dense model's outputs, when the drift adds `surplus` to them."""
+        if not len(surplus):
+            return weight
+        return weight - torch.linalg.lu_solve(*self._twin_factors, _sum_products(self.rows[: len(surplus)], surplus)).T
+
+    def outputs(self, weight: Tensor, decoded: Tensor, surplus: Tensor) -> Tensor:
+        """The dense model's outputs for the twins, and then the quantized model's."""
+        twins, out = len(surplus), self.x.new_empty((len(surplus) + len(self.rows), len(weight)))
+        out[twins:] = F.linear(self.rows, decoded.to(self.rows))
+        # The gap that 8-bit weights make is no larger than a 16-bit product's rounding, so it has a product of its own.
+        gap = surplus.addmm_(self.rows[:twins], (decoded - weight).T.to(self.rows))
+        out[:twins].copy_(gap).neg_().add_(out[twins : 2 * twins])
+        return out
 
 
 @dataclass
 class Calibration:
-    """If `paired`, the batch goes through twice over: first by the dense weights, then by the quantized ones."""
+    """The batch goes through the quantized weights, and beside it, twins of its first sequences through the dense."""
 
     dense: Callable[[str], Tensor]
     quantize: Callable[[str, Tensor, Hessian], QuantizedWeight]
     names: Collection[str]
-    paired: bool
+    dtype: torch.dtype  # of the products
+    sequences_to_a_twin: int
     done: dict[str, QuantizedWeight] = field(default_factory=dict)
+    _twin_share: Fraction = Fraction(0)
     _last: _Inputs | None = None
 
     def multiply(self, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
-        paired, weight = self.paired and ".experts." not in name, self.dense(name).to(x.device)
+        weight = self.dense(name).to(x.device, torch.float32)
         if name not in self.names:
             return F.linear(x, weight.to(x.dtype), bias)
+        if self._last is None or self._last.x is not x or self._last.version != x._version:
+            self._last = None  # frees the last layer's statistics first
+            self._last = _Inputs(x, self.dtype, Fraction(0) if ".experts." in name else self._twin_share)
+        inputs = self._last
+        surplus = F.linear(inputs.drift, weight.to(self.dtype))
         if name not in self.done:
-            if self._last is None or self._last.x is not x or self._last.version != x._version:
-                self._last = None  # frees the last layer's statistics first
-                self._last = _Inputs(x, paired)
-            if not self._last.hessian.energy.isfinite().all():
-                raise OptionError(f"The calibration inputs of layer {name!r} overflow {x.dtype}. Use a wider dtype.")
-            self.done[name] = self.quantize(name, self._last.target(weight), self._last.hessian)
+            if not inputs.hessian.energy.isfinite().all():
+                raise OptionError(f"The calibration inputs of layer {name!r} are not finite.")
+            self.done[name] = self.quantize(name, inputs.target(weight, surplus), inputs.hessian)
             if len(self.done) == len(self.names):
                 raise _FinishedError
-        weights = [weight] * (paired and len(x) % 2 == 0) + [self.done[name].to(x.device).decode()]
-        parts = zip(x.chunk(len(weights)), weights, strict=True)
-        return torch.cat([F.linear(part, one.to(x.dtype), bias) for part, one in parts])
+        out = inputs.outputs(weight, self.done[name].to(x.device).decode(), surplus).view(*x.shape[:-1], -1)
+        return out if bias is None else out.add_(bias)
 
     def run(self, model: nn.Module, batch: Batch) -> dict[str, QuantizedWeight]:
         """The weights of the layers that the batch reaches. The model's layers must hand their work to `multiply`."""
+        sequences = len(next(iter(batch.values())))
+        twins = ceil_div(sequences, self.sequences_to_a_twin)
+        self._twin_share = Fraction(twins, twins + sequences)
         try:
-            run_inputs(model, {key: torch.cat([x] * (1 + self.paired)) for key, x in batch.items()})
+            run_inputs(model, {key: torch.cat([x[:twins], x]) for key, x in batch.items()})
         except _FinishedError:
             pass
         except (QBackendError, torch.OutOfMemoryError):

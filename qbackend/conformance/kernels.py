@@ -1,7 +1,8 @@
 """The cases that every kernel meets, for each encoding and dtype that it accepts."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -161,17 +162,18 @@ class _GuardedAllocations(TorchDispatchMode):
         return room[GUARD_BYTES:-GUARD_BYTES].view(result.dtype).view(result.shape)
 
 
+def guarded(work: Callable[[], Tensor], rows: int) -> Tensor:
+    with _GuardedAllocations() as allocations:
+        result = work()
+    require(all((guard.cpu() == 0xFF).all() for guard in allocations.guards), f"it wrote out of bounds at {rows} rows")
+    return result
+
+
 def guard_bytes(subject: Subject) -> None:
     for layer in subject.layers([SHAPE, (33, 256)]):
         for rows in (1, 5, 19, 67):
             x = layer.inputs(rows)
-            with _GuardedAllocations() as allocations:
-                result = layer(x)
-            require(
-                all((guard.cpu() == 0xFF).all() for guard in allocations.guards),
-                f"it wrote out of bounds at {rows} rows",
-            )
-            layer.verify(x, result=result)
+            layer.verify(x, result=guarded(partial(layer, x), rows))
 
 
 def inputs_unchanged(subject: Subject) -> None:
@@ -287,7 +289,3 @@ IN_ONE_DTYPE = (
     widths, model_shapes, input_layouts, guard_bytes, inputs_unchanged, independent_rows, repeatable,
     another_device_current, side_stream, graph_replay, past_two_to_the_31, exact_unpacking,
 )  # fmt: skip
-
-
-def checks(is_usual_dtype: bool) -> Iterator[Callable[[Subject], None]]:
-    yield from IN_EVERY_DTYPE + (IN_ONE_DTYPE if is_usual_dtype else ())

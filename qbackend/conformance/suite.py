@@ -11,7 +11,7 @@ import torch
 
 from qbackend.check import dtype_name
 from qbackend.comparison import compare
-from qbackend.conformance import kernels, samples, weights
+from qbackend.conformance import groups, kernels, samples, weights
 from qbackend.conformance.case import Case, require
 from qbackend.contract import Quantizer
 from qbackend.errors import BackendUnavailableError
@@ -63,7 +63,8 @@ def _all_cases(device: str | None, quant: str | None) -> Iterator[Case]:
             for kernel in registry().kernels_for(place):
                 for dtype in COMPUTE_DTYPES:
                     subject = kernels.Subject(kernel, place, spec_for, dtype)
-                    for check in kernels.checks(dtype == backend.dtypes(place)[0]):
+                    usual = (*kernels.IN_ONE_DTYPE, *groups.CHECKS) if dtype == backend.dtypes(place)[0] else ()
+                    for check in (*kernels.IN_EVERY_DTYPE, *usual):
                         name = f"kernel/{place}/{encoding}/{kernel.name}/{dtype_name(dtype)}/{check.__name__}"
                         yield Case(name, partial(check, subject))
         for name, quantizer in quantizers.items():

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
-from qbackend.decoding.operations import Attention, Block, Decoder, Norm
+from qbackend.decoding.operations import Attention, Block, Decoder, Norm, Routed
+from qbackend.experts import Experts, linear_over
 
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")
 TANH_GELU = ("gelu_new", "gelu_pytorch_tanh")
@@ -13,6 +15,16 @@ TANH_GELU = ("gelu_new", "gelu_pytorch_tanh")
 
 class NotCoveredError(Exception):
     """The model has a setting that the fused step does not compute."""
+
+
+def _mlp(mlp: Any) -> tuple[tuple[nn.Linear, ...], nn.Linear | Routed]:
+    if not hasattr(mlp, "experts"):
+        return (mlp.gate_up_proj,) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj, mlp.up_proj), mlp.down_proj
+    stacks = mlp.experts.survey().stacks if isinstance(mlp.experts, Experts) else ()
+    if not stacks or any("order" in stack.packed for stack in stacks):
+        raise NotCoveredError("it needs transformers 5's experts, all quantized alike and with no column order")
+    (gate, up, down), router = stacks, mlp.gate
+    return (linear_over(router.weight),), Routed(gate, up, down, router.top_k, getattr(router, "norm_topk_prob", True))
 
 
 def _llama(model: Any) -> Decoder:
@@ -28,7 +40,7 @@ def _llama(model: Any) -> Decoder:
         return module and Norm(module.weight, module.variance_epsilon)
 
     def block(module: Any) -> Block:
-        attention, mlp, merged = module.self_attn, module.mlp, hasattr(module.self_attn, "qkv_proj")
+        attention, merged = module.self_attn, hasattr(module.self_attn, "qkv_proj")
         heads = config.num_attention_heads, config.num_key_value_heads
         head_norms = (norm(getattr(attention, name, None)) for name in ("q_norm", "k_norm"))
         return Block(
@@ -37,8 +49,7 @@ def _llama(model: Any) -> Decoder:
             Attention(*heads, attention.head_dim, attention.scaling, *head_norms),
             attention.o_proj,
             norm(module.post_attention_layernorm),
-            (mlp.gate_up_proj,) if merged else (mlp.gate_proj, mlp.up_proj),
-            mlp.down_proj,
+            *_mlp(module.mlp),
         )
 
     # Beyond these, transformers' cache starts to drop tokens, or the rotary embedding to rescale.
@@ -82,7 +93,7 @@ def _gpt(model: Any) -> Decoder:
 
 
 DESCRIBERS: dict[str, Callable[[Any], Decoder]] = {
-    **{f"{name}ForCausalLM": _llama for name in ("Llama", "Mistral", "Phi3", "Qwen2", "Qwen3")},
+    **{f"{name}ForCausalLM": _llama for name in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")},
     "GPT2LMHeadModel": _gpt,
     "GPTNeoForCausalLM": _gpt,
 }

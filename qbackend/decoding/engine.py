@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from torch import nn
 from qbackend.decoding import family, static
 from qbackend.decoding.architectures import NotCoveredError
 from qbackend.decoding.step import FusedStep
+from qbackend.decoding.step_check import check_fused_step
 from qbackend.errors import first_line
-from qbackend.model_check import BlockTrace, check_fused_step, trace_blocks
+from qbackend.experts import Experts, outside_experts
+from qbackend.model_check import BlockTrace, trace_blocks
 from qbackend.registry import registry
+from qbackend.watch import fingerprint, is_watched
 
 WATCHED = "the model has hooks, is in training mode, or needs gradients"
 
@@ -47,30 +51,40 @@ class Engine:
         self._fingerprint: list[int] | None = None
         self._idle: list[Any] = []
 
+    def _state(self, model: nn.Module) -> tuple[list[int], bool]:
+        """The model's fingerprint, and whether it is watched. Lists of experts answer for their own layers."""
+        surveys = [module.survey() for module in self._modules if isinstance(module, Experts)]
+        marks = fingerprint([model, *self._modules]) + [found.serial for found in surveys]
+        return marks, is_watched(self._modules) or any(found.is_hooked for found in surveys)
+
     def paths_for(self, model: nn.Module, trace: BlockTrace | None = None) -> FastPaths:
         """Built and checked again if the model has changed."""
         with self._lock:
-            if self._fingerprint != family.fingerprint([model, *self._modules]):
+            marks, watched = self._state(model)
+            if marks != self._fingerprint:
                 self.forget()
                 # Without the model itself, which this would keep alive.
-                self._modules = list(model.modules())[1:]
-                if family.is_watched(self._modules):
+                self._modules = list(outside_experts(model))
+                marks, watched = self._state(model)
+                if watched:
                     return FastPaths()
                 # Set first, since the check calls the model, which asks here and must get its modules.
-                self._fingerprint = family.fingerprint([model, *self._modules])
+                self._fingerprint = marks
                 try:
                     with registry().backend(_device(model).type).guard(_device(model)), torch.no_grad():
                         self._paths = self._build(model, trace)
                 except BaseException:
                     self.forget()
                     raise
-            return FastPaths() if family.is_watched(self._modules) else self._paths
+            return FastPaths() if watched else self._paths
 
     def _fused_step(self, model: Any) -> FusedStep:
         decoder, backend = family.describe(model), registry().backend(model.device.type)
         operations = backend.operations(model.device, model.dtype, self.batch_invariant)
         if operations is None:
             raise NotCoveredError(f"the {backend.name} backend has none")
+        if any(decoder.stacks()) and not operations.mixes_experts:
+            raise NotCoveredError(f"the {backend.name} backend's has no experts")
         if reason := operations.refusal(decoder):
             raise NotCoveredError(reason)
         return FusedStep(decoder, operations)
@@ -109,7 +123,7 @@ class Engine:
 
 
 def _device(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
 
 @contextmanager

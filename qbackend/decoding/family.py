@@ -2,47 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
-from qbackend import compat
 from qbackend.decoding.architectures import DESCRIBERS, NotCoveredError
-from qbackend.decoding.operations import Block, Decoder, Norm
+from qbackend.decoding.operations import Block, Decoder, Norm, Routed
+from qbackend.experts import Experts
 from qbackend.layer import QuantizedLinear
 
-PLAIN_MODULES = (QuantizedLinear, nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, nn.LayerNorm, nn.SiLU)
+PLAIN_MODULES = (
+    QuantizedLinear, Experts, nn.Linear, nn.Embedding, nn.ModuleList, nn.ModuleDict, nn.Dropout, nn.LayerNorm, nn.SiLU,
+)  # fmt: skip
 
 
 def in_family(model: nn.Module) -> bool:
     return type(model).__name__ in DESCRIBERS and type(model).__module__.startswith("transformers.models.")
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    own_forward = vars(module).get("forward")
-    if own_forward is not None and getattr(own_forward, "__func__", None) is not type(module).forward:
-        return True
-    return bool(module._forward_pre_hooks) or not all(map(compat.is_output_recorder, module._forward_hooks.values()))
-
-
-def is_watched(modules: list[nn.Module]) -> bool:
-    """Whether anything counts on these modules being called: a hook, training mode or autograd."""
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return True
-    parameters = (tensor for module in modules for tensor in module._parameters.values() if tensor is not None)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in parameters):
-        return True
-    return any(module.training or _is_hooked(module) for module in modules)
-
-
-def fingerprint(modules: list[nn.Module]) -> list[int]:
-    """Changes when a module or a tensor is replaced or moved."""
-    marks: list[int] = []
-    for module in modules:
-        marks += map(id, module._modules.values())
-        for table in (module._parameters, module._buffers):
-            marks += [tensor.data_ptr() for tensor in table.values() if tensor is not None]
-    return marks
 
 
 def describe(model: Any) -> Decoder:
@@ -84,18 +57,28 @@ def _shapes_agree(decoder: Decoder) -> bool:
             part.shape == (width,) for norm in norms if norm for part in (norm.weight, norm.bias) if part is not None
         )
 
+    def mlp_agrees(block: Block) -> bool:
+        if isinstance(routed := block.down, Routed):
+            inner, count = routed.down.spec.columns, routed.down.count
+            shapes = [(stack.spec.rows, stack.spec.columns) for stack in routed.stacks]
+            fits = shapes == [(inner, hidden), (inner, hidden), (hidden, inner)]
+            return fits and takes(block.up, hidden, count) and 0 < routed.choices <= count
+        inner = routed.in_features
+        return (
+            takes(block.up, hidden, 2 * inner if block.activation == "swiglu" else inner)
+            and len({layer.out_features for layer in block.up}) == 1
+            and takes((routed,), inner, hidden)
+        )
+
     def agrees(block: Block) -> bool:
         heads, kv_heads, size = block.attention.heads, block.attention.kv_heads, block.attention.head_size
-        inner = block.down.in_features
         return (
             heads % kv_heads == 0
             and spans(size, block.attention.query_norm, block.attention.key_norm)
             and spans(hidden, block.attention_norm, block.mlp_norm)
             and takes(block.qkv, hidden, (heads + 2 * kv_heads) * size)
             and takes((block.out,), heads * size, hidden)
-            and takes(block.up, hidden, 2 * inner if block.activation == "swiglu" else inner)
-            and len({layer.out_features for layer in block.up}) == 1
-            and takes((block.down,), inner, hidden)
+            and mlp_agrees(block)
         )
 
     ends_agree = spans(hidden, decoder.norm) and takes((decoder.head,), hidden, decoder.head.out_features)

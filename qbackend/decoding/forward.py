@@ -5,7 +5,11 @@ from typing import Any
 
 import transformers
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
+from transformers.modeling_outputs import (
+    CausalLMOutputWithCrossAttentions,
+    CausalLMOutputWithPast,
+    MoeCausalLMOutputWithPast,
+)
 
 from qbackend import compat
 from qbackend.decoding.step import FusedStep, export_cache, import_cache
@@ -15,7 +19,12 @@ UNDERSTOOD = (
     "attention_mask", "cache", "cache_position", "input_ids", "logits_to_keep", "past_key_values", "position_ids",
     "return_dict", "use_cache",
 )  # fmt: skip
-EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
+EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+OUTPUT_CLASSES = {
+    "gpt2": CausalLMOutputWithCrossAttentions,
+    "mixtral": MoeCausalLMOutputWithPast,
+    "qwen3_moe": MoeCausalLMOutputWithPast,
+}
 
 
 def covers(config: Any, arguments: dict[str, Any]) -> bool:
@@ -66,6 +75,5 @@ def forward(step: FusedStep, config: Any, arguments: dict[str, Any]) -> Any:
 
     with step.guard():
         logits = step.last_logits(step.hidden(rows, caches(), step.rotary(span)), len(tokens), keep)
-    kind = CausalLMOutputWithCrossAttentions if config.model_type == "gpt2" else CausalLMOutputWithPast
-    output = kind(logits=logits, **{compat.CACHE: cache})
+    output = OUTPUT_CLASSES.get(config.model_type, CausalLMOutputWithPast)(logits=logits, **{compat.CACHE: cache})
     return output if setting("return_dict") else output.to_tuple()

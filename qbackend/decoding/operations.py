@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from qbackend.contract import Stack
+
 # `silu` of a vector's first half times its second, or the tanh form of GELU.
 Activation = Literal["swiglu", "gelu"]
 
@@ -33,8 +35,26 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Routed:
+    """SwiGLU experts. Each token goes to those with the highest logits, weighted by a softmax."""
+
+    gate: Stack
+    up: Stack
+    down: Stack
+    choices: int
+    normalizes: bool  # whether the softmax is over the chosen experts, and not over all
+
+    @property
+    def stacks(self) -> tuple[Stack, Stack, Stack]:
+        return self.gate, self.up, self.down
+
+
+@dataclass(frozen=True)
 class Block:
-    """One transformer block. A tuple of layers reads one input, and its outputs lie side by side."""
+    """One transformer block. A tuple of layers reads one input, and its outputs lie side by side.
+
+    In a mixture of experts, `up` is the router and `down` the experts.
+    """
 
     attention_norm: Norm
     qkv: tuple[nn.Linear, ...]
@@ -42,7 +62,7 @@ class Block:
     out: nn.Linear
     mlp_norm: Norm
     up: tuple[nn.Linear, ...]
-    down: nn.Linear
+    down: nn.Linear | Routed
     activation: Activation = "swiglu"
 
 
@@ -61,8 +81,11 @@ class Decoder:
 
     def layers(self) -> Iterator[nn.Linear]:
         for block in self.blocks:
-            yield from (*block.qkv, block.out, *block.up, block.down)
+            yield from (x for x in (*block.qkv, block.out, *block.up, block.down) if not isinstance(x, Routed))
         yield self.head
+
+    def stacks(self) -> Iterator[Stack]:
+        return (stack for block in self.blocks if isinstance(block.down, Routed) for stack in block.down.stacks)
 
 
 class Rows(NamedTuple):
@@ -78,6 +101,7 @@ class Operations(ABC):
     """A backend's share of the fused step. Activations are contiguous `[rows, features]`, in the compute dtype."""
 
     batch_invariant = False  # whether a row's bits are the same whatever else is in the step
+    mixes_experts = False  # whether it has `route` and `mix`
 
     @abstractmethod
     def refusal(self, decoder: Decoder) -> str | None:
@@ -106,6 +130,14 @@ class Operations(ABC):
         divides. Slots not yet written hold anything, NaN included. `rotary` is float32
         `[positions, head_size]`: a position's cosines, then its sines.
         """
+
+    def route(self, logits: Tensor, routed: Routed) -> tuple[Tensor, Tensor]:
+        """`[rows, choices]` of int64 experts, the best first and in range even for NaN, and of float32 weights."""
+        raise NotImplementedError
+
+    def mix(self, x: Tensor, routed: Routed, chosen: Tensor, weights: Tensor, add: Tensor) -> Tensor:
+        """The weighted sum of each row's chosen experts, plus `add`."""
+        raise NotImplementedError
 
     @abstractmethod
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -1,19 +1,21 @@
 """The fused step, written once over the operations that a backend supplies."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.decoding.operations import Block, Decoder, Operations, Rows
+from qbackend.decoding.operations import Block, Decoder, Operations, Routed, Rows
 from qbackend.registry import registry
 from qbackend.weights import ceil_div
 
 CAPACITY_STEP = 128
 ROTARY_STEP = 1024
 MOST_POSITIONS = 2**20  # the rotary table has a row for each
+
+Reroute = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # from a router's input and logits to choices and weights
 
 
 class FusedStep:
@@ -50,11 +52,18 @@ class FusedStep:
         x, positions = self.operations.take(self.decoder.embedding, rows.tokens), self.decoder.position_embedding
         return x if positions is None else self.operations.take(positions, rows.positions, add=x)
 
-    def block(self, x: Tensor, block: Block, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
+    def block(
+        self, x: Tensor, block: Block, cache: Tensor, rotary: Tensor, rows: Rows, reroute: Reroute | None = None
+    ) -> Tensor:
         ops = self.operations
         qkv = ops.linear(ops.norm(x, block.attention_norm), block.qkv)
         x = ops.linear(ops.attend(qkv, block.attention, cache, rotary, rows), [block.out], add=x)
-        return ops.linear(ops.activated(ops.norm(x, block.mlp_norm), block.up, block.activation), [block.down], add=x)
+        normed = ops.norm(x, block.mlp_norm)
+        if isinstance(block.down, Routed):
+            logits = ops.linear(normed, block.up)
+            route = reroute(normed, logits) if reroute else ops.route(logits, block.down)
+            return ops.mix(normed, block.down, *route, add=x)
+        return ops.linear(ops.activated(normed, block.up, block.activation), [block.down], add=x)
 
     def hidden(self, rows: Rows, caches: Iterable[Tensor], rotary: Tensor) -> Tensor:
         x = self.embed(rows)

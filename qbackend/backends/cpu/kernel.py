@@ -1,7 +1,7 @@
 """The CPU kernel: what it accepts, and how one product becomes a task."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +35,19 @@ class VectorKernel(Kernel):
         return layout.unpack(packed, spec)
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
+        return self._run(x, packed, spec, bias, None)
+
+    def multiply_groups(self, x: Tensor, stacked: Packed, spec: WeightSpec, groups: Tensor) -> Tensor:
+        return self._run(x, stacked, spec, None, groups)
+
+    def _run(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None, groups: Tensor | None) -> Tensor:
         if x.dtype == torch.float16:
-            return self.multiply(x.float(), packed, spec, None if bias is None else bias.float()).half()
+            return self._run(x.float(), packed, spec, None if bias is None else bias.float(), groups).half()
         if spec.columns % layout.STEP:
             x = F.pad(x, (0, -spec.columns % layout.STEP))
         program, out = Program(), x.new_empty((x.shape[0], spec.rows))
-        add_product(program, x, packed, spec, bias, None, out)
+        grouping = None if groups is None else add_grouping(program, groups, len(packed["codes"]))
+        add_product(program, x, packed, spec, bias, None, out, grouping=grouping)
         program.run()
         return out
 
@@ -54,14 +61,27 @@ def count_items(program: Program, units: int, work: int) -> int:
 
 
 @cache
-def _task(spec: WeightSpec, dtype: torch.dtype) -> tuple[Any, int]:
+def _task(spec: WeightSpec, dtype: torch.dtype, grouped: bool) -> tuple[Any, int]:
     values: object = spec.values
     if spec.bits == 4:
         pairs = instruction_set().has_bf16_dot and dtype == torch.bfloat16
         table = torch.tensor(code_values(spec.values, 4), dtype=dtype if pairs else torch.float32, device="cpu")
         values = tuple(table.tolist())
-    form = spec.bits, values, layout.window_columns(spec), spec.has_zeros, spec.wraps
+    form = spec.bits, values, layout.window_columns(spec), spec.has_zeros, spec.wraps, grouped
     return compiled("quantized.product", dtype, *form), layout.group_columns(spec)
+
+
+class Grouping(NamedTuple):
+    order: Tensor
+    blocks: Tensor
+
+
+def add_grouping(program: Program, groups: Tensor, count: int) -> Grouping:
+    rows, at = groups.numel(), program.address
+    grouping = Grouping(groups.new_empty(rows), groups.new_empty(1 + 3 * min(rows, count + rows // layout.ROW_BLOCK)))
+    task = compiled("experts.group", torch.float32)
+    program.add(task, 1, rows, at(groups), count, *map(at, grouping), scratch=8 * count)
+    return grouping
 
 
 def add_product(
@@ -73,15 +93,20 @@ def add_product(
     add: Tensor | None,
     out: Tensor,
     alongside: bool = False,
+    grouping: Grouping | None = None,
 ) -> None:
-    """Append `out = x @ weight.T + bias + add`. `out` and `add` may be columns of wider matrices."""
-    (task, group), (rows, columns), at = _task(spec, x.dtype), x.shape, program.address
+    """Append `out = x @ weight.T + bias + add`. `out` and `add` may be columns of wider matrices.
+
+    With a grouping, `packed` is a stack, and `out` may have several rows for each of `x`.
+    """
+    (task, group), rows, columns, at = _task(spec, x.dtype, bool(grouping)), len(out), x.shape[1], program.address
     codes, scales = packed["codes"], packed["scales"]
     extra = packed.get("splits" if spec.wraps else "zeros")
-    units = codes.shape[0] * ceil_div(rows, layout.ROW_BLOCK)
+    blocks = len(grouping.blocks) // 3 if grouping else ceil_div(rows, layout.ROW_BLOCK)
     program.add(
-        task, count_items(program, units, rows * spec.rows * columns),
-        at(x), rows, columns, at(codes), at(scales), at(extra), group, scales.shape[1],
+        task, count_items(program, codes.shape[-3] * blocks, rows * spec.rows * columns),
+        at(x), rows, columns, at(codes), at(scales), at(extra), group, scales.shape[-2],
         spec.rows, at(bias), at(add), at(out), out.stride(0),
-        scratch=SCRATCH_BYTES, alongside=alongside, warm=codes,
+        *((*map(at, grouping), rows // len(x)) if grouping else ()),
+        scratch=SCRATCH_BYTES, alongside=alongside, warm=None if grouping else codes,
     )  # fmt: skip

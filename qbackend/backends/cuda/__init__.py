@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from qbackend.backends.cuda.graphs import Result, capture
-from qbackend.backends.cuda.kernel import TritonKernel, triton_refusal
+from qbackend.backends.cuda.kernel import FP8ProductKernel, TritonKernel, triton_refusal
 from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, Operations, hookimpl
 
 qbackend_api = 1
@@ -79,4 +79,4 @@ def qbackend_backends() -> list[Backend]:
 
 @hookimpl
 def qbackend_kernels() -> list[Kernel]:
-    return [TritonKernel()]
+    return [TritonKernel(), FP8ProductKernel()]

@@ -8,14 +8,18 @@ import torch
 
 class Card(NamedTuple):
     multiprocessors: int
-    is_hopper_or_later: bool
+    generation: int  # 8 for Ampere, 9 for Hopper
     shared_memory: int  # bytes in each
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.generation >= 9
 
 
 @cache
 def card(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.major >= 9, properties.shared_memory_per_multiprocessor)
+    return Card(properties.multi_processor_count, properties.major, properties.shared_memory_per_multiprocessor)
 
 
 def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

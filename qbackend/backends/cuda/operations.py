@@ -10,10 +10,22 @@ from triton import next_power_of_2
 from qbackend.backends.cuda.graphs import capture
 from qbackend.backends.cuda.kernel import TritonKernel
 from qbackend.backends.cuda.launch import card, launch
-from qbackend.backends.cuda.products import Operand, activate, dense_operand, multiply, operand, suits_skinny
+from qbackend.backends.cuda.operands import Operand, dense_operand, operand, suits_fragments
+from qbackend.backends.cuda.products import activate, group_rows, multiply
 from qbackend.backends.cuda.programs import attention as attention_programs
-from qbackend.backends.cuda.programs import rowwise
-from qbackend.plugin import Activation, Attention, Decoder, Norm, Operations, QuantizedLinear, Rows, ceil_div
+from qbackend.backends.cuda.programs import experts, rowwise
+from qbackend.plugin import (
+    Activation,
+    Attention,
+    Decoder,
+    Norm,
+    Operations,
+    QuantizedLinear,
+    Routed,
+    Rows,
+    Stack,
+    ceil_div,
+)
 
 SPLITS = 16  # programs that share one token's keys
 SPLIT_ROWS = 256  # tokens attended in splits at once, which bounds the memory for their sums
@@ -26,23 +38,30 @@ def _operand(layer: nn.Linear) -> Operand:
     return dense_operand(layer.weight, layer.bias)
 
 
+def _stacked(stack: Stack) -> tuple[Operand, int]:
+    return operand(stack.packed, stack.spec, None), stack.spec.columns
+
+
 class CudaOperations(Operations):
+    mixes_experts = True
+
     def __init__(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> None:
         self.device, self.dtype, self.batch_invariant = device, dtype, batch_invariant
-        self._overlap = card(device).is_hopper_or_later
+        self._overlap = card(device).overlaps_launches
 
     def refusal(self, decoder: Decoder) -> str | None:
         if self.dtype == torch.float32:
             return "on CUDA it computes in bfloat16 or float16"
-        if decoder.norm.bias is not None or any(x.activation != "swiglu" or x.attention.window for x in decoder.blocks):
-            return "on CUDA it covers the Llama family"
         if decoder.blocks[0].attention.head_size > LARGEST_HEAD:
             return f"on CUDA it takes heads of up to {LARGEST_HEAD} features"
         for layer in decoder.layers():
             if isinstance(layer, QuantizedLinear) and not isinstance(layer.choice.kernel, TritonKernel):
                 return f"layer {layer.name!r} is served by the {layer.choice.kernel.name!r} kernel"
-            if self.batch_invariant and not suits_skinny(_operand(layer), layer.in_features, self.dtype):
-                return "batch invariance on CUDA needs widths and groups that 64 divides"
+        if not all(isinstance(stack.kernel, TritonKernel) for stack in decoder.stacks()):
+            return f"it needs experts on the {TritonKernel.name!r} kernel"
+        weights = [*((_operand(x), x.in_features) for x in decoder.layers()), *map(_stacked, decoder.stacks())]
+        if self.batch_invariant and not all(suits_fragments(*weight, self.dtype) for weight in weights):
+            return "batch invariance on CUDA needs widths and groups that 64 divides"
         return None
 
     def take(self, table: Tensor, indices: Tensor, add: Tensor | None = None) -> Tensor:
@@ -52,7 +71,7 @@ class CudaOperations(Operations):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         out, block = torch.empty_like(x), next_power_of_2(x.shape[1])
         launch(
-            rowwise.norm, (len(x),), x, norm.weight, out, norm.eps,
+            rowwise.norm, (len(x),), x, norm.weight, norm.bias, out, norm.eps,
             WIDTH=x.shape[1], BLOCK=block, OVERLAP=self._overlap, num_warps=max(1, min(8, block // 512)),
         )  # fmt: skip
         return out
@@ -73,7 +92,28 @@ class CudaOperations(Operations):
         return self._multiply(x, layers, add, gated=False)
 
     def activated(self, x: Tensor, layers: Sequence[nn.Linear], activation: Activation) -> Tensor:
-        return self._multiply(x, layers, None, gated=True)
+        out = self._multiply(x, layers, None, gated=activation == "swiglu")
+        return out if activation == "swiglu" else activate(out, gated=False, overlap=self._overlap)
+
+    def route(self, logits: Tensor, routed: Routed) -> tuple[Tensor, Tensor]:
+        (rows, count), shape = logits.shape, (len(logits), routed.choices)
+        chosen, weights = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
+        launch(
+            experts.route, (rows,), logits, chosen, weights, EXPERTS=count, CHOICES=routed.choices,
+            NORMALIZES=routed.normalizes, BLOCK=next_power_of_2(count), OVERLAP=self._overlap, num_warps=1,
+        )  # fmt: skip
+        return chosen, weights
+
+    def mix(self, x: Tensor, routed: Routed, chosen: Tensor, weights: Tensor, add: Tensor) -> Tensor:
+        stacks, out, width = [*map(_stacked, routed.stacks)], torch.empty_like(x), x.shape[1]
+        grouping = group_rows(chosen, stacks, self.dtype, self.batch_invariant, self._overlap)
+        (gate, _), (up, _), (down, _) = stacks
+        product = partial(multiply, overlap=self._overlap, grouping=grouping)
+        launch(
+            experts.mix, (len(x), ceil_div(width, 512)), product(product(x, [gate, up], gated=True), [down]), weights,
+            add, out, WIDTH=width, CHOICES=routed.choices, BLOCK=512, OVERLAP=self._overlap,
+        )  # fmt: skip
+        return out
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
         (sequences, tokens), capacity, (keys, values) = rows.tokens.shape, cache.shape[3], cache
@@ -93,7 +133,7 @@ class CudaOperations(Operations):
                 attention_programs.attend, (sequences * ceil_div(tokens, queries // group), kv_heads, 1),
                 *inputs, out, None, attention.scale, 0, tokens, capacity,
                 TILE_TOKENS=queries // group, QUERIES=queries, KEYS=64, FEATURES=features, SPLITS=1,
-                num_stages=2, **shape,
+                WINDOW=attention.window, num_stages=2, **shape,
             )  # fmt: skip
             return out
         split = {"KEYS": 64, "FEATURES": features, "SPLITS": SPLITS}
@@ -103,7 +143,8 @@ class CudaOperations(Operations):
             launch(
                 attention_programs.attend, (count, kv_heads, SPLITS),
                 *inputs, parts, statistics, attention.scale, first, tokens, capacity,
-                TILE_TOKENS=1, QUERIES=max(16, next_power_of_2(group)), num_stages=2, **split, **shape,
+                TILE_TOKENS=1, QUERIES=max(16, next_power_of_2(group)), WINDOW=attention.window,
+                num_stages=2, **split, **shape,
             )  # fmt: skip
             launch(
                 attention_programs.combine, (count, heads), parts, statistics, rows.visible, out, first,

@@ -1,77 +1,48 @@
-"""Picks the program and the tiling for a product, from shapes alone: no timer has a say, so results repeat."""
+"""Picks the program for a product, and launches it."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from qbackend.backends.cuda import ptx
-from qbackend.backends.cuda.launch import Card, card, launch
+from qbackend.backends.cuda import ptx, tilings
+from qbackend.backends.cuda.launch import card, launch
 from qbackend.backends.cuda.layout import STRIP, WINDOW
-from qbackend.backends.cuda.programs import rowwise, tiled
+from qbackend.backends.cuda.operands import Encoding, Operand, decoder, suits_fragments
+from qbackend.backends.cuda.programs import experts, rowwise, tiled, warpgroup
 from qbackend.backends.cuda.programs.skinny import skinny_product
-from qbackend.plugin import Packed, WeightSpec, ceil_div, code_values
+from qbackend.plugin import ceil_div
 
 SKINNY_ROWS = 16
 TILED_ROWS = 256  # above this, decoding the weight once for cuBLAS costs less than it gains
 ROW_THRESHOLDS = (8, SKINNY_ROWS, 32, 64, 128, TILED_ROWS)
+WIDEST_TILE = 128
+AHEAD = 0
 
 
-class Encoding(NamedTuple):
-    """What a program is compiled for. Layers that have the same one can share a launch."""
+class Grouping(NamedTuple):
+    """Rows dealt into tiles by `experts.group`."""
 
-    bits: int  # 16 for a dense weight
-    values: Any
-    group: int  # columns to a scale, or 0 for one a row
-    wraps: bool
-    has_zeros: bool
+    tiles: Tensor
+    rows: int
 
-
-class Operand(NamedTuple):
-    encoding: Encoding
-    width: int
-    codes: Tensor
-    scales: Tensor
-    zeros: Tensor
-    bias: Tensor | None
-
-    def halves(self) -> list["Operand"]:
-        """The two halves of the outputs, if a strip ends between them."""
-        width = self.width // 2
-        parts = (tensor.chunk(2) for tensor in (self.codes, self.scales, self.zeros))
-        biases = (None, None) if self.bias is None else self.bias.chunk(2)
-        return [Operand(self.encoding, width, *half) for half in zip(*parts, biases, strict=True)]
+    @property
+    def tile_rows(self) -> int:
+        return self.tiles.shape[1] - 1
 
 
-def operand(packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Operand:
-    group = 0 if spec.block[1] >= spec.columns and not spec.wraps else spec.block[1]
-    encoding, codes = Encoding(spec.bits, spec.values, group, spec.wraps, spec.has_zeros), packed["codes"]
-    return Operand(encoding, spec.rows, codes, packed["scales"], packed.get("zeros", codes), bias)
+def _side_by_side(layers: Sequence[Operand], step: int) -> bool:
+    """Whether one launch, whose programs take `step` outputs each, can serve them all."""
+    kinds = {(layer.encoding, layer.bias is None) for layer in layers}
+    return len(kinds) == 1 and all(layer.width % step == 0 for layer in layers[:-1])
 
 
-def dense_operand(weight: Tensor, bias: Tensor | None) -> Operand:
-    return Operand(Encoding(16, None, 0, False, False), len(weight), weight, weight, weight, bias)
-
-
-@cache
-def _decoder(encoding: Encoding, dtype: torch.dtype, device: torch.device) -> tuple[Tensor | None, str | None]:
-    """The value of each code, and the PTX that gives the same without reading memory."""
-    if encoding.bits == 16:
-        return None, None
-    values = code_values(encoding.values, encoding.bits)
-    with torch.inference_mode(False):
-        table = torch.tensor(values, dtype=torch.float32, device=device)
-    if dtype == torch.float32:
-        return table, None
-    return table, ptx.decode_nibbles(values, dtype) if encoding.bits == 4 else ptx.decode_bytes(encoding.values, dtype)
-
-
-def suits_skinny(layer: Operand, columns: int, dtype: torch.dtype) -> bool:
-    whole_windows = columns % WINDOW == 0 and layer.encoding.group % WINDOW == 0 and not layer.encoding.wraps
-    return whole_windows and dtype != torch.float32 and layer.codes.data_ptr() % 16 == 0
+def _suits_warpgroup(layer: Operand, x: Tensor) -> bool:
+    is_hopper = card(x.device).generation == 9
+    fits = SKINNY_ROWS < x.shape[0] <= TILED_ROWS and x.shape[1] % (2 * WINDOW) == 0 and layer.encoding.bits < 16
+    return is_hopper and fits and suits_fragments(layer, x.shape[1], x.dtype)
 
 
 def multiply(
@@ -82,64 +53,143 @@ def multiply(
     gated: bool = False,
     invariant: bool = False,
     overlap: bool = False,
+    grouping: Grouping | None = None,
 ) -> Tensor:
     """The layers' outputs side by side plus `add`, or if `gated`, `silu` of their first half times their second.
 
-    `invariant` keeps to the program whose bits do not depend on the row count.
+    `invariant` keeps to the program whose bits do not depend on the row count. With a `grouping`, the
+    layers are stacks, and each row of `x` may serve several rows of the result in a run.
     """
-    (rows, columns), first = x.shape, layers[0]
-    x = x.clone() if x.data_ptr() % 16 else x
+    rows, columns, first = grouping.rows if grouping else x.shape[0], x.shape[1], layers[0]
+    x, overlap = x.clone() if x.data_ptr() % 16 else x, overlap and card(x.device).overlaps_launches
     width = sum(layer.width for layer in layers)
     if gated and len(layers) == 1 and width % (2 * STRIP) == 0 and not first.encoding.wraps:
         layers = first.halves()
-    skinny = [(invariant or rows <= SKINNY_ROWS) and suits_skinny(layer, columns, x.dtype) for layer in layers]
-    alike = all(layer.encoding == first.encoding and (layer.bias is None) == (first.bias is None) for layer in layers)
-    if all(skinny) and alike and all(layer.width % STRIP == 0 for layer in layers[:-1]) and len(layers) > gated:
+    few_rows = grouping.tile_rows <= SKINNY_ROWS if grouping else invariant or rows <= SKINNY_ROWS
+    skinny = [few_rows and suits_fragments(layer, columns, x.dtype) for layer in layers]
+    if all(skinny) and _side_by_side(layers, STRIP) and len(layers) > gated:
         out = x.new_empty((rows, width // 2 if gated else width))
-        _skinny(x, layers, add, out, gated, overlap)
+        _skinny(x, layers, add, out, gated, overlap, grouping)
         return out
 
     out, start = x.new_empty((rows, width)), 0
+    if not (few_rows or grouping) and _side_by_side(layers, WIDEST_TILE) and _suits_warpgroup(first, x):
+        _warpgroup(x, layers, add, out, overlap)
+        return activate(out, overlap=overlap) if gated else out
     for layer, is_skinny in zip(layers, skinny, strict=True):
         span = slice(start, start := start + layer.width)
         more, target = None if add is None else add[:, span], out[:, span]
         if is_skinny:
-            _skinny(x, [layer], more, target, False, overlap)
-        elif layer.encoding.bits == 16 or (rows > TILED_ROWS and x.dtype != torch.float32):
+            _skinny(x, [layer], more, target, False, overlap, grouping)
+        elif not grouping and _suits_warpgroup(layer, x):
+            _warpgroup(x, [layer], more, target, overlap)
+        elif not grouping and (layer.encoding.bits == 16 or (rows > TILED_ROWS and x.dtype != torch.float32)):
             _through_cublas(x, layer, more, target)
         else:
-            _tiled(x, layer, more, target)
-    return activate(out) if gated else out
+            _tiled(x, layer, more, target, grouping)
+    return activate(out, overlap=overlap) if gated else out
 
 
-def activate(gate_up: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty((rows, width))
-    launch(rowwise.gate, (rows, ceil_div(width, 1024)), gate_up, out, WIDTH=width, BLOCK=1024)
+def group_rows(
+    groups: Tensor, stacks: Sequence[tuple[Operand, int]], dtype: torch.dtype, invariant: bool, overlap: bool
+) -> Grouping:
+    """Tiles of about an average group's size, that suit these stacks and their numbers of columns."""
+    rows, count = groups.numel(), len(stacks[0][0].codes)
+    wanted = min(next_power_of_2(ceil_div(rows, count)), SKINNY_ROWS if invariant else 128)
+    size = max(8, wanted) if all(suits_fragments(layer, columns, dtype) for layer, columns in stacks) else 32
+    spaced = rows // size + count
+    tiles = groups.new_empty((min(rows, spaced), size + 1), dtype=torch.int32)
+    launch(
+        experts.group, (count,), groups, tiles, rows, int(spaced < rows),
+        ROWS=size, BLOCK=128 if size == 8 else 1024, OVERLAP=overlap, num_warps=1 if size == 8 else 4,
+    )  # fmt: skip
+    return Grouping(tiles, rows)
+
+
+def activate(x: Tensor, gated: bool = True, overlap: bool = False) -> Tensor:
+    rows, width = len(x), x.shape[1] // (1 + gated)
+    out = x.new_empty((rows, width))
+    launch(
+        rowwise.activate, (rows, ceil_div(width, 1024)), x, out, WIDTH=width, GATED=gated, BLOCK=1024, OVERLAP=overlap
+    )
     return out
 
 
-def _skinny_tiling(strips: int, bits: int, octets: int, gated: bool, multiprocessors: int) -> dict[str, int]:
-    """`WARPS` must not depend on the row count, since it decides the order of the sums."""
-    wide = strips >= 8 * multiprocessors
-    two_strips = gated or (wide and bits == 4) or (octets > 1 and strips > 2 * multiprocessors)
-    unroll = 1 if two_strips and (octets > 1 or bits > 4) else 2
-    return {"STRIPS": 2 if two_strips else 1, "WARPS": 4 if wide else 8, "UNROLL": unroll}
+def _tiles(x: Tensor, layer: Operand, tile_rows: int, grouping: Grouping | None) -> tuple[int, tuple[Any, ...]]:
+    """How many tiles of rows there are, and a program's `tiles`, `strides` and `repeats`."""
+    if grouping is None:
+        return ceil_div(len(x), tile_rows), (None, None, None)
+    strides = layer.codes.stride(0), layer.scales.stride(0)
+    return len(grouping.tiles), (grouping.tiles, strides, grouping.rows // len(x))
 
 
-def _skinny(x: Tensor, layers: Sequence[Operand], add: Tensor | None, out: Tensor, gated: bool, overlap: bool) -> None:
-    (rows, columns), encoding, gpu = x.shape, layers[0].encoding, card(x.device)
-    table, decode = _decoder(encoding, x.dtype, x.device)
-    strips, octets = sum(ceil_div(layer.width, STRIP) for layer in layers), 1 if rows <= 8 else 2
-    tiling = _skinny_tiling(strips, encoding.bits, octets, gated, gpu.multiprocessors)
+def _for_fragments(x: Tensor, layers: Sequence[Operand]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The first arguments and the constants of a program that is written from one thread's view."""
+    encoding, columns = layers[0].encoding, x.shape[1]
+    table, decode = decoder(encoding, x.dtype, x.device)
     pointers = tuple((*layer[2:5], x if layer.bias is None else layer.bias) for layer in layers)
+    return (x, pointers, tuple(layer.width for layer in layers), table), {
+        "COLUMNS": columns, "BITS": encoding.bits, "GROUP": encoding.group or columns, "ZEROS": encoding.has_zeros,
+        "BIAS": layers[0].bias is not None, "DECODE": decode if encoding.bits == 8 else None, "num_stages": 1,
+    }  # fmt: skip
+
+
+def _skinny(
+    x: Tensor,
+    layers: Sequence[Operand],
+    add: Tensor | None,
+    out: Tensor,
+    gated: bool,
+    overlap: bool,
+    grouping: Grouping | None,
+) -> None:
+    (arguments, constants), bits = _for_fragments(x, layers), layers[0].encoding.bits
+    strips = sum(ceil_div(layer.width, STRIP) for layer in layers)
+    octets = grouping.tile_rows // 8 if grouping else 1 if len(x) <= 8 else 2
+    if grouping:
+        tiling = tilings.skinny_groups(x.shape[1], bits, octets)
+    else:
+        tiling = tilings.skinny(strips, bits, octets, gated, card(x.device))
+    count, tiles = _tiles(x, layers[0], 8 * octets, grouping)
     launch(
-        skinny_product, (ceil_div(rows, 8 * octets), ceil_div(strips, tiling["STRIPS"])),
-        x, pointers, tuple(layer.width for layer in layers), table, add, out, rows, out.stride(0),
-        COLUMNS=columns, BITS=encoding.bits, GROUP=encoding.group or columns, ZEROS=encoding.has_zeros,
-        BIAS=layers[0].bias is not None, DECODE=decode if encoding.bits == 8 else None, GATED=gated, OCTETS=octets,
-        OVERLAP=overlap and gpu.is_hopper_or_later, num_warps=tiling["WARPS"], num_stages=1, **tiling,
+        skinny_product, (count, ceil_div(strips, tiling["STRIPS"])),
+        *arguments, add, out, len(out), out.stride(0), *tiles,
+        GATED=gated, OCTETS=octets, OVERLAP=overlap, num_warps=tiling["WARPS"], **constants, **tiling,
     )  # fmt: skip
+
+
+def _in_parts(add: Tensor | None, out: Tensor, parts: int) -> tuple[Tensor | None, Tensor]:
+    """The `add` and `out` for a product that is split into so many parts."""
+    return (add, out) if parts == 1 else (None, out.new_empty((parts * len(out), out.shape[1]), dtype=torch.float32))
+
+
+def _sum_parts(parts: Tensor, add: Tensor | None, out: Tensor, overlap: bool) -> None:
+    if parts is not out:
+        rows, width = out.shape
+        launch(
+            tiled.sum_parts, (rows, ceil_div(width, 1024)), parts, add, out, rows, width, out.stride(0),
+            len(parts) // rows, OUTPUTS=1024, OVERLAP=overlap,
+        )  # fmt: skip
+
+
+def _warpgroup(x: Tensor, layers: Sequence[Operand], add: Tensor | None, out: Tensor, overlap: bool) -> None:
+    (rows, width), columns, bits = out.shape, x.shape[1], layers[0].encoding.bits
+    tile = tilings.warpgroup(rows, width, columns, bits, card(x.device))
+    arranged = x.new_empty((ceil_div(rows, tile.rows) * tile.rows, columns))
+    launch(
+        warpgroup.arrange, (columns // (2 * WINDOW), len(arranged) // 16), x, arranged.view(torch.int32), rows,
+        COLUMNS=columns, BITS=bits, ROWS=tile.rows, OVERLAP=overlap,
+    )  # fmt: skip
+    windows = ceil_div(columns // WINDOW, tile.parts * tile.depth) * tile.depth
+    parts, warps = ceil_div(columns // WINDOW, windows), tile.outputs // STRIP
+    (arguments, constants), (more, target) = _for_fragments(arranged, layers), _in_parts(add, out, parts)
+    launch(
+        warpgroup.warpgroup_product, (len(arranged) // tile.rows, ceil_div(width, tile.outputs), parts),
+        *arguments, more, target, rows, target.stride(0), windows,
+        ROWS=tile.rows, WARPS=warps, UNROLL=tile.depth, STAGES=4 if tile.rows > 64 else 8, OVERLAP=overlap,
+        num_warps=warps, AHEAD=AHEAD, **constants, **ptx.warpgroup_products(tile.rows, x.dtype),
+    )  # fmt: skip
+    _sum_parts(target, add, out, overlap)
 
 
 def _constants(encoding: Encoding, decode: str | None) -> dict[str, Any]:
@@ -149,39 +199,29 @@ def _constants(encoding: Encoding, decode: str | None) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _tiled_tiling(rows: int, width: int, columns: int, gpu: Card) -> tuple[dict[str, int], int]:
-    """A tile's shape, and into how many parts to split the columns so that the card is full."""
-    tile_rows = min(max(32, next_power_of_2(rows)), 256 if gpu.shared_memory > 2**17 else 128)
-    stages, resident = (5, 3) if tile_rows <= 64 else (3, 2)
-    tiles = ceil_div(rows, tile_rows) * ceil_div(width, 64)
-    parts = max(1, min(resident * gpu.multiprocessors // tiles, columns // 1024))
-    return {"ROWS": tile_rows, "OUTPUTS": 64, "num_warps": 4, "num_stages": stages}, parts
-
-
-def _tiled(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:
-    (rows, columns), width = x.shape, layer.width
-    table, decode = _decoder(layer.encoding, x.dtype, x.device)
-    tiling, parts = _tiled_tiling(rows, width, columns, card(x.device))
+def _tiled(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor, grouping: Grouping | None) -> None:
+    (rows, width), columns = out.shape, x.shape[1]
+    table, decode = decoder(layer.encoding, x.dtype, x.device)
+    tile = (
+        tilings.Tile(grouping.tile_rows, 64, 3, 1) if grouping else tilings.tiled(rows, width, columns, card(x.device))
+    )
     if decode is None or layer.encoding.wraps or layer.encoding.group % WINDOW:
         # These gather a number for each weight, which takes far more registers and shared memory.
-        tiling = {"ROWS": 32, "OUTPUTS": 64, "num_warps": 4, "num_stages": 1}
-    windows = ceil_div(ceil_div(columns, WINDOW), parts)
-    ending = layer.bias, add, out
-    target = ending if parts == 1 else (None, None, x.new_empty((parts * rows, width), dtype=torch.float32))
+        tile = tile._replace(rows=32, depth=1)
+    (count, tiles), (more, target) = _tiles(x, layer, tile.rows, grouping), _in_parts(add, out, tile.parts)
     launch(
-        tiled.tiled_product, (ceil_div(rows, tiling["ROWS"]), ceil_div(width, tiling["OUTPUTS"]), parts),
-        x, layer[2:5], table, *target, rows, width, columns, target[2].stride(0), windows,
-        RAGGED=columns % WINDOW != 0, **_constants(layer.encoding, decode), **tiling,
+        tiled.tiled_product, (count, ceil_div(width, tile.outputs), tile.parts),
+        x, layer[2:5], table, layer.bias, more, target, rows, width, columns, target.stride(0),
+        ceil_div(ceil_div(columns, WINDOW), tile.parts), *tiles, RAGGED=columns % WINDOW != 0,
+        ROWS=tile.rows, OUTPUTS=tile.outputs, num_stages=tile.depth, **_constants(layer.encoding, decode),
     )  # fmt: skip
-    if parts > 1:
-        grid = rows, ceil_div(width, 1024)
-        launch(tiled.sum_parts, grid, target[2], *ending, rows, width, out.stride(0), parts, OUTPUTS=1024)
+    _sum_parts(target, add, out, False)
 
 
 def _through_cublas(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:
     weight, columns = layer.codes, x.shape[1]
     if layer.encoding.bits < 16:
-        table, decode = _decoder(layer.encoding, x.dtype, x.device)
+        table, decode = decoder(layer.encoding, x.dtype, x.device)
         weight = x.new_empty((layer.width, columns))
         launch(
             tiled.decode_weight, (ceil_div(columns, WINDOW), ceil_div(layer.width, 64)),

@@ -1,4 +1,6 @@
-"""PTX that turns packed codes into pairs of 16-bit floats. `$n` are an inline block's outputs, then its inputs."""
+"""PTX that depends on an encoding or a tile. `$n` are an inline block's outputs, then its inputs."""
+
+from functools import cache
 
 import torch
 
@@ -73,3 +75,29 @@ def decode_nibbles(table: tuple[float, ...], dtype: torch.dtype) -> str:
         lines += [f"prmt.b32 first{half}, low, high, 0x6240;", f"prmt.b32 second{half}, low, high, 0x7351;"]
     lines += [f"mov.b32 ${out}, {name};" for out, name in enumerate(("first0", "first1", "second0", "second1"))]
     return _block("index, side, a, b, low, high, first0, first1, second0, second1", lines)
+
+
+@cache
+def warpgroup_products(rows: int, dtype: torch.dtype) -> dict[str, str]:
+    """Blocks that add a window to a warpgroup's `[64, rows]` totals, and the constraints of those totals.
+
+    `START` takes the totals, 16 words of weights and the inputs' address, and returns once the window before
+    is done. The inputs are 8 x 8 matrices: 128 bytes apart along the columns, and 1,024 along the rows.
+    """
+    count, kind = rows // 2, TYPE_NAMES[dtype]
+    totals, lines = ", ".join(f"${index}" for index in range(count)), ["wgmma.fence.sync.aligned;"]
+    for step in range(4):
+        weights = ", ".join(f"${2 * count + 4 * step + index}" for index in range(4))
+        lines += [
+            f"bfe.u32 low, ${2 * count + 16}, 4, 14;",
+            f"add.u32 low, low, {(128 // 16 << 16) + step * 256 // 16};",
+            f"mov.b64 inputs, {{low, {1024 // 16}}};",
+            f"wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{kind}.{kind}",
+            f"{{{totals}}}, {{{weights}}}, inputs, 1, 1, 1, 0;",
+        ]
+    lines += ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 1;"]
+    return {
+        "START": _block("low", [".reg .b64 inputs;", *lines]),
+        "FINISH": "wgmma.wait_group.sync.aligned 0;",
+        "OPERANDS": ",".join(["=f"] * count + [str(index) for index in range(count)]),
+    }

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from qbackend.backends.cpu.layout import DIRECT_ROWS, ROW_BLOCK, STEP, TILE
 from qbackend.backends.cpu.tasks.decoders import CodeReader
 from qbackend.backends.cpu.tasks.scheduler import Item
-from qbackend.backends.cpu.vectors import F32, I8, I32, Emitter, Value, Variable
+from qbackend.backends.cpu.vectors import F32, I8, I32, I64, Emitter, Value, Variable
 
 PREFETCH_BYTES = 4096
 TOTAL_BYTES = TILE * 4  # one input row's running totals
@@ -19,9 +19,11 @@ Weights = Callable[[Value, int, Value], Value]
 
 
 def product(
-    e: Emitter, frame: Value, bits: int, values: str | tuple[float, ...], window: int, has_zeros: bool, wraps: bool
-) -> None:
-    _Product(e, Item(e, frame), CodeReader(e, bits, values), window, has_zeros, wraps).write()
+    e: Emitter, frame: Value, bits: int, values: str | tuple[float, ...], window: int, has_zeros: bool, wraps: bool,
+    grouped: bool = False,
+) -> None:  # fmt: skip
+    kind = _GroupedProduct if grouped else _Product
+    kind(e, Item(e, frame), CodeReader(e, bits, values), window, has_zeros, wraps).write()
 
 
 class _Product:
@@ -34,19 +36,27 @@ class _Product:
         self.totals, self.panel = item.scratch, item.scratch + ROW_BLOCK * TOTAL_BYTES
         self.stride = 2 if e.multiplies_pairs else 1  # columns that one instruction takes
 
+    def _block_count(self) -> Value:
+        return (self.rows + (ROW_BLOCK - 1)) // ROW_BLOCK
+
+    def _block(self, block: Value) -> tuple[Value, Value, Value]:
+        """Which weight of a stack it takes, its first row, and its number of rows."""
+        first_row, end = ((block + side) * self.rows // self._block_count() for side in (0, 1))
+        return self.e.integer(0), first_row, end - first_row
+
+    def _places(self, row: Value) -> tuple[Value, Value]:
+        """Where a block's row is in the input and in the output."""
+        return row, row
+
     def write(self) -> None:
-        e = self.e
-        tiles, blocks = (self.width + (TILE - 1)) // TILE, (self.rows + (ROW_BLOCK - 1)) // ROW_BLOCK
-        with e.loop(*self.item.share(tiles * blocks)) as unit:
-            tile, block = unit % tiles, unit // tiles
-            first_row = block * self.rows // blocks
-            rows = (block + 1) * self.rows // blocks - first_row
+        e, tiles = self.e, (self.width + (TILE - 1)) // TILE
+        with e.loop(*self.item.share(tiles * self._block_count())) as unit:
+            tile, (weight, self.first_row, rows) = unit % tiles, self._block(unit // tiles)
             with e.loop(0, rows * TOTAL_BYTES, 4 * e.isa.lanes) as offset:
                 e.store(self.totals + offset, e.zeros(e.isa.lanes))
-            x = self.x + first_row * self.columns * e.itemsize
             with e.loop(0, self.columns, self.window) as start, e.loop(0, 1 + self.wraps) as part:
-                self._window(x + start * e.itemsize, rows, tile, start, part)
-            self._finish(first_row, rows, tile * TILE)
+                self._window(self.x + start * e.itemsize, rows, weight * tiles + tile, start, part)
+            self._finish(rows, tile * TILE)
 
     def _window(self, x: Value, rows: Value, tile: Value, start: Value, part: Value) -> None:
         e, reader, lanes = self.e, self.reader, self.e.isa.lanes
@@ -104,7 +114,8 @@ class _Product:
         for height in heights:
             vectors = 4 if 4 * height <= e.isa.registers * 3 // 4 else 2
             with e.repeat_while(lambda height=height: (done.value + height).compare("<=", rows)):  # type: ignore[misc]
-                inputs = [x + (done.value + row) * self.columns * e.itemsize for row in range(height)]
+                sources = (self._places(self.first_row + done.value + row)[0] for row in range(height))
+                inputs = [x + source * self.columns * e.itemsize for source in sources]
                 with e.loop(0, TILE, vectors * lanes) as first:
                     tile_rows = [first + vector * lanes for vector in range(vectors)]
                     sums = self._sums(weights, inputs, tile_rows, columns)
@@ -127,18 +138,36 @@ class _Product:
                         total.value = e.add_products(total.value, vector, factor)
         return sums
 
-    def _finish(self, first_row: Value, rows: Value, first_output: Value) -> None:
+    def _finish(self, rows: Value, first_output: Value) -> None:
         e, lanes = self.e, self.e.isa.lanes
         outputs = (self.width - first_output).at_most(TILE)
         whole = outputs // lanes * lanes
         with e.loop(0, rows) as row:
+            target = self._places(self.first_row + row)[1] * self.out_stride
             for start, stop, count in ((e.integer(0), whole, lanes), (whole, outputs, None)):
                 with e.loop(start, stop, count or 1) as offset:
                     total = e.load(self.totals + row * TOTAL_BYTES + offset * 4, F32, count)
                     output = first_output + offset
-                    finish(
-                        e, total, self.bias, output, self.add, self.out, (first_row + row) * self.out_stride + output
-                    )
+                    finish(e, total, self.bias, output, self.add, self.out, target + output)
+
+
+class _GroupedProduct(_Product):
+    """Its blocks are those of `experts.group`. Each input row serves `repeats` output rows in a run."""
+
+    def write(self) -> None:
+        self.order, self.blocks, self.repeats = self.item.arguments(16)[13:]
+        super().write()
+
+    def _block_count(self) -> Value:
+        return self.e.load(self.blocks, I64)
+
+    def _block(self, block: Value) -> tuple[Value, Value, Value]:
+        weight, first_row, rows = (self.e.load(self.blocks + (block * 3 + field) * 8, I64) for field in (1, 2, 3))
+        return weight, first_row, rows
+
+    def _places(self, row: Value) -> tuple[Value, Value]:
+        place = self.e.load(self.order + row * 8, I64)
+        return place // self.repeats, place
 
 
 def finish(e: Emitter, total: Value, bias: Value, output: Value, add: Value, out: Value, index: Value) -> None:

@@ -46,7 +46,7 @@ def attend(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, out: tl.tensor, statistics: tl.tensor,
     scale: tl.tensor, first_tile: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    FEATURES: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    FEATURES: tl.constexpr, SPLITS: tl.constexpr, WINDOW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Online softmax for a tile of one sequence's tokens.
 
@@ -73,6 +73,8 @@ def attend(
         block_keys, block_values = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
         scores = tl.dot(queries, tl.trans(block_keys)) * (scale * 1.4426950408889634)  # in bits, for exp2
         scores = tl.where(slot[None, :] < counts[:, None], scores, float("-inf"))
+        if WINDOW is not None:
+            scores = tl.where(slot[None, :] >= counts[:, None] - WINDOW, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         mixed = tl.dot(shares.to(queries.dtype), block_values, mixed * fade[:, None])

@@ -8,8 +8,8 @@ from qbackend.backends.cuda.programs import threads
 
 @triton.jit
 def norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     threads.start_next_launch(OVERLAP)
     column = tl.arange(0, BLOCK)
@@ -17,12 +17,36 @@ def norm(
     gains = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     threads.await_inputs(OVERLAP)
     values = tl.load(x + at, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, column < WIDTH)
+    if bias is not None:
+        values = tl.where(column < WIDTH, values - tl.sum(values) / WIDTH, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
+    if bias is not None:
+        values += tl.load(bias + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + at, values, column < WIDTH)
 
 
 @triton.jit
-def gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def activate(
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """SwiGLU if `GATED`, and else the tanh form of GELU."""
+    threads.start_next_launch(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gates = tl.load(gate_up + row * (2 * WIDTH) + column, column < WIDTH, 0.0).to(tl.float32)
-    ups = tl.load(gate_up + row * (2 * WIDTH) + WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gates * tl.sigmoid(gates) * ups, column < WIDTH)
+    start = x + row * (2 * WIDTH if GATED else WIDTH) + column
+    threads.await_inputs(OVERLAP)
+    values = tl.load(start, column < WIDTH, 0.0).to(tl.float32)
+    if GATED:
+        values *= tl.sigmoid(values) * tl.load(start + WIDTH, column < WIDTH, 0.0).to(tl.float32)
+    else:  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        values *= tl.sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
+    tl.store(out + row * WIDTH + column, values, column < WIDTH)
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """As `input_scales` and `round_inputs`."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) * (2 / 448)
+    tl.store(codes + row * WIDTH + column, (values * tl.div_rn(1.0, scale)).to(tl.float8e4nv), column < WIDTH)
+    tl.store(scales + row, scale)

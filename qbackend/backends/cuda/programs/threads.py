@@ -51,6 +51,61 @@ def shared_memory(thread: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reserve_scratch(thread: tl.tensor, pointer: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
+    """The address of Triton's own shared memory, and whether it has `BYTES`. A program can declare only 48 KB.
+
+    Triton sizes it for the program's operations, so this holds a gather of that size. It runs only if that failed.
+    """
+    is_there = asm("mov.u32 $0, %dynamic_smem_size;", "=r", [], tl.int32, False, 1) >= BYTES
+    if not is_there:
+        source = tl.arange(0, BYTES // 8).to(tl.int64) + pointer.to(tl.int64)
+        asm("// $0 $1", "=r,l", [tl.gather(source, thread, 0)], tl.int32, False, 1)
+    return asm("mov.u32 $0, global_smem; // $1", "=r,r", [thread], tl.int32, False, 1), is_there
+
+
+@triton.jit
+def make_signals(thread: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """The address of up to 16 barriers, 8 bytes apart, that each tell when a copy has arrived."""
+    code: tl.constexpr = """{
+        .shared .align 8 .b8 signals[128]; .reg .pred p; .reg .b32 at;
+        mov.u32 $0, signals; setp.ne.b32 p, $2, 0; mad.lo.u32 at, $1, 8, $0;
+        @p mbarrier.init.shared::cta.b64 [at], 1;
+        fence.proxy.async.shared::cta;
+    }"""
+    signals = asm(code, "=r,r,r", [thread, (thread < COUNT).to(tl.int32)], tl.int32, False, 1)
+    tl.debug_barrier()
+    return signals
+
+
+@triton.jit
+def start_copy(target: tl.tensor, source: tl.tensor, BYTES: tl.constexpr, signal: tl.tensor, wanted: tl.tensor) -> None:
+    code: tl.constexpr = """{
+        .reg .pred p; setp.ne.b32 p, $5, 0;
+        @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$4], $3;
+        @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];
+    } // $0"""
+    operands = [target, source.to(tl.int64), tl.full(target.shape, BYTES, tl.int32), signal, wanted.to(tl.int32)]
+    asm(code, "=r,r,l,r,r,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
+def await_copy(signal: tl.tensor, parity: tl.tensor) -> None:
+    """`parity` is that of the number of copies that the signal has told of before."""
+    code: tl.constexpr = """{
+        .reg .pred p;
+        again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2;
+        @!p bra.uni again;
+    } // $0"""
+    asm(code, "=r,r,r", [signal, parity], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, wanted: tl.tensor) -> None:
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
+    asm(code, "=r,l,r", [pointer.to(tl.int64), wanted.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
 def store_shared(address: tl.tensor, words: tl.tuple) -> None:
     code: tl.constexpr = "st.shared.v4.b32 [$1], {$2,$3,$4,$5}; // $0"
     asm(code, "=r,r,r,r,r,r", [address, words[0], words[1], words[2], words[3]], tl.int32, False, 1)
@@ -92,6 +147,16 @@ def add_pairs(left: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr) -> tl.tens
     code: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if tl.bfloat16 == DTYPE else "fma.rn.f16x2 $0, $1, $2, $3;"
     ones = tl.full(left.shape, 0x3F803F80 if tl.bfloat16 == DTYPE else 0x3C003C00, tl.int32)
     return asm(code, "=r,r,r,r", [left, ones, right], tl.int32, True, 1)
+
+
+@triton.jit
+def scale_pair(both: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE:
+        scaled = asm("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [both, pair(scale, scale, DTYPE)], tl.int32, True, 1)
+    else:  # a scale can be too small for float16, though the weight that it gives is not
+        low, high = both.to(tl.int16).to(DTYPE, bitcast=True), (both >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+        scaled = pair(low.to(tl.float32) * scale, high.to(tl.float32) * scale, DTYPE)
+    return scaled
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from qbackend.backends.cuda.programs import experts, threads
+
 
 @triton.jit
 def _values(
@@ -52,37 +54,39 @@ def _window(
 
 
 @triton.jit
-def _store(
-    total: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, outputs: tl.tensor, at: tl.tensor,
-    wanted: tl.tensor,
-) -> None:  # fmt: skip
-    if bias is not None:
-        total += tl.load(bias + outputs, wanted, 0.0).to(tl.float32)
+def store(total: tl.tensor, add: tl.tensor, out: tl.tensor, at: tl.tensor, wanted: tl.tensor) -> None:
     if add is not None:
         total += tl.load(add + at, wanted, 0.0).to(tl.float32)
     tl.store(out + at, total, wanted)
 
 
-@triton.jit(do_not_specialize=["rows", "windows"])
+@triton.jit(do_not_specialize=["rows", "windows", "repeats"])
 def tiled_product(
     x: tl.tensor, layer: tl.tuple, values: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, columns: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, BITS: tl.constexpr,
-    GROUP: tl.constexpr, WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, RAGGED: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+    width: tl.tensor, columns: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, tiles: tl.tensor,
+    strides: tl.tuple, repeats: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr, WRAPS: tl.constexpr,
+    ZEROS: tl.constexpr, DECODE: tl.constexpr, RAGGED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The third grid axis splits the columns into runs of `windows`, each with its own `[rows, width]` of `out`."""
+    """The third grid axis splits the columns into runs of `windows`, each with its own `[rows, width]` of `out`.
+
+    With `tiles`, the layer is a stack, as `experts.group` describes.
+    """
     DTYPE: tl.constexpr = x.dtype.element_ty
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    if tiles is not None:  # noqa: SIM102 (the first is decided when compiling)
+        if experts.is_empty(tiles, ROWS):
+            return
+    own, row = experts.select(layer, tiles, strides, ROWS), experts.place(tiles, tl.arange(0, ROWS), rows, ROWS)
+    source = tl.maximum(row, 0) if tiles is None else tl.maximum(row, 0) // repeats
     outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     # Tiles past an edge read rows that exist, and are masked only when stored.
     readable = outputs % (tl.cdiv(width, 16) * 16)
-    inputs = x + tl.minimum(row, rows - 1).to(tl.int64)[None, :] * columns + tl.arange(0, 64)[:, None]
+    inputs = x + source.to(tl.int64)[None, :] * columns + tl.arange(0, 64)[:, None]
     # The weights are the left operand, which tensor cores can take straight from registers.
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
     first = tl.program_id(2) * windows
     for window in range(first, tl.minimum(first + windows, tl.cdiv(columns, 64))):
         weights = _window(
-            layer, values, readable, window, width, columns, BITS, GROUP, WRAPS, ZEROS, DECODE, DTYPE, GROUP != 0
+            own, values, readable, window, width, columns, BITS, GROUP, WRAPS, ZEROS, DECODE, DTYPE, GROUP != 0
         )
         if RAGGED:
             part = tl.load(inputs + window * 64, window * 64 + tl.arange(0, 64)[:, None] < columns, 0.0)
@@ -94,22 +98,29 @@ def tiled_product(
             # overwrites the registers that it is still reading. Touching the total makes it wait.
             total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
     if GROUP == 0:
-        total *= tl.load(layer[1] + readable)[:, None]
+        total *= tl.load(own[1] + readable)[:, None]
+    if bias is not None:
+        biased = tl.where(tl.program_id(2) == 0, width, 0)  # in the first part only
+        total += tl.load(bias + outputs, outputs < biased, 0.0).to(tl.float32)[:, None]
     at = (tl.program_id(2) * rows + row).to(tl.int64)[None, :] * out_stride + outputs[:, None]
-    _store(total, bias, add, out, outputs[:, None], at, (row < rows)[None, :] & (outputs < width)[:, None])
+    store(total, add, out, at, (row >= 0)[None, :] & (outputs < width)[:, None])
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
 def sum_parts(
-    parts: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    out_stride: tl.tensor, count: tl.tensor, OUTPUTS: tl.constexpr,
+    parts: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, out_stride: tl.tensor,
+    count: tl.tensor, OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds a split product's parts in order. Atomic adds would round differently from run to run."""
+    threads.start_next_launch(OVERLAP)
     row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     total = tl.zeros([OUTPUTS], tl.float32)
-    for part in tl.range(count, loop_unroll_factor=4):
-        total += tl.load(parts + (part * rows + row) * width + outputs, outputs < width, 0.0)
-    _store(total, bias, add, out, outputs, row * out_stride + outputs, outputs < width)
+    threads.await_inputs(OVERLAP)
+    for first in range(0, count, 4):
+        for part in tl.static_range(4):
+            at = ((first + part) * rows + row) * width + outputs
+            total += tl.load(parts + at, outputs < tl.where(first + part < count, width, 0), 0.0)
+    store(total, add, out, row * out_stride + outputs, outputs < width)
 
 
 @triton.jit

@@ -1,0 +1,41 @@
+"""How each product is cut up, from shapes alone: no timer has a say, so results repeat."""
+
+from typing import NamedTuple
+
+from triton import next_power_of_2
+
+from qbackend.backends.cuda.launch import Card
+from qbackend.plugin import ceil_div
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int  # windows that are fetched ahead
+    parts: int  # into which the columns are split, so that the card is full
+
+
+def skinny(strips: int, bits: int, octets: int, gated: bool, gpu: Card) -> dict[str, int]:
+    """`WARPS` must not depend on the row count, since it decides the order of the sums."""
+    wide = strips >= 8 * gpu.multiprocessors
+    two_strips = gated or (wide and bits == 4) or (octets > 1 and strips > 2 * gpu.multiprocessors)
+    unroll = 1 if two_strips and (octets > 1 or bits > 4) else 2
+    return {"STRIPS": 2 if two_strips else 1, "WARPS": 4 if wide else 8, "UNROLL": unroll}
+
+
+def skinny_groups(columns: int, bits: int, octets: int) -> dict[str, int]:
+    unroll = 2 if bits == 4 and octets == 1 and columns >= 1024 else 1
+    return {"STRIPS": 2, "WARPS": 4, "UNROLL": unroll}
+
+
+def tiled(rows: int, width: int, columns: int, gpu: Card) -> Tile:
+    tile_rows = min(max(32, next_power_of_2(rows)), 256 if gpu.shared_memory > 2**17 else 128)
+    stages, resident = (5, 3) if tile_rows <= 64 else (3, 2)
+    tiles = ceil_div(rows, tile_rows) * ceil_div(width, 64)
+    return Tile(tile_rows, 64, stages, max(1, min(resident * gpu.multiprocessors // tiles, columns // 1024)))
+
+
+def warpgroup(rows: int, width: int, columns: int, bits: int, gpu: Card) -> Tile:
+    tile_rows = min(max(32, next_power_of_2(rows)), 128)
+    tiles, resident = ceil_div(rows, tile_rows) * ceil_div(width, 128), 2 if tile_rows <= 64 else 1
+    return Tile(tile_rows, 128, 2, max(1, min(resident * gpu.multiprocessors // tiles, columns // 512)))
