@@ -18,6 +18,7 @@ from qbackend.registry import registry
 from qbackend.traced import multiply, multiply_groups
 from qbackend.weights import QuantizedWeight, WeightSpec, ceil_div, round_inputs
 
+LARGEST_GROUP = 256  # rows for each expert at once; more would take hundreds of megabytes
 PROBE_KINDS = 5  # distinct input rows; a larger probe repeats them, scaled exactly
 
 
@@ -182,7 +183,11 @@ class Checker:
         if self.stride is None or key in self._failed:
             return key not in self._failed
         plain = replace(stack, packed={part: tensor for part, tensor in stack.packed.items() if part != "order"})
-        sizes = [1] if key in self._swept else [1, *(edge + 1 for edge in kernel.row_thresholds(spec))]
+        sizes = (
+            [1]
+            if key in self._swept
+            else [1, *(edge + 1 for edge in kernel.row_thresholds(spec) if edge < LARGEST_GROUP)]
+        )
 
         def among_others(group: int, x: Tensor) -> Tensor:
             # Every group's rows take turns, and the others' are negated, so that a row in the wrong place shows.

@@ -48,12 +48,12 @@ def _open(model: str, trust: bool, shapes: bool = False, **given: Any) -> tuple[
     from pathlib import Path
 
     from qbackend.hardware import find_devices
-    from qbackend.options import read_preset
+    from qbackend.options import with_preset
     from qbackend.registry import registry
     from qbackend.sources import open_source
     from qbackend.synthetic import RandomWeights
 
-    options = {"device": "auto", **read_preset(given.pop("preset", None))} | {key: x for key, x in given.items() if x}
+    options = {"device": "auto"} | with_preset(given.pop("preset", None), given)
     if isinstance(options["device"], str) and "," in options["device"]:
         options["device"] = [name.strip() for name in options["device"].split(",")]
     home = find_devices(options["device"], options.get("fallback")).devices[0]

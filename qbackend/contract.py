@@ -94,6 +94,10 @@ class Backend(ABC):
         """A quicker way to repeat `work` on the same tensors, such as a graph. Making it may run `work`."""
         return work
 
+    def collectives(self) -> str:
+        """The `torch.distributed` backend that joins such devices, ready for use."""
+        return torch.distributed.get_default_backend_for_device(self.name)
+
     def work_device(self, device: torch.device) -> torch.device:
         """Where to quantize, calibrate and repack weights that are bound for `device`."""
         return torch.device("cpu")

@@ -17,6 +17,7 @@ from qbackend.errors import CheckpointError, OptionError
 from qbackend.experts import stack_experts
 from qbackend.layer import QuantizedLinear
 from qbackend.model import adopt
+from qbackend.parallel.sharing import Sharing
 from qbackend.placement import HEAD_QUANTIZER, Placement, float32_patterns
 from qbackend.progress import working
 from qbackend.quantizers import Int8GPTQ
@@ -40,6 +41,7 @@ class Conversion:
     opened: Opened
     placement: Placement
     links: dict[str, str]
+    sharing: Sharing | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -97,14 +99,19 @@ class Conversion:
         placement = self.placement
         replacements: dict[nn.Module, nn.Module] = {}
         last_of_list = {name.rsplit(".", 2)[0]: name for name in placement.layers if ".experts." in name}
+        if sharing := self.sharing:
+            for name in placement.shares.keys() - placement.layers.keys():
+                sharing.own_dense(name, self.model.get_submodule(name))
         self._move_dense_tensors(placement.device_of, placement.dtype)
         with working("Quantizing" if quantizer else "Loading", len(placement.layers)) as advance:
             for name in placement.layers:
                 layer: Any = self.model.get_submodule(name)
                 if layer.bias is not None:
                     _require_finite(f"{name}.bias", layer.bias.to(placement.dtype))
-                weight = ready.pop(name, None) or self._weight(name, quantizer)
-                served = QuantizedLinear(name, weight, layer.bias, placement.device_of(name), placement.dtype, checker)
+                weight, bias = ready.pop(name, None) or self._weight(name, quantizer), layer.bias
+                if sharing:
+                    weight, bias = sharing.own_weight(name, weight), sharing.own_bias(name, bias)
+                served = QuantizedLinear(name, weight, bias, placement.device_of(name), placement.dtype, checker)
                 replacements[layer] = served.eval()
                 if last_of_list.get(owner := name.rsplit(".", 2)[0]) == name:
                     # At once, so that the next layers reuse the memory that the single experts leave.
@@ -114,6 +121,8 @@ class Conversion:
         replace_modules(self.model, replacements)
         if len(placement.usage) > 1:
             connect_blocks(self.model, placement, self.links)
+        if sharing:
+            sharing.connect(self.model)
         adopt(self.model)
 
     def sample_text(self, check: bool | str) -> Tensor:
@@ -130,7 +139,8 @@ class Conversion:
     def _sampling_quantizer(self, weights: int) -> Quantizer | None:
         """8 bits if there is room for them, since that is closest to the model; else the planned format."""
         extra = weights - sum(spec.rows * spec.code_shape[1] for spec in self.placement.layers.values())
-        has_room = all(used.plus(extra, 0).fits for used in self.placement.usage.values())
+        # Shares are known to suit only the planned format.
+        has_room = not self.sharing and all(used.plus(extra, 0).fits for used in self.placement.usage.values())
         return Int8GPTQ() if has_room else self.placement.quantizer
 
     @contextmanager
@@ -164,6 +174,9 @@ class Conversion:
         with working("Calibrating", len(names)) as advance, self.tapped(dtype, calibration.multiply) as device:
             inputs = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
             weights = calibration.run(self.model, inputs)
+        if self.sharing:  # hosts can round differently, and the shares must be of one weight
+            firsts = {name: self.sharing.ranks.from_first(weights.pop(name, None)) for name in names}
+            weights = {name: weight for name, weight in firsts.items() if weight}
         if missed := [name for name in names if name not in weights]:
             self.notes.append(f"no calibration data reached {len(missed)} layers, such as {missed[0]}: plain rounding")
         return weights

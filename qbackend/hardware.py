@@ -1,5 +1,6 @@
 """Turns the `device` and `dtype` arguments into devices and a compute dtype, with the reasons."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,6 +53,17 @@ def find_devices(request: DeviceRequest, fallback: str | None) -> DeviceOffer:
     if len(set(devices)) < len(devices):
         raise OptionError(f"device lists one device twice: {[str(device) for device in devices]}.")
     return DeviceOffer(devices, "requested")
+
+
+def own_device(request: DeviceRequest, fallback: str | None) -> DeviceOffer:
+    """One rank's device. Given only a kind, the ranks on a host take its devices in order."""
+    devices, reason, _ = find_devices(request, fallback)
+    if isinstance(request, list | tuple):
+        raise OptionError("With parallel='tensor', each rank has one device. Name that, or its kind.")
+    kind = devices[0].type
+    if ":" in str(request) or len(list_devices(registry().backend(kind))) == 1:
+        return DeviceOffer(devices, reason)
+    return DeviceOffer([_named_device(f"{kind}:{os.environ.get('LOCAL_RANK', 0)}")], f"{reason}, by local rank")
 
 
 def _best_devices() -> DeviceOffer:

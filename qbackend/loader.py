@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -18,9 +19,11 @@ from qbackend.decoding import family
 from qbackend.decoding.engine import Engine
 from qbackend.errors import OptionError, PlacementError, first_line
 from qbackend.experts import notes_on_experts
-from qbackend.hardware import DeviceRequest, find_devices
+from qbackend.hardware import DeviceRequest, find_devices, own_device
 from qbackend.model_check import check_blocks, check_range, trace_blocks
 from qbackend.options import Options, Preset, gather_options
+from qbackend.parallel.ranks import Ranks
+from qbackend.parallel.sharing import Sharing
 from qbackend.placement import Placement, place
 from qbackend.progress import working
 from qbackend.registry import registry
@@ -44,25 +47,29 @@ def load(
     """Load a hub id or a folder, or convert a module in place, and return the quantized transformers model.
 
     `device` is "auto" unless given. The options are `fallback`, `dtype`, `check`, `calibration`, `skip`,
-    `quantize_head`, `max_memory`, `context` and `batch_invariant`, and the rest go to transformers.
+    `quantize_head`, `max_memory`, `context`, `batch_invariant` and `parallel`, and the rest go to transformers.
     docs/loading.md describes each. `qbackend.report(model)` says what was chosen and measured.
     """
     chosen = gather_options(preset, {"quant": quant, "device": device, **options})
-    source, placement = _plan(model, chosen)
-    if chosen.batch_invariant and not family.in_family(source.skeleton):
-        raise OptionError(f"batch_invariant cannot be promised for {type(source.skeleton).__name__}.")
-    data = _calibration_data(chosen.calibration, source, placement)
-
-    undo = snapshot(source.module) if isinstance(source, ModuleSource) else lambda: None
-    try:
-        guard = registry().backend(placement.home.type).guard(placement.home)
-        with guard, torch.inference_mode(False), torch.no_grad():
-            return _load(source, placement, data, chosen.check, chosen.batch_invariant)
-    except BaseException as error:
-        undo()
-        if isinstance(error, torch.OutOfMemoryError):
-            raise PlacementError(f"Ran out of memory while loading {source.name}: {first_line(error)}") from error
-        raise
+    ranks = Ranks() if chosen.parallel else None
+    with ExitStack() as on_failure:
+        with ranks.together() if ranks else nullcontext():
+            source, placement = _plan(model, chosen)
+            if chosen.batch_invariant and (ranks or not family.in_family(source.skeleton)):
+                subject = "a tensor-parallel model" if ranks else type(source.skeleton).__name__
+                raise OptionError(f"batch_invariant cannot be promised for {subject}.")
+            data = _calibration_data(chosen.calibration, source, placement)
+            if isinstance(source, ModuleSource):
+                on_failure.callback(snapshot(source.module))
+            sharing = Sharing(ranks, placement.shares) if ranks else None
+            guard = registry().backend(placement.home.type).guard(placement.home)
+            try:
+                with guard, torch.inference_mode(False), torch.no_grad():
+                    loaded = _load(source, placement, data, chosen, sharing)
+            except torch.OutOfMemoryError as error:
+                raise PlacementError(f"Ran out of memory while loading {source.name}: {first_line(error)}") from error
+        on_failure.pop_all()
+    return loaded
 
 
 def plan(
@@ -79,7 +86,8 @@ def plan(
 
 
 def _plan(model: Model, options: Options) -> tuple[Source, Placement]:
-    devices = find_devices(options.device, options.fallback)  # before anything is downloaded
+    # Before anything is downloaded.
+    devices = (own_device if options.parallel else find_devices)(options.device, options.fallback)
     source = open_source(model, options.for_transformers)
     return source, place(source, options, devices)
 
@@ -109,11 +117,12 @@ def _load(
     source: Source,
     placement: Placement,
     data: tuple[Batch | None, str] | None,
-    check: bool | str,
-    batch_invariant: bool,
+    options: Options,
+    sharing: Sharing | None,
 ) -> nn.Module:
-    started = time.perf_counter()
-    conversion = Conversion(source.open(placement.dtype, placement.layers), placement, probe_links([*placement.usage]))
+    started, check, batch_invariant = time.perf_counter(), options.check, options.batch_invariant
+    links = sharing.ranks.connect(placement.home, placement.dtype) if sharing else probe_links([*placement.usage])
+    conversion = Conversion(source.open(placement.dtype, placement.layers), placement, links, sharing)
     model = conversion.model.eval()
     record, engine = LoadRecord(source.name, placement, conversion.links), Engine(batch_invariant, bool(check))
     ready = {}
@@ -130,7 +139,7 @@ def _load(
         if check and is_text_model(model):
             trace = trace_blocks(model)
             record.largest_activation = check_range(trace)
-            record.block_errors = check_blocks(trace, check == "full")
+            record.block_errors = check_blocks(trace, check == "full", sharing.whole if sharing else None)
         if check:
             record.bandwidth = measure_residency(model)
         paths = engine.paths_for(model, trace)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -81,7 +82,9 @@ def _subclass(base: Any) -> type:
         _refuse_flat_ids(args, kwargs)
         if (cache := cache_in(kwargs)) is not None:
             cache._is_user_defined = True  # as the newest transformers marks it
-        return base.generate(self, *args, **kwargs)
+        sharing = vars(self).get("_qbackend_sharing")
+        with sharing.same_draws(self.device) if sharing else nullcontext():
+            return base.generate(self, *args, **kwargs)
 
     def sample(
         self: Any, ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any

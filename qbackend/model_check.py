@@ -1,7 +1,8 @@
 """Checks a whole model: tokens pass through it, and its blocks and fused step compute what the reference does."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -168,12 +169,18 @@ def check_range(trace: BlockTrace) -> float:
     return max(output.abs().max().item() for _, output in outputs)
 
 
-def check_blocks(trace: BlockTrace, every_block: bool) -> dict[str, float]:
-    """Each stack's first and last block on each device, or all, against the CPU reference."""
+def check_blocks(
+    trace: BlockTrace, every_block: bool, whole: Callable[[str, nn.Module], nn.Module] | None = None
+) -> dict[str, float]:
+    """Each stack's first and last block on each device, or all, against the CPU reference.
+
+    `whole` gives the block of which this process holds a share.
+    """
     errors = {}
     for stack in trace.stacks:
         devices = [None, *(call.output.device for call in stack), None]
         for before, device, after, call in zip(devices, devices[1:], devices[2:], stack, strict=False):
             if every_block or before != device or after != device:
-                errors[call.name] = call.judge(call.output, "Block")
+                judged = replace(call, block=whole(call.name, call.block)) if whole else call
+                errors[call.name] = judged.judge(call.output, "Block")
     return errors

@@ -34,6 +34,7 @@ class Options:
     max_memory: MemoryLimits | None = None
     context: int | None = None
     batch_invariant: bool = False
+    parallel: Literal["tensor"] | None = None
     for_transformers: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -49,6 +50,7 @@ class Options:
             "max_memory": (isinstance(self.max_memory, Mapping | None), "a mapping such as {'cuda:0': '20GiB'}"),
             "context": (self.context is None or is_count, "a positive number of tokens"),
             "batch_invariant": (isinstance(self.batch_invariant, bool), "True or False"),
+            "parallel": (self.parallel in (None, "tensor"), "None or 'tensor'"),
         }
         for name, (is_valid, wanted) in rules.items():
             if not is_valid:
@@ -58,9 +60,13 @@ class Options:
 NAMES = tuple(option.name for option in fields(Options))[:-1]
 
 
-def gather_options(preset: Preset | None, given: dict[str, Any]) -> Options:
+def with_preset(preset: Preset | None, given: dict[str, Any]) -> dict[str, Any]:
     """An argument that is given, and not None, wins over the preset."""
-    merged = read_preset(preset) | {name: value for name, value in given.items() if value is not None}
+    return _read_preset(preset) | {name: value for name, value in given.items() if value is not None}
+
+
+def gather_options(preset: Preset | None, given: dict[str, Any]) -> Options:
+    merged = with_preset(preset, given)
     own = {name: merged.pop(name) for name in NAMES if name in merged}
     if isinstance(own.get("skip"), str):
         own["skip"] = [own["skip"]]
@@ -80,7 +86,7 @@ def _quantizer(quant: Any) -> Quantizer:
         raise OptionError(f"Quantizer {named.name!r} does not take {settings}: {first_line(error)}") from error
 
 
-def read_preset(preset: Preset | None) -> dict[str, Any]:
+def _read_preset(preset: Preset | None) -> dict[str, Any]:
     if preset is None:
         return {}
     built_in = yaml.safe_load((files("qbackend.configs") / "presets.yaml").read_bytes())

@@ -13,6 +13,8 @@ from qbackend.contract import Quantizer
 from qbackend.errors import OptionError, PlacementError
 from qbackend.hardware import DeviceOffer, choose_dtype
 from qbackend.options import MemoryLimits, Options
+from qbackend.parallel.ranks import rank_count
+from qbackend.parallel.shares import Share, plan_shares
 from qbackend.quantizers import Int8GPTQ
 from qbackend.registry import registry
 from qbackend.sources import Source
@@ -63,6 +65,7 @@ class Placement:
     usage: dict[torch.device, Usage]  # the first device also holds all that is outside the blocks
     context: int
     head: str  # the output head's name, if it is quantized
+    shares: dict[str, Share]  # the layers of which each rank holds a part; `layers` describes them whole
 
     @property
     def home(self) -> torch.device:
@@ -113,13 +116,19 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
         quantizer, layers = quantizer.for_widths(widths), specs_from(quantizer)
         dense.pop(head, None)
 
+    if options.parallel:
+        sizes.ranks = rank_count()
+        sizes.shares = plan_shares(model, layers, sizes.ranks)
+
     # "auto" prefers the one roomiest device, and splits only when it must.
     roomiest = max(budgets, key=lambda device: budgets[device] or 0)
     for offered in [{roomiest: budgets[roomiest]}] * is_automatic + [budgets]:
         blocks, usage = sizes.split(layers, context, offered)
         if all(used.fits for used in usage.values()):
             reasons = {"device": device_reason, "dtype": dtype_reason}
-            return Placement(quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context, head)
+            return Placement(
+                quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context, head, sizes.shares
+            )
 
     def fits(layers: dict[str, WeightSpec], context: int) -> bool:
         return all(used.fits for used in sizes.split(layers, context, budgets)[1].values())
@@ -192,6 +201,8 @@ class _Sizes:
         config = getattr(model, "config", None)
         self.config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
         self.stacks = block_lists(model)
+        self.shares: dict[str, Share] = {}
+        self.ranks = 1
 
     def setting(self, name: str) -> Any:
         return getattr(self.config, name, None) or 0
@@ -202,7 +213,8 @@ class _Sizes:
         if not (heads and hasattr(self.model, "generate")):
             return 0
         head_size = self.setting("head_dim") or self.setting("hidden_size") // heads
-        return 2 * (self.setting("num_key_value_heads") or heads) * head_size * context * self.itemsize
+        sharers = self.ranks if any(name.endswith(".k_proj") for name in self.shares) else 1
+        return 2 * (self.setting("num_key_value_heads") or heads) // sharers * head_size * context * self.itemsize
 
     def split(
         self, layers: dict[str, WeightSpec], context: int, budgets: dict[torch.device, int | None]
@@ -212,6 +224,7 @@ class _Sizes:
         held = {f"{name}.weight": packed_bytes(spec) for name, spec in layers.items()}
         held = {name: tensor.numel() * self.itemsize for name, tensor in self.model.named_parameters()} | held
         for owner, size in held.items():
+            size //= self.ranks if owner.rpartition(".")[0] in self.shares else 1
             while owner not in weights:
                 owner = owner.rpartition(".")[0]
             weights[owner] += size

@@ -22,6 +22,8 @@ STALE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|quant(ize)
 
 
 def save(model: Any, stock_save: Callable[..., None], directory: str | os.PathLike[str], **options: Any) -> None:
+    if hasattr(model, "_qbackend_sharing"):
+        raise CheckpointError("A tensor-parallel model is one rank's share. Save from a single process.")
     if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves the adapter alone
         return stock_save(model, directory, **options)
     for name in ("push_to_hub", "state_dict", "variant"):

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,6 +69,24 @@ def test_many_more_threads_than_cores(monkeypatch):
     expected = torch.stack(model.generate(tokens(3, 70), **options).logits)
     monkeypatch.setattr(program, "thread_count", lambda: 16)
     assert torch.equal(torch.stack(model.cpu().generate(tokens(3, 70), **options).logits), expected)
+
+
+def test_kernels_compile_where_nothing_can_be_written(tmp_path):
+    """Files stand where Numba would make its folders, which stops root too."""
+    package = shutil.copytree(
+        Path(qbackend.__file__).parent, tmp_path / "qbackend", ignore=shutil.ignore_patterns("__*__")
+    )
+    (blocked := package / "backends/cpu/__pycache__").touch()
+    homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
+    script = "import qbackend, test_cpu_backend as t; print(qbackend.__file__); print(t.product_sum(0))"
+    environment = {**os.environ, **homes, "PYTHONPATH": os.pathsep.join(map(str, (tmp_path, TESTS)))}
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    threads = torch.get_num_threads()
+    assert result.stdout.splitlines() == [str(package / "__init__.py"), str(product_sum(0))], result.stderr
+    torch.set_num_threads(threads)
+    assert not list(tmp_path.rglob("*.nbc"))
 
 
 def product_sum(_):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -225,6 +226,36 @@ def test_bad_token_ids_raise_as_they_do_in_transformers(pair):
             pair[0](torch.tensor([[3, bad]]))
     with pytest.raises(qbackend.OptionError, match=r"input_ids\[None\]"):
         pair[0].generate(tokens()[0])
+
+
+def test_memory_stays_flat_over_many_generations(device):
+    def held():
+        gc.collect()
+        tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta]
+        return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
+
+    model, sizes = load_fused("llama", device), []
+    for half in (torch.rand(2, 250, 3) * torch.tensor([4, 200, 8])).int().add(1).tolist():
+        for batch, prompt, new in (*half, (7, 3, 2)):  # the last one's cache is kept
+            model.generate(tokens(batch, prompt).to(device), max_new_tokens=new)
+        sizes.append(held())
+    assert sizes[0] == sizes[1]
+
+
+def test_ctrl_c_stops_generation_and_leaves_the_model_whole(device):
+    model, ids, lengths = load_fused("llama", device), tokens(1).to(device), []
+    expected = model.generate(ids, max_new_tokens=8)
+
+    def interrupt(text, scores):
+        lengths.append(text.shape[1])
+        if len(lengths) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return scores
+
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(ids, max_new_tokens=1000, eos_token_id=None, logits_processor=[interrupt])
+    assert len(lengths) == 3
+    assert torch.equal(model.generate(ids, max_new_tokens=8), expected)
 
 
 def test_copies_work_alone_and_a_deleted_model_is_freed_at_once(device):

@@ -1,5 +1,9 @@
 """A loaded model inside the tools that take transformers models."""
 
+import json
+import wave
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -72,3 +76,49 @@ def test_pipelines():
     assert "Paris" in turns[0]["generated_text"][-1]["content"]
     classify = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     assert [found["label"] for found in classify(["A joy to watch.", "Dull and long."])] == ["POSITIVE", "NEGATIVE"]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("quant", ["nf4", "int8"])
+def test_speech_recognition(quant):
+    name = "openai/whisper-tiny"
+    with wave.open(str(Path(__file__).with_name("speech.wav"))) as file:  # spoken by espeak-ng
+        sound = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16).numpy() / 2**15
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    features = dict(processor(sound, sampling_rate=16000, return_tensors="pt"))
+    model = qbackend.load(name, quant, "cpu", calibration=features if quant == "int8" else None)
+    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
+    recognize = transformers.pipeline("automatic-speech-recognition", model, device="cpu", **parts)
+    assert "how are you today" in recognize(sound, generate_kwargs={"language": "en"})["text"].lower()
+
+
+@pytest.mark.hub
+def test_the_evaluation_harness_scores_it_as_it_does_the_decoded_model(tmp_path):
+    harness, name = pytest.importorskip("lm_eval"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "the United Kingdom": "London"}
+    questions = ({"text": f"The capital of {x} is", "answer": at} for at, x in enumerate(capitals))
+    (tmp_path / "capitals.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    task = {
+        "task": "capitals", "output_type": "multiple_choice", "dataset_path": "json", "test_split": "train",
+        "dataset_kwargs": {"data_files": str(tmp_path / "capitals.jsonl"), "cache_dir": str(tmp_path)},
+        "doc_to_text": "text", "doc_to_target": "answer", "doc_to_choice": [*capitals.values()],
+        "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
+    }  # fmt: skip
+    model, scores = qbackend.load(name, "nf4", "cpu", dtype="float32"), []
+    for one in (model, decoded_twin(transformers.AutoModelForCausalLM.from_pretrained(name), model)):
+        wrapped = HFLM(one, tokenizer=name, batch_size=4)
+        found = harness.simple_evaluate(wrapped, tasks=[dict(task)], task_manager=TaskManager(include_defaults=False))
+        assert found["results"]["capitals"]["acc,none"] == 1
+        scores.append(
+            torch.tensor([[float(x[0]) for x in row["filtered_resps"]] for row in found["samples"]["capitals"]])
+        )
+    assert relative_error(*scores) < 1e-4
+
+
+def test_autocast(pair):
+    with torch.autocast("cpu"):
+        found = logits(pair[0], tokens(), output_hidden_states=True)
+    assert relative_error(found, logits(pair[1], tokens())) < MODEL_ERROR[torch.bfloat16]

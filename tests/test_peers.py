@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import logits, relative_error, tiny_model, tokens
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_bad_input import edit_json, edit_tensors
 from test_formats import SAMPLES, assert_same_weights, load_sample
 
@@ -90,6 +90,31 @@ def test_compressed_tensors_opens_fp8_and_asymmetric_integers(tmp_path, source):
     for layer in theirs.modules():
         layer.quantization_enabled = False  # or it would round activations to FP8 as well
     assert relative_error(logits(theirs, tokens()), logits(ours, tokens())) < 1e-5
+
+
+@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "W8A16", "FP8_DYNAMIC"])
+def test_weights_that_compressed_tensors_has_not_yet_compressed(tmp_path, scheme):
+    library = pytest.importorskip("compressed_tensors.quantization")
+    dense = tiny_model("llama", intermediate_size=256).bfloat16()
+    config = library.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    library.apply_quantization_config(dense, config)
+    expected = {}
+    for name, layer in dense.named_modules():
+        if hasattr(layer, "weight_scale"):
+            settings, blocks = layer.quantization_scheme.weights, layer.weight.view(*layer.weight_scale.shape, -1)
+            scales, zeros = library.utils.calculate_qparams(blocks.amin(-1), blocks.amax(-1), settings)
+            layer.weight_scale.data = scales
+            if not settings.symmetric:
+                layer.weight_zero_point.data = zeros
+            expected[name] = library.fake_quantize(layer.weight, scales, zeros, settings)
+    dense.config.save_pretrained(tmp_path)
+    tensors = {key: x.clone() for key, x in dense.state_dict().items() if key != "lm_head.weight"}
+    save_file(tensors, tmp_path / "model.safetensors")
+    described = config.model_dump(mode="json") | {"quantization_status": "frozen"}
+    edit_json(tmp_path / "config.json", lambda saved: saved.update(quantization_config=described))
+    layers = quantized_layers(qbackend.load(tmp_path, device="cpu"))
+    assert layers.keys() == expected.keys()
+    assert all(torch.equal(x.quantized_weight().decode().bfloat16(), expected[name]) for name, x in layers.items())
 
 
 @pytest.mark.parametrize("source", ["int8", "gptq-int4-descact"])

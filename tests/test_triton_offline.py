@@ -43,7 +43,7 @@ def test_products_compile(encoding, dtype, columns, capability):
     weight = random_weight(encoding, 48, columns)
     layer = operand(layout.pack(weight), weight.spec, torch.zeros(48, dtype=dtype))
     with compiling_for(capability) as programs:
-        for rows in (1, 200, products.TILED_ROWS + 1):
+        for rows in (1, 200, products.WARPGROUP_ROWS + 1):
             products.multiply(torch.zeros(rows, columns, dtype=dtype), [layer])
     assert all(program.asm["cubin"] and f".target sm_{capability}" in program.asm["ptx"] for program in programs)
     for program in programs:

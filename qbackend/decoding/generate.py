@@ -1,23 +1,18 @@
 """Greedy search and sampling over a recorded step, with the processors and criteria that `generate()` prepared."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from qbackend import compat
+from qbackend.decoding.choice import chooser
 from qbackend.decoding.forward import cache_in
 from qbackend.decoding.session import Session
 from qbackend.decoding.static import StaticSession
 from qbackend.decoding.step import export_cache
 from qbackend.registry import registry
-
-# These judge a token by its score alone, so they give the same answer on a shortlist.
-ORDER_BLIND = (transformers.TopPLogitsWarper, transformers.MinPLogitsWarper, transformers.TemperatureLogitsWarper)
-TIE_ROOM = 256  # top-k also keeps the tokens that tie with the k-th; the shortlist has room for so many
 
 
 def prompt_inputs(tokens: Tensor, config: Any, arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -33,34 +28,6 @@ def prompt_inputs(tokens: Tensor, config: Any, arguments: dict[str, Any]) -> tup
     return (tokens, mask, positions.expand_as(tokens)) if positions.shape[1:] == tokens.shape[1:] else None
 
 
-def _chooser(processors: Any, config: Any) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """A function from the text so far and its logits to the next tokens and the processed scores."""
-
-    def choose(ids: Tensor, scores: Tensor, processors: Any = processors) -> tuple[Tensor, Tensor]:
-        scores = processors(ids, scores)
-        return torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1), scores
-
-    kinds = [type(processor) for processor in processors]
-    cut = max((index + 1 for index, kind in enumerate(kinds) if kind not in ORDER_BLIND), default=0)
-    if not (config.do_sample and cut and kinds[cut - 1] is transformers.TopKLogitsWarper):
-        return choose
-    top_k = processors[cut - 1]
-    if top_k.filter_value != -torch.inf:
-        return choose
-    before, after = (transformers.LogitsProcessorList(part) for part in (processors[: cut - 1], processors[cut:]))
-
-    def choose_from_shortlist(ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        # Sorting and sampling a whole vocabulary can cost as much as a small model's step.
-        scores = before(ids, scores)
-        best, tokens = scores.topk(min(top_k.top_k + TIE_ROOM, scores.shape[1]))
-        picks, best = choose(ids, best.masked_fill(best < best[:, : top_k.top_k][:, -1:], -torch.inf), after)
-        if config.output_scores:
-            scores = torch.full_like(scores, -torch.inf).scatter_(1, tokens, best)
-        return tokens.gather(1, picks[:, None])[:, 0], scores
-
-    return choose_from_shortlist
-
-
 def generate(
     session: Session | StaticSession,
     prompt: Any,
@@ -72,7 +39,7 @@ def generate(
     cache: Any,
 ) -> Any:
     """`prompt` is as the session takes it. `cache` is filled if it is given."""
-    backend, choose = registry().backend(session.device.type), _chooser(processors, config)
+    backend, choose = registry().backend(session.device.type), chooser(processors, config)
     pads = len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     pad_token = config._pad_token_tensor.to(ids.device) if pads else None
     finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qbackend.formats.common import column_order, refuse_unless
 from qbackend.plugin import (
+    E4M3_MAX,
     SCALE_DTYPES,
     CheckpointError,
     Config,
@@ -30,7 +31,10 @@ from qbackend.plugin import (
     unpack_fields,
 )
 
-LAYOUTS = (None, "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
+LAYOUTS = (
+    None, "dense", "fakequant", "float-quantized", "int-quantized", "mixed-precision", "naive-quantized",
+    "pack-quantized",
+)  # fmt: skip
 INTEGERS = (torch.int32, torch.int64)
 
 
@@ -66,6 +70,16 @@ def _spec(scheme: Config, rows: int, columns: int) -> WeightSpec:
     return WeightSpec(rows, columns, scheme["num_bits"], values, block, has_zeros=not scheme.get("symmetric", True))
 
 
+def _round(weight: Tensor, spec: WeightSpec, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """In the file's own dtypes, as the library does, since their rounding decides some codes."""
+    rows, half = torch.arange(spec.rows, device="cpu"), 2 ** (spec.bits - 1)
+    scaled = (weight / spec.spread(scales, rows)).nan_to_num(0.0)
+    if spec.values == "e4m3":
+        return scaled.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    shifted = scaled if zeros is None else scaled + spec.spread(zeros, rows)
+    return uncentred(shifted.clamp(-half, half - 1).round(), spec.bits)
+
+
 class CompressedTensorsFormat(Format):
     name = "compressed-tensors"
     priority = 40
@@ -90,13 +104,17 @@ class CompressedTensorsFormat(Format):
     def read(self, config: Config, tensors: LayerTensors) -> StoredWeight:
         packed = "weight_packed" in tensors
         part = "weight_packed" if packed else "weight"
-        stored = tensors.take(part, (torch.int32,) if packed else (torch.int8, torch.float8_e4m3fn), (None, None))
+        # Until the status is "compressed", a weight is still dense beside its scales.
+        plain = torch.int8, torch.float8_e4m3fn, *SCALE_DTYPES * (config["quantization_status"] == "frozen")
+        stored = tensors.take(part, (torch.int32,) if packed else plain, (None, None))
+        is_dense = stored.dtype in SCALE_DTYPES
         rows, columns = tensors.take("weight_shape", INTEGERS, (2,)).tolist() if packed else stored.shape
         scales, order = tensors.take("weight_scale", SCALE_DTYPES), None
         try:
             group = max(_groups(config), key=lambda group: _closeness(group, tensors.name))
             spec = _spec(group["weights"], rows, columns)
-            if _closeness(group, tensors.name) < 0 or (spec.values == "int") == stored.is_floating_point():
+            has_type = is_dense or (spec.values == "int") != stored.is_floating_point()
+            if _closeness(group, tensors.name) < 0 or not has_type:
                 raise ValueError("none targets it with that type")
         except (AttributeError, TypeError, ValueError, re.error) as error:
             raise tensors.fault(part, f"fits none of the config's groups: {error}") from error
@@ -125,6 +143,11 @@ class CompressedTensorsFormat(Format):
         tensors.discard("input_scale", "input_zero_point", "output_scale", "output_zero_point")
 
         def read() -> QuantizedWeight:
+            if is_dense:
+                if not stored.isfinite().all():
+                    raise tensors.fault(part, "holds NaN or infinite values")
+                codes = _round(stored if order is None else stored[:, order], spec, scales, zeros)
+                return QuantizedWeight(spec, pack_codes(codes, bits), scales.float(), zeros, order)
             if packed:
                 codes = unpack_fields(stored, bits, columns)
             else:

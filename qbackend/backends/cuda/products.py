@@ -16,10 +16,8 @@ from qbackend.backends.cuda.programs.skinny import skinny_product
 from qbackend.plugin import ceil_div
 
 SKINNY_ROWS = 16
-TILED_ROWS = 256  # above this, decoding the weight once for cuBLAS costs less than it gains
-ROW_THRESHOLDS = (8, SKINNY_ROWS, 32, 64, 128, TILED_ROWS)
-WIDEST_TILE = 128
-AHEAD = 0
+TILED_ROWS, WARPGROUP_ROWS = 256, 512  # above these, decoding the weight once for cuBLAS costs less than it gains
+ROW_THRESHOLDS = (8, SKINNY_ROWS, 32, 64, 128, TILED_ROWS, WARPGROUP_ROWS)
 
 
 class Grouping(NamedTuple):
@@ -41,7 +39,7 @@ def _side_by_side(layers: Sequence[Operand], step: int) -> bool:
 
 def _suits_warpgroup(layer: Operand, x: Tensor) -> bool:
     is_hopper = card(x.device).generation == 9
-    fits = SKINNY_ROWS < x.shape[0] <= TILED_ROWS and x.shape[1] % (2 * WINDOW) == 0 and layer.encoding.bits < 16
+    fits = SKINNY_ROWS < x.shape[0] <= WARPGROUP_ROWS and x.shape[1] % (2 * WINDOW) == 0 and layer.encoding.bits < 16
     return is_hopper and fits and suits_fragments(layer, x.shape[1], x.dtype)
 
 
@@ -73,7 +71,7 @@ def multiply(
         return out
 
     out, start = x.new_empty((rows, width)), 0
-    if not (few_rows or grouping) and _side_by_side(layers, WIDEST_TILE) and _suits_warpgroup(first, x):
+    if not (few_rows or grouping) and _side_by_side(layers, tilings.WARPGROUP_OUTPUTS) and _suits_warpgroup(first, x):
         _warpgroup(x, layers, add, out, overlap)
         return activate(out, overlap=overlap) if gated else out
     for layer, is_skinny in zip(layers, skinny, strict=True):
@@ -174,7 +172,7 @@ def _sum_parts(parts: Tensor, add: Tensor | None, out: Tensor, overlap: bool) ->
 
 def _warpgroup(x: Tensor, layers: Sequence[Operand], add: Tensor | None, out: Tensor, overlap: bool) -> None:
     (rows, width), columns, bits = out.shape, x.shape[1], layers[0].encoding.bits
-    tile = tilings.warpgroup(rows, width, columns, bits, card(x.device))
+    tile = tilings.warpgroup(rows, width, columns, card(x.device))
     arranged = x.new_empty((ceil_div(rows, tile.rows) * tile.rows, columns))
     launch(
         warpgroup.arrange, (columns // (2 * WINDOW), len(arranged) // 16), x, arranged.view(torch.int32), rows,
@@ -187,7 +185,7 @@ def _warpgroup(x: Tensor, layers: Sequence[Operand], add: Tensor | None, out: Te
         warpgroup.warpgroup_product, (len(arranged) // tile.rows, ceil_div(width, tile.outputs), parts),
         *arguments, more, target, rows, target.stride(0), windows,
         ROWS=tile.rows, WARPS=warps, UNROLL=tile.depth, STAGES=4 if tile.rows > 64 else 8, OVERLAP=overlap,
-        num_warps=warps, AHEAD=AHEAD, **constants, **ptx.warpgroup_products(tile.rows, x.dtype),
+        num_warps=warps, AHEAD=8 if tile.rows == 128 else 0, **constants, **ptx.warpgroup_products(tile.rows, x.dtype),
     )  # fmt: skip
     _sum_parts(target, add, out, overlap)
 

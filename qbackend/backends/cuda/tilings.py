@@ -7,6 +7,8 @@ from triton import next_power_of_2
 from qbackend.backends.cuda.launch import Card
 from qbackend.plugin import ceil_div
 
+WARPGROUP_OUTPUTS = 128
+
 
 class Tile(NamedTuple):
     rows: int
@@ -35,7 +37,8 @@ def tiled(rows: int, width: int, columns: int, gpu: Card) -> Tile:
     return Tile(tile_rows, 64, stages, max(1, min(resident * gpu.multiprocessors // tiles, columns // 1024)))
 
 
-def warpgroup(rows: int, width: int, columns: int, bits: int, gpu: Card) -> Tile:
-    tile_rows = min(max(32, next_power_of_2(rows)), 128)
-    tiles, resident = ceil_div(rows, tile_rows) * ceil_div(width, 128), 2 if tile_rows <= 64 else 1
-    return Tile(tile_rows, 128, 2, max(1, min(resident * gpu.multiprocessors // tiles, columns // 512)))
+def warpgroup(rows: int, width: int, columns: int, gpu: Card) -> Tile:
+    tile_rows = min(max(32, next_power_of_2(rows)), 256)
+    tiles, resident = ceil_div(rows, tile_rows) * ceil_div(width, WARPGROUP_OUTPUTS), 2 if tile_rows <= 64 else 1
+    parts = max(1, min(resident * gpu.multiprocessors // tiles, columns // 512))
+    return Tile(tile_rows, WARPGROUP_OUTPUTS, 4 if tile_rows <= 64 and parts == 1 and columns % 256 == 0 else 2, parts)

@@ -71,6 +71,10 @@ class HpuBackend(Backend):
             import_module("habana_frameworks.torch.core").mark_step()
         bridge.runtime().synchronize()
 
+    def collectives(self) -> str:
+        import_module("habana_frameworks.torch.distributed.hccl")  # registers it
+        return "hccl"
+
     def prompt_bucket(self, tokens: int) -> int:
         # Each new shape is a graph to compile, so lengths go up to a power of two.
         return max(SMALLEST_BUCKET, 1 << (tokens - 1).bit_length())

@@ -40,7 +40,10 @@ def warpgroup_product(
     WARPS: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr, START: tl.constexpr, FINISH: tl.constexpr,
     OPERANDS: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`x` is arranged. The third grid axis is as in `tiled_product`. `UNROLL` is even, and divides every run."""
+    """`x` is arranged, and the third grid axis is as in `tiled_product`.
+
+    Weights are asked for `AHEAD` windows early, and loaded `UNROLL` early. That is even, and divides every run.
+    """
     DTYPE: tl.constexpr = x.dtype.element_ty
     THREADS: tl.constexpr = 32 * WARPS
     BYTES: tl.constexpr = ROWS * 128  # of one window's inputs
@@ -57,15 +60,10 @@ def warpgroup_product(
     coming = ()
     for step in tl.static_range(UNROLL):
         coming += (fragments.load_weights(place, first + step + 0 * lane, lane, COLUMNS, BITS, GROUP, ZEROS),)
-    if AHEAD:
-        codes = (
-            layer[0]
-            + tl.minimum(first_strip + warp, (width - 1) // 16).to(tl.int64) * (COLUMNS * 2 * BITS)
-            + first * (128 * BITS)
-            + lane * 128
-        )
-        for line in tl.static_range(0, AHEAD * BITS, 32):
-            threads.prefetch(codes + line * 128, line + lane < count * BITS)
+    strip = tl.minimum(first_strip + warp, (width - 1) // 16).to(tl.int64)
+    lines = layer[0] + strip * (COLUMNS * 2 * BITS) + (first * BITS + lane) * 128  # a window has `BITS` cache lines
+    for line in tl.static_range(0, AHEAD * BITS, 32):
+        threads.prefetch(lines + line * 128, line + lane < count * BITS)
     if BITS == 4:
         table = threads.shared_memory(thread)
         fragments.fill_table(table, values, thread, THREADS, DTYPE)
@@ -79,7 +77,7 @@ def warpgroup_product(
     for turn in range(0, count, UNROLL):
         present, coming = coming, ()
         if AHEAD:
-            threads.prefetch(codes + (turn + AHEAD) * (128 * BITS), (lane < UNROLL * BITS) & (turn + AHEAD < count))
+            threads.prefetch(lines + (turn + AHEAD) * (128 * BITS), (lane < UNROLL * BITS) & (turn + AHEAD < count))
         for step in tl.static_range(UNROLL):
             upper = fragments.decode(present[step][0], table + lane * 4, BITS, ZEROS, DECODE, DTYPE)
             lower = fragments.decode(present[step][1], table + lane * 4, BITS, ZEROS, DECODE, DTYPE)

@@ -1,0 +1,80 @@
+"""Times loading beside bitsandbytes, each in a process of its own, and measures its memory.
+
+    python benchmarks/loading.py benchmarks/shapes/llama-3.2-1b.json [--device cuda:0]
+
+A config file is first written out as a checkpoint of random weights. "Cold" starts from empty kernel caches.
+Imports are left out of the times, and mapped pages of files out of the host's memory.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+from generate import dense_model
+
+from qbackend import load
+
+
+def private_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def measure(name: str, device: torch.device, who: str) -> None:
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
+    if who == "bitsandbytes":
+        import bitsandbytes  # noqa: F401
+    ids = torch.ones(1, 128, dtype=torch.long, device=device)
+    samples, loading = [private_bytes()], True
+
+    def watch() -> None:
+        while loading:
+            samples.append(private_bytes())
+            time.sleep(0.01)
+
+    threading.Thread(target=watch, daemon=True).start()
+    started = time.perf_counter()
+    if who == "bitsandbytes":
+        model = kind.from_pretrained(name, quantization_config=settings, device_map=device)
+    else:
+        model = load(name, "nf4", device)
+    loaded, loading = time.perf_counter(), False
+    model.generate(ids, attention_mask=ids, max_new_tokens=1).cpu()
+    times = loaded - started, time.perf_counter() - loaded
+    sizes = model.get_memory_footprint(), max(samples) - samples[0]
+    print(f"{who:14}", *(f"{x:12.2f}" for x in (*times, *(size / 1e9 for size in sizes))), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--only", help="one row, in this process")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if options.only:
+        return measure(options.model, options.device, options.only)
+    with tempfile.TemporaryDirectory() as folder:
+        if Path(options.model).is_file():
+            dense_model(options.model, options.device).save_pretrained(folder)
+            options.model = folder
+        print(f"{'':14}", *(f"{x:>12}" for x in ("load, s", "1st token, s", "model, GB", "growth, GB")), flush=True)
+        caches = dict.fromkeys(("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), f"{folder}/kernels")
+        for who in ("cold", "warm", "bitsandbytes"):
+            command = [sys.executable, __file__, options.model, "--device", str(options.device), "--only", who]
+            subprocess.run(command, env={**os.environ, **caches}, check=True)
+    return None
+
+
+if __name__ == "__main__":
+    main()

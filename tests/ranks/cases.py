@@ -1,0 +1,130 @@
+"""Each function runs on every rank of a torchrun job. tests/test_parallel.py starts them."""
+
+import copy
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
+
+import qbackend
+from qbackend.parallel.ranks import Ranks
+from qbackend.parallel.sharing import Sharing
+
+RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+SAMPLES = Path(__file__).parents[1] / "checkpoints"
+
+
+def dense(kind="llama", **changes):
+    return tiny_model(kind, **SIZES | changes)
+
+
+def shared(model, quant="nf4", **options):
+    return qbackend.load(model, quant, DEVICE, parallel="tensor", **options)
+
+
+def logits_are_those_of_one_process():
+    for model, quant, options in [
+        (dense(attention_bias=True, mlp_bias=True), "nf4", {"skip": ["layers.0.self_attn"]}),
+        (dense("qwen3", vocab_size=204), qbackend.FP8("tensor"), {"check": "full"}),
+        (dense("qwen2", vocab_size=204), "fp8", {"quantize_head": True}),
+        (dense("phi3"), qbackend.Int8GPTQ(group_size=64), {}),
+        (dense("mixtral"), "nf4", {"calibration": tokens(8, 32)}),
+    ]:
+        options["dtype"] = "float32"
+        ours = shared(copy.deepcopy(model), quant, **options)
+        if qbackend.report(ours).to_dict()["calibration"] and "calibration" not in options:
+            assert relative_error(logits(ours, tokens()), logits(model, tokens())) < 0.1  # its text is its own
+            continue
+        alone = qbackend.load(model, quant, DEVICE, **options)
+        assert relative_error(logits(ours, tokens()), logits(alone, tokens())) < MODEL_ERROR[torch.float32]
+        assert torch.equal(*(one.generate(tokens().to(DEVICE), max_new_tokens=8) for one in (ours, alone)))
+
+
+def a_rank_holds_its_share_as_planned():
+    plan = qbackend.plan(dense("qwen3", vocab_size=204), "nf4", DEVICE, dtype="bfloat16", parallel="tensor").to_dict()
+    ours, alone = (
+        qbackend.report(load(dense("qwen3", vocab_size=204), "nf4", dtype="bfloat16")).to_dict()
+        for load in (shared, qbackend.load)
+    )
+    embedding = 204 * 256 * 2
+    assert ours["bytes"] - embedding == pytest.approx((alone["bytes"] - embedding) / COUNT, rel=0.02)
+    assert ours["bytes"] == pytest.approx(next(iter(plan["devices"].values()))["weights"], rel=0.01)
+    assert ours["check"]["passed"] and f"{COUNT} ranks" in ours["check"]["links"]
+
+
+def ranks_sample_the_same_text_and_refuse_what_a_share_would_get_wrong():
+    model, ids, texts = shared(dense()), tokens().to(DEVICE), [None] * COUNT
+    torch.manual_seed(RANK)
+    dist.all_gather_object(texts, model.generate(ids, max_new_tokens=12, do_sample=True).tolist())
+    assert texts == texts[:1] * COUNT
+    assert model.generate(ids, max_new_tokens=12, do_sample=True).tolist() != texts[0]
+    with pytest.raises(qbackend.OptionError, match="different inputs"):
+        model(ids.roll(RANK))
+    with pytest.raises(qbackend.OptionError, match="gradients"):
+        model(inputs_embeds=model.get_input_embeddings()(ids).requires_grad_())
+    with pytest.raises(qbackend.CheckpointError, match="single process"):
+        model.save_pretrained("never-written")
+
+
+def a_stored_checkpoint_is_shared_or_refused():
+    for name, refusal in (("bnb-nf4", None), ("gptq-int4-descact", "activation order|groups of")):
+        if refusal:
+            with pytest.raises(qbackend.QBackendError, match=refusal):
+                shared(SAMPLES / name, None)
+            continue
+        ours, alone = (load(SAMPLES / name, None, dtype="float32") for load in (shared, qbackend.load))
+        ids = tokens() % ours.config.vocab_size
+        assert relative_error(logits(ours, ids), logits(alone, ids)) < MODEL_ERROR[torch.float32]
+
+
+def what_cannot_be_cut_is_refused():
+    for model, cause in [
+        (dense(intermediate_size=192), "would cut its quantization groups of 64"),
+        (dense(num_key_value_heads=1), "num_key_value_heads=1"),
+        (tiny_model("gpt2"), "no tensor-parallel plan"),
+    ]:
+        with pytest.raises(qbackend.QBackendError, match=cause):
+            shared(model)
+
+
+def a_fault_on_one_rank_stops_all_with_its_reason():
+    def broken(owner, name, replacement, cause):
+        model = dense()
+        with (
+            mock.patch.object(owner, name, replacement if RANK == 1 else getattr(owner, name)),
+            pytest.raises((qbackend.QBackendError, OSError), match=cause),
+        ):
+            shared(model)
+        assert torch.equal(logits(model, tokens()), logits(dense(), tokens()))
+
+    def full_disk(*_):
+        raise OSError("the disk is full")
+
+    add = Ranks.sum
+    broken(qbackend.NF4, "quantize", full_disk, "disk is full")
+    broken(Sharing, "_sum", full_disk, "disk is full")  # while the others wait in a collective
+    broken(Ranks, "sum", lambda self, x: add(self, x * (x.numel() < 2**20)), "sum of 2097152 numbers")
+    broken(Sharing, "_sum", lambda self, *given: add(self.ranks, given[2] * 0), "Block .* is off")
+    other = dense()
+    other.model.norm.weight.data += RANK
+    with pytest.raises(qbackend.QBackendError, match="different models"):
+        shared(other)
+
+
+def one_rank_dies():
+    if RANK == 1:
+        qbackend.NF4.quantize = lambda *_: sys.exit("the reason")
+    shared(dense())
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:]:
+        globals()[case]()
+    dist.destroy_process_group()

@@ -1,0 +1,44 @@
+"""Tensor parallelism, in real torchrun jobs over gloo."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import tiny_model
+
+import qbackend
+
+TESTS = Path(__file__).parent
+ON_ANY_COUNT = ["logits_are_those_of_one_process", "a_rank_holds_its_share_as_planned"]
+ON_TWO = [
+    "ranks_sample_the_same_text_and_refuse_what_a_share_would_get_wrong",
+    "a_stored_checkpoint_is_shared_or_refused",
+    "what_cannot_be_cut_is_refused",
+    "a_fault_on_one_rank_stops_all_with_its_reason",
+]
+
+
+def torchrun(ranks, *cases):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, f"--nproc-per-node={ranks}", TESTS / "ranks/cases.py", *cases]
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, timeout=400)
+
+
+@pytest.mark.parametrize(("ranks", "cases"), [(2, ON_ANY_COUNT + ON_TWO), (4, ON_ANY_COUNT)], ids=["two", "four"])
+def test_ranks(ranks, cases):
+    result = torchrun(ranks, *cases)
+    assert result.returncode == 0, result.stderr[:6000]
+
+
+def test_a_rank_that_dies_ends_the_job():
+    result = torchrun(2, "one_rank_dies")
+    assert result.returncode != 0
+    assert "the reason" in result.stderr
+
+
+def test_without_torchrun():
+    with pytest.raises(qbackend.OptionError, match="torchrun"):
+        qbackend.load(tiny_model("llama"), "nf4", "cpu", parallel="tensor")
