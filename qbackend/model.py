@@ -71,7 +71,7 @@ def _subclass(base: Any) -> type:
         _refuse_flat_ids(args, kwargs)
         arguments = dict(zip(positional, args, strict=False), **kwargs)
         step = _paths_for(self, arguments).step if family.in_family(self) else None
-        output = forward(step, self.config, arguments) if step else None
+        output = forward(self._qbackend_engine, step, self.config, arguments) if step else None
         if output is not None:
             return output
         if getattr(vars(self).get("_qbackend_engine"), "batch_invariant", False) and not torch.compiler.is_compiling():

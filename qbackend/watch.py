@@ -13,6 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from qbackend import compat
 
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 
 class Reporting(nn.Module):
     """Counts the changes made to all such modules, of which a mixture of experts has too many to look through."""
@@ -45,6 +47,16 @@ def fingerprint(modules: Sequence[nn.Module]) -> list[int]:
     """Changes when a module or a tensor is replaced or moved."""
     tensors = chain(_entries(modules, "_parameters"), _entries(modules, "_buffers"))
     return [*children(modules), *map(Tensor.data_ptr, tensors)]
+
+
+def is_foreign(module: nn.Module) -> bool:
+    return type(module).__module__.partition(".")[0] not in ("qbackend", "torch", "transformers")
+
+
+def settings(modules: Sequence[nn.Module]) -> str:
+    """Changes with the modules' plain attributes, such as which adapter is on, which a recording would not follow."""
+    values = (value for module in modules for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES)
+    return repr([value for value in values if isinstance(value, bool | int | float | str | list | dict)])
 
 
 def has_global_hooks() -> bool:

@@ -1,8 +1,12 @@
 """Generation at fixed shapes, which CUDA captures in a graph. Here the CPU is told to use it too."""
 
+from contextlib import ExitStack
+from unittest import mock
+
 import pytest
 import torch
 from helpers import MODEL_ERROR, decoded_twin, logits, relative_error, tiny_model, tokens
+from test_ecosystem import with_lora
 
 import qbackend
 from qbackend.backends.cpu import CpuBackend
@@ -43,3 +47,26 @@ def test_what_does_not_fit_takes_the_ordinary_path():
     twin, options = decoded_twin(tiny_model("gpt2"), model), {"max_new_tokens": 9, "eos_token_id": None}
     assert StaticSession.capacity_for(model, 119, 128) is None
     assert torch.equal(model.generate(tokens(1, 119), **options), twin.generate(tokens(1, 119), **options))
+
+
+def test_a_recording_is_not_kept_when_an_adapter_is_switched(device, monkeypatch):
+    def capture(_, __, work):
+        """Like a graph, it keeps to the branches that Python took when it was made."""
+        flags = [(x, x._disable_adapters) for x in model.modules() if "_disable_adapters" in vars(x)]
+
+        def replay():
+            with ExitStack() as stack:
+                for layer, flag in flags:
+                    stack.enter_context(mock.patch.object(layer, "_disable_adapters", flag))
+                return work()
+
+        return replay
+
+    monkeypatch.setattr(CpuBackend, "capture", capture)
+    model = tiny_model("llama")
+    qbackend.load(model, "nf4", device, dtype="float32")
+    options = {"inputs": tokens().to(device), "max_new_tokens": 8}
+    plain, adapted = model.generate(**options), with_lora(model)
+    assert not torch.equal(adapted.generate(**options), plain)
+    with adapted.disable_adapter():
+        assert torch.equal(adapted.generate(**options), plain)

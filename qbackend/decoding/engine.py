@@ -19,7 +19,7 @@ from qbackend.errors import first_line
 from qbackend.experts import Experts, outside_experts
 from qbackend.model_check import BlockTrace, trace_blocks
 from qbackend.registry import registry
-from qbackend.watch import fingerprint, is_watched
+from qbackend.watch import fingerprint, is_foreign, is_watched, settings
 
 WATCHED = "the model has hooks, is in training mode, or needs gradients"
 
@@ -48,6 +48,7 @@ class Engine:
         """Let go of the weights and the cache, which the model may be about to replace."""
         self._paths = FastPaths()
         self._modules: list[nn.Module] = []
+        self._foreign: list[nn.Module] = []
         self._fingerprint: list[int] | None = None
         self._idle: list[Any] = []
 
@@ -55,6 +56,7 @@ class Engine:
         """The model's fingerprint, and whether it is watched. Lists of experts answer for their own layers."""
         surveys = [module.survey() for module in self._modules if isinstance(module, Experts)]
         marks = fingerprint([model, *self._modules]) + [found.serial for found in surveys]
+        marks.append(hash(settings(self._foreign)))
         return marks, is_watched(self._modules) or any(found.is_hooked for found in surveys)
 
     def paths_for(self, model: nn.Module, trace: BlockTrace | None = None) -> FastPaths:
@@ -65,6 +67,7 @@ class Engine:
                 self.forget()
                 # Without the model itself, which this would keep alive.
                 self._modules = list(outside_experts(model))
+                self._foreign = list(filter(is_foreign, self._modules))
                 marks, watched = self._state(model)
                 if watched:
                     return FastPaths()

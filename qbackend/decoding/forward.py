@@ -12,7 +12,10 @@ from transformers.modeling_outputs import (
 )
 
 from qbackend import compat
-from qbackend.decoding.step import FusedStep, export_cache, import_cache
+from qbackend.decoding.engine import Engine
+from qbackend.decoding.session import Session
+from qbackend.decoding.step import CacheBridge, FusedStep
+from qbackend.registry import registry
 
 # What the fused step reads, and what it may ignore. Any other argument that is set goes to the modules.
 UNDERSTOOD = (
@@ -20,6 +23,7 @@ UNDERSTOOD = (
     "return_dict", "use_cache",
 )  # fmt: skip
 EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+MOST_REPLAYED_BYTES = 2**29  # of cache: a recorded step needs a second copy of all of it, and not of one block's
 OUTPUT_CLASSES = {
     "gpt2": CausalLMOutputWithCrossAttentions,
     "mixtral": MoeCausalLMOutputWithPast,
@@ -40,7 +44,7 @@ def cache_in(arguments: dict[str, Any]) -> Any:
     return next((arguments[name] for name in ("cache", "past_key_values") if arguments.get(name) is not None), None)
 
 
-def forward(step: FusedStep, config: Any, arguments: dict[str, Any]) -> Any:
+def forward(engine: Engine, step: FusedStep, config: Any, arguments: dict[str, Any]) -> Any:
     """The model's output, or None if the call is one for the modules."""
     tokens, mask, positions = (arguments.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
     cache, keep = cache_in(arguments), arguments.get("logits_to_keep", 0)
@@ -52,28 +56,40 @@ def forward(step: FusedStep, config: Any, arguments: dict[str, Any]) -> Any:
     if (found := step.rows(tokens, mask, positions, past)) is None:
         return None
     rows, span = found
-    work = step.new_cache(len(tokens), past + tokens.shape[1])
-    if past and any(
-        compat.cached_keys_and_values(cache, index)[0].shape != work[0, :, :, :past].shape
-        for index in range(len(step.decoder.blocks))
-    ):
+    (sequences, count), attention = tokens.shape, step.decoder.blocks[0].attention
+    earlier = [compat.cached_keys_and_values(cache, index) for index in range(len(step.decoder.blocks) if past else 0)]
+    if any(keys.shape != (sequences, attention.kv_heads, past, attention.head_size) for keys, _ in earlier):
         return None
+    is_replayed = count == 1 and 0 < sum(2 * keys.nbytes for keys, _ in earlier) <= MOST_REPLAYED_BYTES
+    del earlier  # so that each block's is freed as it is replaced
 
     def setting(name: str) -> bool:
         return getattr(config, name) if arguments.get(name) is None else arguments[name]
 
     if cache is None and setting("use_cache"):
         cache = compat.new_cache(config)
+    bridge = CacheBridge(rows.slots, mask, past)
 
-    def caches() -> Iterator[Tensor]:
+    def one_at_a_time(work: Tensor) -> Iterator[Tensor]:
         for index in range(len(step.decoder.blocks)):
             if past:
-                import_cache(work, *compat.cached_keys_and_values(cache, index), mask)
+                bridge.fill(work, *compat.cached_keys_and_values(cache, index))
             yield work
             if cache is not None:
-                cache.update(*export_cache(work, rows.slots), index)
+                cache.update(*bridge.new_entries(work), index)
 
-    with step.guard():
-        logits = step.last_logits(step.hidden(rows, caches(), step.rotary(span)), len(tokens), keep)
+    if is_replayed:
+        with engine.session((step, sequences), lambda: Session(step, sequences)) as session:
+            session.resume(rows, span, past)
+            for index, work in enumerate(session.caches):
+                bridge.fill(work, *compat.cached_keys_and_values(cache, index))
+            logits = session.replay()[:, None].clone()
+            for index, work in enumerate(session.caches):
+                cache.update(*bridge.new_entries(work), index)
+            registry().backend(step.device.type).fetch(logits[:1, 0, :1])()  # its next user may be on another stream
+    else:
+        with step.guard():
+            caches = one_at_a_time(step.new_cache(sequences, past + count))
+            logits = step.last_logits(step.hidden(rows, caches, step.rotary(span)), sequences, keep)
     output = OUTPUT_CLASSES.get(config.model_type, CausalLMOutputWithPast)(logits=logits, **{compat.CACHE: cache})
     return output if setting("return_dict") else output.to_tuple()

@@ -11,7 +11,7 @@ from qbackend.decoding.choice import chooser
 from qbackend.decoding.forward import cache_in
 from qbackend.decoding.session import Session
 from qbackend.decoding.static import StaticSession
-from qbackend.decoding.step import export_cache
+from qbackend.decoding.step import CacheBridge
 from qbackend.registry import registry
 
 
@@ -77,8 +77,9 @@ def generate(
         rows = prompt[0]
         generated = torch.arange(ids.shape[1] - rows.slots.shape[1] - 1, device=rows.slots.device)
         slots = torch.cat([rows.slots, rows.visible[:, -1:] + generated], dim=1)
+        bridge = CacheBridge(slots, slots >= 0, 0)
         for index, block_cache in enumerate(session.caches):
-            cache.update(*export_cache(block_cache, slots), index)
+            cache.update(*bridge.new_entries(block_cache), index)
     if not config.return_dict_in_generate:
         return ids
     return GenerateDecoderOnlyOutput(sequences=ids, scores=all_scores, logits=all_logits, **{compat.CACHE: cache})

@@ -67,6 +67,15 @@ class Session:
         # A logits processor can widen the scores, and an id past the table would be read out of bounds.
         torch.clamp(tokens.to(self._state)[:, None], 0, len(self.step.decoder.embedding) - 1, out=self._rows.tokens)
         self._counters += 1
+        return self.replay()
+
+    def resume(self, rows: Rows, span: int, length: int) -> None:
+        """Get ready to `replay` one token for each sequence, after `length` that the caller puts in `caches`."""
+        self._length, self._span, self._limit = length, span, length + 1
+        self._reserve(0)
+        self._state.copy_(torch.stack(rows))
+
+    def replay(self) -> Tensor:
         if self._replay is None:
             step, inputs = self.step, (self._rows, self.caches, self._rotary)
             self._replay = step.operations.record(lambda: step.logits(step.hidden(*inputs)))

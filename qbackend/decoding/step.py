@@ -106,18 +106,22 @@ class FusedStep:
         return (Rows(*stacked), highest[1] + 1) if max(highest[1] + 1, past + count) <= self.longest else None
 
 
-def import_cache(cache: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> None:
-    """Fill a block's cache from transformers' layout, squeezing the padding out."""
-    past = keys.shape[2]
-    for target, source in zip(cache, (keys, values), strict=True):
-        if mask is not None:
-            real_first = (mask[:, :past] == 0).to(source.device, torch.uint8).argsort(dim=1, stable=True)
-            source = source.take_along_dim(real_first[:, None, :, None], dim=2)
-        target[:, :, :past] = source
+class CacheBridge:
+    """Copies blocks' caches from and to transformers' layout, which has a place for each padding token."""
 
+    def __init__(self, slots: Tensor, mask: Tensor | None, past: int) -> None:
+        """`slots` are those of the tokens to be given back, which follow `past` others. `mask` covers both."""
+        self._past, self._new, self._sources, self._slots = past, slice(past, past + slots.shape[1]), None, None
+        if mask is not None and not mask.all():
+            real_first = (mask[:, :past] == 0).to(slots.device, torch.uint8).argsort(dim=1, stable=True)
+            self._sources, self._slots = real_first[:, None, :, None], slots[None, :, None, :, None]
 
-def export_cache(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys and values of some tokens in transformers' layout, with zeros for padding."""
-    slots = slots[None, :, None, :, None]
-    keys, values = cache.take_along_dim(slots.clamp(min=0), dim=3).masked_fill_(slots < 0, 0)
-    return keys, values
+    def fill(self, cache: Tensor, keys: Tensor, values: Tensor) -> None:
+        for target, source in zip(cache[:, :, :, : self._past], (keys, values), strict=True):
+            target.copy_(source if self._sources is None else source.take_along_dim(self._sources, dim=2))
+
+    def new_entries(self, cache: Tensor) -> tuple[Tensor, ...]:
+        """Keys and values, with zeros for padding."""
+        if self._slots is None:
+            return cache[:, :, :, self._new].clone().unbind()
+        return cache.take_along_dim(self._slots.clamp(min=0), dim=3).masked_fill_(self._slots < 0, 0).unbind()

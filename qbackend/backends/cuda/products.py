@@ -123,11 +123,11 @@ def _tiles(x: Tensor, layer: Operand, tile_rows: int, grouping: Grouping | None)
 
 def _for_fragments(x: Tensor, layers: Sequence[Operand]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The first arguments and the constants of a program that is written from one thread's view."""
-    encoding, columns = layers[0].encoding, x.shape[1]
+    encoding = layers[0].encoding
     table, decode = decoder(encoding, x.dtype, x.device)
     pointers = tuple((*layer[2:5], x if layer.bias is None else layer.bias) for layer in layers)
     return (x, pointers, tuple(layer.width for layer in layers), table), {
-        "COLUMNS": columns, "BITS": encoding.bits, "GROUP": encoding.group or columns, "ZEROS": encoding.has_zeros,
+        "BITS": encoding.bits, "GROUP": encoding.group, "ZEROS": encoding.has_zeros,
         "BIAS": layers[0].bias is not None, "DECODE": decode if encoding.bits == 8 else None, "num_stages": 1,
     }  # fmt: skip
 
@@ -152,7 +152,8 @@ def _skinny(
     launch(
         skinny_product, (count, ceil_div(strips, tiling["STRIPS"])),
         *arguments, add, out, len(out), out.stride(0), *tiles,
-        GATED=gated, OCTETS=octets, OVERLAP=overlap, num_warps=tiling["WARPS"], **constants, **tiling,
+        COLUMNS=x.shape[1], GATED=gated, OCTETS=octets, OVERLAP=overlap, num_warps=tiling["WARPS"],
+        **constants, **tiling,
     )  # fmt: skip
 
 
@@ -176,14 +177,14 @@ def _warpgroup(x: Tensor, layers: Sequence[Operand], add: Tensor | None, out: Te
     arranged = x.new_empty((ceil_div(rows, tile.rows) * tile.rows, columns))
     launch(
         warpgroup.arrange, (columns // (2 * WINDOW), len(arranged) // 16), x, arranged.view(torch.int32), rows,
-        COLUMNS=columns, BITS=bits, ROWS=tile.rows, OVERLAP=overlap,
+        columns, tile.rows, BITS=bits, OVERLAP=overlap,
     )  # fmt: skip
     windows = ceil_div(columns // WINDOW, tile.parts * tile.depth) * tile.depth
     parts, warps = ceil_div(columns // WINDOW, windows), tile.outputs // STRIP
     (arguments, constants), (more, target) = _for_fragments(arranged, layers), _in_parts(add, out, parts)
     launch(
         warpgroup.warpgroup_product, (len(arranged) // tile.rows, ceil_div(width, tile.outputs), parts),
-        *arguments, more, target, rows, target.stride(0), windows,
+        *arguments, more, target, rows, target.stride(0), windows, columns,
         ROWS=tile.rows, WARPS=warps, UNROLL=tile.depth, STAGES=4 if tile.rows > 64 else 8, OVERLAP=overlap,
         num_warps=warps, AHEAD=8 if tile.rows == 128 else 0, **constants, **ptx.warpgroup_products(tile.rows, x.dtype),
     )  # fmt: skip

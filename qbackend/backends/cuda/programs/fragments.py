@@ -23,25 +23,27 @@ def locate(layers: tl.tuple, widths: tl.tuple, strip: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_weights(
-    place: tl.tuple, window: tl.tensor, lane: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    place: tl.tuple, window: tl.tensor, lane: tl.tensor, columns: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr,
     ZEROS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """For each of a thread's two rows: its words of codes, its scale and its zero point."""
     layer, width, strip = place
     strip = tl.minimum(strip, (width - 1) // 16).to(tl.int64)
-    wanted, rows = window < COLUMNS // 64, ()
+    wanted, rows = window < columns // 64, ()
     for half in tl.static_range(2):
         row = lane // 4 + 8 * half
         scale, zero = wanted.to(tl.float32), tl.zeros(lane.shape, tl.float32)
         if BITS == 16:  # a dense, row-major weight
-            start = layer[0] + tl.minimum(strip * 16 + row, width - 1) * COLUMNS + (window * 64 + lane % 4 * 8)
+            start = layer[0] + tl.minimum(strip * 16 + row, width - 1) * columns + (window * 64 + lane % 4 * 8)
             words = threads.stream_16_bytes(start, wanted) + threads.stream_16_bytes(start + 32, wanted)
         else:
             start = (
-                layer[0] + strip * (COLUMNS * 2 * BITS) + (window * (128 * BITS) + (row * 4 + lane % 4) * (2 * BITS))
+                layer[0] + strip * (columns * 2 * BITS) + (window * (128 * BITS) + (row * 4 + lane % 4) * (2 * BITS))
             )
             words = threads.stream_8_bytes(start, wanted) if BITS == 4 else threads.stream_16_bytes(start, wanted)
-            at = strip * ((COLUMNS + GROUP - 1) // GROUP * 16) + (window // (GROUP // 64) * 16 + row)
+            at = strip * 16 + row
+            if GROUP:  # which is 0 for one scale a row
+                at = strip * ((columns + GROUP - 1) // GROUP * 16) + (window // (GROUP // 64) * 16 + row)
             scale = tl.load(layer[1] + at, wanted, 0.0)
             if ZEROS:
                 zero = tl.load(layer[2] + at, wanted, 0).to(tl.float32)

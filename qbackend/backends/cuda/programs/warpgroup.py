@@ -11,12 +11,12 @@ import triton.language as tl
 from qbackend.backends.cuda.programs import fragments, threads, tiled
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "tile_rows"])
 def arrange(
-    x: tl.tensor, out: tl.tensor, rows: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile_rows: tl.tensor, BITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """To words by `[tile of ROWS, window, eight rows, pair, lane]`. Past the edge it repeats the last row."""
+    """To words by `[tile, window, eight rows, pair, lane]`. Past the edge it repeats the last row."""
     threads.start_next_launch(OVERLAP)
     thread = tl.arange(0, 128)
     lane, first_row, window = (
@@ -24,8 +24,8 @@ def arrange(
         tl.program_id(1) * 16 + thread // 64 * 8,
         tl.program_id(0) * 2 + thread // 32 % 2,
     )
-    start = x + tl.minimum(first_row + lane // 4, rows - 1).to(tl.int64) * COLUMNS + window * 64
-    target = out + ((first_row // ROWS * (COLUMNS // 64) + window) * ROWS + first_row % ROWS) * 32 + lane
+    start = x + tl.minimum(first_row + lane // 4, rows - 1).to(tl.int64) * columns + window * 64
+    target = out + ((first_row // tile_rows * (columns // 64) + window) * tile_rows + first_row % tile_rows) * 32 + lane
     threads.await_inputs(OVERLAP)
     pairs = fragments.load_inputs(start, lane >= 0, lane, BITS)
     for at in tl.static_range(8):
@@ -35,7 +35,7 @@ def arrange(
 @triton.jit(do_not_specialize=["rows", "out_stride", "windows"])
 def warpgroup_product(
     x: tl.tensor, layers: tl.tuple, widths: tl.tuple, values: tl.tensor, add: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr,
+    rows: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, columns: tl.tensor, BITS: tl.constexpr,
     GROUP: tl.constexpr, ZEROS: tl.constexpr, BIAS: tl.constexpr, DECODE: tl.constexpr, ROWS: tl.constexpr,
     WARPS: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr, START: tl.constexpr, FINISH: tl.constexpr,
     OPERANDS: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
@@ -55,13 +55,13 @@ def warpgroup_product(
     lane, warp, first_row = thread % 32, thread // 32, tl.program_id(0) * ROWS
     layer, width, first_strip = fragments.locate(layers, widths, tl.program_id(1) * WARPS)
     place, first = (layer, width, first_strip + warp), tl.program_id(2) * windows
-    count, inputs = tl.minimum(windows, COLUMNS // 64 - first), x + (first_row * COLUMNS + first * (ROWS * 64))
+    count, inputs = tl.minimum(windows, columns // 64 - first), x + (first_row * columns + first * (ROWS * 64))
 
     coming = ()
     for step in tl.static_range(UNROLL):
-        coming += (fragments.load_weights(place, first + step + 0 * lane, lane, COLUMNS, BITS, GROUP, ZEROS),)
+        coming += (fragments.load_weights(place, first + step + 0 * lane, lane, columns, BITS, GROUP, ZEROS),)
     strip = tl.minimum(first_strip + warp, (width - 1) // 16).to(tl.int64)
-    lines = layer[0] + strip * (COLUMNS * 2 * BITS) + (first * BITS + lane) * 128  # a window has `BITS` cache lines
+    lines = layer[0] + strip * (columns * 2 * BITS) + (first * BITS + lane) * 128  # a window has `BITS` cache lines
     for line in tl.static_range(0, AHEAD * BITS, 32):
         threads.prefetch(lines + line * 128, line + lane < count * BITS)
     if BITS == 4:
@@ -84,10 +84,10 @@ def warpgroup_product(
             weights = ()
             for at in tl.static_range(16):
                 both = upper[at // 2] if at % 2 == 0 else lower[at // 2]
-                weights += (both if GROUP == COLUMNS else threads.scale_pair(both, present[step][at % 2][1], DTYPE),)
+                weights += (both if GROUP == 0 else threads.scale_pair(both, present[step][at % 2][1], DTYPE),)
             done = (turn + step).to(tl.uint32)
-            later = tl.where(turn + UNROLL < count, first + turn + step + UNROLL + 0 * lane, COLUMNS // 64)
-            coming += (fragments.load_weights(place, later, lane, COLUMNS, BITS, GROUP, ZEROS),)
+            later = tl.where(turn + UNROLL < count, first + turn + step + UNROLL + 0 * lane, columns // 64)
+            coming += (fragments.load_weights(place, later, lane, columns, BITS, GROUP, ZEROS),)
             tl.debug_barrier()  # now no warp is reading the window two before this one, so its stage can be refilled
             next_one, stage = done + (STAGES - 2), done % STAGES
             threads.start_copy(
@@ -104,7 +104,7 @@ def warpgroup_product(
     for half in tl.static_range(2):
         inside = warp * 16 + half * 8 + lane // 4
         output, scale, bias = first_strip * 16 + inside, 1.0, 0.0
-        if GROUP == COLUMNS:
+        if GROUP == 0:
             scale = tl.load(layer[1] + output, output < width, 0.0)
         if BIAS:
             bias = tl.load(layer[3] + output, (output < width) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
