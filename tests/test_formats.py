@@ -47,7 +47,7 @@ def test_samples_match_their_expected_logits(name, device):
 @pytest.mark.parametrize("name", [name for name in NAMES if "moe" not in name])
 def test_samples_in_bfloat16(name, device):
     model, expected = load_sample(name, device, "bfloat16"), load_file(SAMPLES / name / "expected.safetensors")
-    assert qbackend.report(model).to_dict()["fused_step"]["on"] == ("gpt2" not in name or device.type == "cpu")
+    assert qbackend.report(model).to_dict()["fused_step"]["on"]
     for count in (4, 16):
         found = logits(model, expected["input_ids"][:, :count])
         assert relative_error(found, expected["logits"][:, :count]) < MODEL_ERROR[torch.bfloat16]

@@ -18,16 +18,23 @@ class Tile(NamedTuple):
 
 
 def skinny(strips: int, bits: int, octets: int, gated: bool, gpu: Card) -> dict[str, int]:
-    """`WARPS` must not depend on the row count, since it decides the order of the sums."""
-    wide = strips >= 8 * gpu.multiprocessors
-    two_strips = gated or (wide and bits == 4) or (octets > 1 and strips > 2 * gpu.multiprocessors)
-    unroll = 1 if two_strips and (octets > 1 or bits > 4) else 2
-    return {"STRIPS": 2 if two_strips else 1, "WARPS": 4 if wide else 8, "UNROLL": unroll}
+    """`WARPS` must not depend on the row count, since it decides the order of the sums.
+
+    Registers go to fetching ahead where there are too few programs to hide the wait in other ways.
+    """
+    narrow, wide = strips <= 2 * gpu.multiprocessors, strips >= 8 * gpu.multiprocessors
+    if octets == 1:
+        two_strips, ahead = gated or (wide and bits == 4), narrow and bits < 16
+        unroll = 1 if two_strips and bits > 4 else 2
+    else:
+        two_strips = gated or wide or (narrow and bits == 4 and strips > gpu.multiprocessors)
+        ahead, unroll = two_strips and bits == 4, 2 if narrow and (bits == 4 or not two_strips) else 1
+    return {"STRIPS": 2 if two_strips else 1, "WARPS": 4 if wide else 8, "UNROLL": unroll, "AHEAD": ahead}
 
 
 def skinny_groups(columns: int, bits: int, octets: int) -> dict[str, int]:
     unroll = 2 if bits == 4 and octets == 1 and columns >= 1024 else 1
-    return {"STRIPS": 2, "WARPS": 4, "UNROLL": unroll}
+    return {"STRIPS": 2, "WARPS": 4, "UNROLL": unroll, "AHEAD": False}
 
 
 def tiled(rows: int, width: int, columns: int, gpu: Card) -> Tile:

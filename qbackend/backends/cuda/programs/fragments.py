@@ -53,22 +53,20 @@ def load_weights(
 
 @triton.jit
 def load_inputs(start: tl.tensor, wanted: tl.tensor, lane: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
-    """Eight pairs of one input row's window, matching the thread's pairs of weights."""
-    if BITS == 8:
-        start += lane % 4 * 16
-        pairs = threads.load_16_bytes(start, wanted) + threads.load_16_bytes(start + 8, wanted)
-    else:
-        start += lane % 4 * 8
-        low, high = threads.load_16_bytes(start, wanted), threads.load_16_bytes(start + 32, wanted)
-        if BITS == 16:
-            pairs = low + high
+    """A thread's eight words of one input row's window."""
+    start += lane % 4 * (16 if BITS == 8 else 8)
+    return threads.load_16_bytes(start, wanted) + threads.load_16_bytes(start + (8 if BITS == 8 else 32), wanted)
+
+
+@triton.jit
+def pair_inputs(words: tl.tuple, BITS: tl.constexpr) -> tl.tuple:
+    """Those words as pairs that match the thread's pairs of weights."""
+    pairs = ()
+    for at in tl.static_range(8):
+        if BITS == 4:
+            pairs += (threads.permute_bytes(words[at // 2], words[at // 2 + 4], 0x7632 if at % 2 else 0x5410),)
         else:
-            pairs = ()
-            for word in tl.static_range(4):
-                pairs += (
-                    threads.permute_bytes(low[word], high[word], 0x5410),
-                    threads.permute_bytes(low[word], high[word], 0x7632),
-                )
+            pairs += (words[at],)
     return pairs
 
 

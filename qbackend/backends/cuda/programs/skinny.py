@@ -10,16 +10,31 @@ import triton.language as tl
 from qbackend.backends.cuda.programs import experts, fragments, threads
 
 
+@triton.jit
+def _load_turn(
+    sources: tl.tuple, first: tl.tensor, lane: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr,
+    WARPS: tl.constexpr, UNROLL: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The inputs for each of a warp's windows in one turn, and each set of eight rows."""
+    inputs = ()
+    for slot in tl.static_range(UNROLL * len(sources)):
+        window = first + slot // len(sources) * WARPS
+        start, exists = sources[slot % len(sources)]
+        inputs += (fragments.load_inputs(start + window * 64, exists & (window < COLUMNS // 64), lane, BITS),)
+    return inputs
+
+
 @triton.jit(do_not_specialize=["rows", "out_stride", "repeats"])
 def skinny_product(
     x: tl.tensor, layers: tl.tuple, widths: tl.tuple, values: tl.tensor, add: tl.tensor, out: tl.tensor,
     rows: tl.tensor, out_stride: tl.tensor, tiles: tl.tensor, strides: tl.tuple, repeats: tl.tensor,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, BIAS: tl.constexpr,
     DECODE: tl.constexpr, GATED: tl.constexpr, OCTETS: tl.constexpr, STRIPS: tl.constexpr, WARPS: tl.constexpr,
-    UNROLL: tl.constexpr, OVERLAP: tl.constexpr,
+    UNROLL: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`OCTETS` is how many sets of eight input rows a program takes. An output's bits depend on `WARPS` alone.
 
+    Weights are loaded a turn of `UNROLL` windows early, and with `AHEAD`, so are inputs.
     With `tiles`, the layers are stacks, as `experts.group` describes.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -58,18 +73,21 @@ def skinny_product(
     threads.await_inputs(OVERLAP)
     threads.start_next_launch(OVERLAP)
 
+    if AHEAD:
+        next_inputs = _load_turn(sources, warp, lane, COLUMNS, BITS, WARPS, UNROLL)
     nothing = tl.zeros([THREADS], tl.float32)
     totals = ((nothing, nothing, nothing, nothing),) * (STRIPS * OCTETS)
     for turn in range(0, COLUMNS // 64, TURN):
-        inputs = ()
-        for slot in tl.static_range(UNROLL * OCTETS):
-            window = turn + warp + slot // OCTETS * WARPS
-            start, exists = sources[slot % OCTETS]
-            inputs += (fragments.load_inputs(start + window * 64, exists & (window < COLUMNS // 64), lane, BITS),)
+        if AHEAD:
+            inputs = next_inputs
+            next_inputs = _load_turn(sources, turn + TURN + warp, lane, COLUMNS, BITS, WARPS, UNROLL)
+        else:
+            inputs = _load_turn(sources, turn + warp, lane, COLUMNS, BITS, WARPS, UNROLL)
         present, coming = coming, ()
         for slot in tl.static_range(UNROLL * STRIPS):
             window = turn + TURN + warp + slot // STRIPS * WARPS
             coming += (fragments.load_weights(places[slot % STRIPS], window, lane, COLUMNS, BITS, GROUP, ZEROS),)
+        threads.issue_loads()
         for step in tl.static_range(UNROLL):
             updated = ()
             for index in tl.static_range(STRIPS):
@@ -77,7 +95,8 @@ def skinny_product(
                 upper = fragments.decode(upper_row, room + lane * 4, BITS, ZEROS, DECODE, DTYPE)
                 lower = fragments.decode(lower_row, room + lane * 4, BITS, ZEROS, DECODE, DTYPE)
                 for octet in tl.static_range(OCTETS):
-                    pairs, sums = inputs[step * OCTETS + octet], (nothing, nothing, nothing, nothing)
+                    pairs = fragments.pair_inputs(inputs[step * OCTETS + octet], BITS)
+                    sums = nothing, nothing, nothing, nothing
                     for at in tl.static_range(0, 8, 2):
                         weights = upper[at], lower[at], upper[at + 1], lower[at + 1]
                         sums = threads.multiply_tiles(weights, (pairs[at], pairs[at + 1]), sums, DTYPE)

@@ -27,14 +27,14 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 def stream_16_bytes(pointer: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     """Four words that are read only once. They hold anything where not `wanted`."""
     code: tl.constexpr = (
-        "{ .reg .pred p; setp.ne.b32 p, $5, 0; @p ld.global.nc.L1::no_allocate.v4.b32 {$0,$1,$2,$3}, [$4]; }"
+        "{ .reg .pred p; setp.ne.b32 p, $5, 0; @p ld.global.L1::no_allocate.v4.b32 {$0,$1,$2,$3}, [$4]; }"
     )
     return asm(code, "=r,=r,=r,=r,l,r", [pointer.to(tl.int64), wanted.to(tl.int32)], (tl.int32,) * 4, False, 1)
 
 
 @triton.jit
 def stream_8_bytes(pointer: tl.tensor, wanted: tl.tensor) -> tl.tuple:
-    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p ld.global.nc.L1::no_allocate.v2.b32 {$0,$1}, [$2]; }"
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p ld.global.L1::no_allocate.v2.b32 {$0,$1}, [$2]; }"
     return asm(code, "=r,=r,l,r", [pointer.to(tl.int64), wanted.to(tl.int32)], (tl.int32, tl.int32), False, 1)
 
 
@@ -42,6 +42,12 @@ def stream_8_bytes(pointer: tl.tensor, wanted: tl.tensor) -> tl.tuple:
 def load_16_bytes(pointer: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $5, 0; @p ld.global.v4.b32 {$0,$1,$2,$3}, [$4]; }"
     return asm(code, "=r,=r,=r,=r,l,r", [pointer.to(tl.int64), wanted.to(tl.int32)], (tl.int32,) * 4, False, 1)
+
+
+@triton.jit
+def issue_loads() -> None:
+    """Keep the loads above from being put off. The assembler would, to save registers, until they are needed."""
+    asm("bar.warp.sync 0xffffffff; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def arrange(
     start = x + tl.minimum(first_row + lane // 4, rows - 1).to(tl.int64) * columns + window * 64
     target = out + ((first_row // tile_rows * (columns // 64) + window) * tile_rows + first_row % tile_rows) * 32 + lane
     threads.await_inputs(OVERLAP)
-    pairs = fragments.load_inputs(start, lane >= 0, lane, BITS)
+    pairs = fragments.pair_inputs(fragments.load_inputs(start, lane >= 0, lane, BITS), BITS)
     for at in tl.static_range(8):
         tl.store(target + at * 32, pairs[at])
 
