@@ -6,6 +6,7 @@ import pickle
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -106,6 +107,23 @@ def test_a_long_answer_grows_the_cache_and_a_long_prompt_goes_in_chunks(device, 
     monkeypatch.setattr(session, "ROOM_AHEAD", 8)
     monkeypatch.setattr(session, "PREFILL_ROWS", 66)
     assert torch.equal(copy.deepcopy(model).generate(ids, max_new_tokens=200, eos_token_id=None), expected)
+
+
+def test_short_prompts_share_a_recording(device, monkeypatch):
+    def first_logits(model, count):
+        ids, mask = (x.to(device) for x in left_padded(2, count))
+        return torch.stack(model.generate(ids, attention_mask=mask, max_length=100, **SCORED).logits[:2])
+
+    model, lengths = load_fused("llama", device, batch_invariant=True), (20, 32, 17, 40, 25, 64, 9)
+    operations = type(model._qbackend_engine.paths_for(model).step.operations)
+    monkeypatch.setattr(operations, "recorded_prompt_rows", 0)
+    expected = [first_logits(model, count) for count in lengths]
+    monkeypatch.setattr(operations, "recorded_prompt_rows", 512)
+    with mock.patch.object(operations, "record", autospec=True, side_effect=operations.record) as record:
+        for count, wanted in zip(lengths, expected, strict=True):
+            with torch.inference_mode(count % 2 == 0):
+                assert torch.equal(first_logits(model, count), wanted)
+    assert record.call_count == 2
 
 
 def test_long_context_attention(device):

@@ -102,6 +102,7 @@ class Operations(ABC):
 
     batch_invariant = False  # whether a row's bits are the same whatever else is in the step
     mixes_experts = False  # whether it has `route` and `mix`
+    recorded_prompt_rows = 0  # up to so many, launches take longer than the work, so prompts are padded and recorded
 
     @abstractmethod
     def refusal(self, decoder: Decoder) -> str | None:

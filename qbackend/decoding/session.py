@@ -1,8 +1,10 @@
 """The KV cache and the recorded step of one batch of sequences."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.decoding.operations import Rows
@@ -10,6 +12,7 @@ from qbackend.decoding.step import FusedStep
 from qbackend.errors import OptionError
 from qbackend.placement import PREFILL_ROWS
 
+SHORTEST_BUCKET = 16
 ROOM_AHEAD = 1024  # slots reserved past the prompt; a longer answer makes the cache grow
 
 
@@ -25,6 +28,7 @@ class Session:
         self._rows, self._counters = Rows(*self._state), self._state[1:]
         self._rotary = torch.empty(0)
         self._replay: Callable[[], Tensor] | None = None
+        self._prompts: dict[int, tuple[Tensor, Callable[[], Tensor]] | None] = {}
         self._length = self._span = self._limit = 0
 
     @property
@@ -34,7 +38,7 @@ class Session:
     def _reserve(self, kept: int) -> None:
         wanted = min(self._limit, self._length + max(ROOM_AHEAD, self._length // 4))
         if not wanted <= self.capacity <= 2 * wanted + ROOM_AHEAD:
-            self._replay, old = None, self.caches if kept else []
+            self._replay, self._prompts, old = None, {}, self.caches if kept else []
             self.caches = []
             with torch.inference_mode(False):
                 for _ in self.step.decoder.blocks:
@@ -43,18 +47,35 @@ class Session:
                         self.caches[-1][:, :, :, :kept] = old.pop(0)[:, :, :, :kept]
         positions = self._span + self.capacity - self._length
         if len(self._rotary) < positions:
-            self._replay, self._rotary = None, self.step.rotary(positions)
+            self._replay, self._prompts, self._rotary = None, {}, self.step.rotary(positions)
 
     def prefill(self, prompt: tuple[Rows, int], limit: int) -> Tensor:
         """Start on new prompts, which may grow to `limit` tokens, and return their next-token logits."""
         rows, self._span = prompt
         self._length, self._limit = rows.tokens.shape[1], max(limit, rows.tokens.shape[1])
         self._reserve(0)
-        for chunk in torch.stack(rows).split(max(1, PREFILL_ROWS // self.sequences), dim=2):
-            hidden = self.step.hidden(Rows(*chunk.contiguous()), self.caches, self._rotary)
-        self._state.copy_(chunk[:, :, -1:])
+        stacked, bucket = torch.stack(rows), max(SHORTEST_BUCKET, 1 << (self._length - 1).bit_length())
+        if bucket * self.sequences <= self.step.operations.recorded_prompt_rows:
+            hidden = self._prefill_bucket(stacked, bucket)
+        else:
+            for chunk in stacked.split(max(1, PREFILL_ROWS // self.sequences), dim=2):
+                hidden = self.step.hidden(Rows(*chunk.contiguous()), self.caches, self._rotary)
+        self._state.copy_(stacked[:, :, -1:])
         self._rows.slots.copy_(self._rows.visible - 1)
         return self.step.last_logits(hidden, self.sequences, 1)[:, 0]
+
+    def _prefill_bucket(self, stacked: Tensor, bucket: int) -> Tensor:
+        """Padded on the left, so that one recording serves many lengths. It is made when a bucket comes again."""
+        with torch.inference_mode(False):
+            padded = F.pad(stacked, (bucket - stacked.shape[2], 0)).clone()
+            Rows(*padded).slots[:, : -stacked.shape[2]] = -1
+        work = partial(self.step.hidden, Rows(*padded), self.caches, self._rotary)
+        if bucket not in self._prompts:
+            self._prompts[bucket] = None
+            return work()
+        inputs, replay = self._prompts[bucket] = self._prompts[bucket] or (padded, self.step.operations.record(work))
+        inputs.copy_(padded)
+        return replay()
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each sequence. The logits are valid until the next call."""

@@ -44,6 +44,7 @@ def _stacked(stack: Stack) -> tuple[Operand, int]:
 
 class CudaOperations(Operations):
     mixes_experts = True
+    recorded_prompt_rows = 512
 
     def __init__(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> None:
         self.device, self.dtype, self.batch_invariant = device, dtype, batch_invariant
