@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("--peer-new", type=int, default=32)
     parser.add_argument("--batches", nargs="*", type=int, default=[], help="further batch sizes")
     parser.add_argument("--contexts", nargs="*", type=int, default=[], help="further prompt lengths")
+    parser.add_argument("--threads", nargs="*", type=int, default=[], help="further thread counts")
     parser.add_argument("--sampling", action="store_true")
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--dtype", default="bfloat16")
@@ -103,6 +104,11 @@ def main() -> None:
             show(f"qbackend {quant}", model, batch, prompt, options.new)
         if options.sampling:
             show(f"qbackend {quant}, sampling", model, 1, options.prompt, options.new, **SAMPLING)
+        usual = torch.get_num_threads()
+        for threads in options.threads:
+            torch.set_num_threads(threads)
+            show(f"qbackend {quant}, {threads} threads", model, 1, options.prompt, options.new)
+        torch.set_num_threads(usual)
     for kind in ("IQ4_NL", "Q8_0") if options.llama_cpp else ():
         prompts = options.prompt, *options.contexts
         for prompt, rates in llama_cpp.measure(

@@ -29,13 +29,14 @@ def sampled_text(name: str) -> torch.Tensor:
 
 
 def with_gptqmodel(name: str) -> Any:
-    """On the same data and with the same groups as int8 GPTQ."""
+    """On the same data and with the same groups and dtype as int8 GPTQ."""
     from gptqmodel import GPTQModel, QuantizeConfig
 
     tokens = sampled_text(name)
-    size = min(spec.block[1] for spec in qbackend.plan(name, "int8").placement.layers.values())
+    placement = qbackend.plan(name, "int8").placement
+    settings = QuantizeConfig(bits=8, group_size=placement.quantizer.group_size, sym=True, offload_to_disk=False)
     started = time.perf_counter()
-    model = GPTQModel.load(name, QuantizeConfig(bits=8, group_size=size, sym=True, offload_to_disk=False))
+    model = GPTQModel.load(name, settings, dtype=placement.dtype)
     model.quantize([{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in tokens], batch_size=8)
     seconds = time.perf_counter() - started
     with tempfile.TemporaryDirectory() as folder:

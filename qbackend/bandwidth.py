@@ -39,8 +39,12 @@ def device_read_rate(device: torch.device) -> float:
 def _rate_without_waiting(tensors: Sequence[Tensor]) -> float:
     """On a device that others use too, even reading nothing takes time, and that is no sign of paging."""
     size, crumbs = sum(tensor.nbytes for tensor in tensors), [tensor.flatten()[:4] for tensor in tensors]
-    waiting = max(sum(crumb.nbytes for crumb in crumbs) / read_rate(crumbs, 1) for _ in range(5))
-    return size / max(size / read_rate(tensors, 5) - waiting, 1e-6)
+    crumb_size = sum(crumb.nbytes for crumb in crumbs)
+    # In turns, so that chance alone makes every read slower than every wait only once in millions.
+    waits, reads = zip(
+        *((crumb_size / read_rate(crumbs, 1), size / read_rate(tensors, 1)) for _ in range(12)), strict=True
+    )
+    return size / max(min(reads) - max(waits), 1e-6)
 
 
 def measure_residency(model: nn.Module) -> dict[str, dict[str, float | bool]]:

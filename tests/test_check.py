@@ -8,7 +8,7 @@ import torch
 from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 
 import qbackend
-from qbackend import split
+from qbackend import bandwidth, split
 from qbackend.backends.cpu import CpuBackend
 from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cpu.operations import CpuOperations
@@ -217,3 +217,12 @@ def test_no_false_alarm_with_a_real_models_outliers(quant, dtype, device):
     facts = qbackend.report(qbackend.load(model, quant, device, dtype=dtype, check="full")).to_dict()
     assert facts["check"]["passed"]
     assert facts["check"]["largest_activation"] > 15_000
+
+
+def test_waiting_for_a_shared_device_is_not_taken_for_paging(monkeypatch):
+    def read_rate(tensors, _):
+        size = sum(tensor.nbytes for tensor in tensors)
+        return size / (size / 3e12 + 0.002 * torch.rand(()).item())
+
+    monkeypatch.setattr(bandwidth, "read_rate", read_rate)
+    assert min(bandwidth._rate_without_waiting([torch.empty(2**20)]) for _ in range(2000)) > 64e9
