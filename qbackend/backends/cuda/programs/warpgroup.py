@@ -32,7 +32,20 @@ def arrange(
         tl.store(target + at * 32, pairs[at])
 
 
-@triton.jit(do_not_specialize=["rows", "out_stride", "windows"])
+@triton.jit
+def _as_matrix(totals: tl.tuple, WARPS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """`[rows, outputs]`, from each thread's fragments."""
+    for _ in tl.static_range(7):
+        if len(totals) > 1:
+            joined = ()
+            for at in tl.static_range(len(totals) // 2):
+                joined += (tl.join(totals[at], totals[at + len(totals) // 2]),)
+            totals = joined
+    # Warp, output of eight, pair of rows, set of eight rows, half of the strip, row of the pair.
+    return totals[0].reshape(WARPS, 8, 4, ROWS // 8, 2, 2).permute(3, 2, 5, 0, 4, 1).reshape(ROWS, 16 * WARPS)
+
+
+@triton.jit(do_not_specialize=["rows", "windows"])
 def warpgroup_product(
     x: tl.tensor, layers: tl.tuple, widths: tl.tuple, values: tl.tensor, add: tl.tensor, out: tl.tensor,
     rows: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, columns: tl.tensor, BITS: tl.constexpr,
@@ -101,15 +114,13 @@ def warpgroup_product(
             )
     totals = tl.inline_asm_elementwise(FINISH, OPERANDS, totals, (tl.float32,) * len(totals), False, 1)
 
-    for half in tl.static_range(2):
-        inside = warp * 16 + half * 8 + lane // 4
-        output, scale, bias = first_strip * 16 + inside, 1.0, 0.0
-        if GROUP == 0:
-            scale = tl.load(layer[1] + output, output < width, 0.0)
-        if BIAS:
-            bias = tl.load(layer[3] + output, (output < width) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
-        for index in tl.static_range(ROWS // 4):
-            row = first_row + lane % 4 * 2 + (index // 2 * 8 + index % 2)
-            at = (tl.program_id(2) * rows + row).to(tl.int64) * out_stride + (tl.program_id(1) * (16 * WARPS) + inside)
-            total = totals[index // 2 * 4 + half * 2 + index % 2]
-            tiled.store(total * scale + bias, add, out, at, (row < rows) & (output < width))
+    tl.debug_barrier()  # the inputs' room is about to serve for reordering the totals
+    total = _as_matrix(totals, WARPS, ROWS)
+    row, inside = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 16 * WARPS)[None, :]
+    output = first_strip * 16 + inside
+    if GROUP == 0:
+        total *= tl.load(layer[1] + output, output < width, 0.0)
+    if BIAS:
+        total += tl.load(layer[3] + output, (output < width) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
+    at = (tl.program_id(2) * rows + row).to(tl.int64) * out_stride + (tl.program_id(1) * (16 * WARPS) + inside)
+    tiled.store(total, add, out, at, (row < rows) & (output < width))
