@@ -11,7 +11,7 @@ class InstructionSet:
     lanes: int  # float32 numbers in a vector
     registers: int
     needs: tuple[str, ...] = ()
-    byte_lookup: str | None = None  # the one instruction that sets the 128-bit forms apart
+    byte_lookup: str | None = None  # looks bytes up in a table of 16, in each 128 bits of a vector
 
     @property
     def has_bf16_dot(self) -> bool:
@@ -22,7 +22,7 @@ _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
 BEST_FIRST = (
     InstructionSet("avx512-bf16", 16, 32, (*_AVX512, "avx512bf16")),
     InstructionSet("avx512", 16, 32, _AVX512),
-    InstructionSet("avx2", 8, 16, ("avx2", "fma", "f16c")),
+    InstructionSet("avx2", 8, 16, ("avx2", "fma", "f16c"), "llvm.x86.avx2.pshuf.b"),
     InstructionSet("neon", 4, 32, ("neon",), "llvm.aarch64.neon.tbl1.v16i8"),
     InstructionSet("ssse3", 4, 16, ("ssse3",), "llvm.x86.ssse3.pshuf.b.128"),
     InstructionSet("generic", 4, 16),

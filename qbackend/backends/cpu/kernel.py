@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.backends.cpu import layout
-from qbackend.backends.cpu.isa import instruction_set
 from qbackend.backends.cpu.program import Program, compiled
 from qbackend.plugin import Kernel, Packed, QuantizedWeight, WeightSpec, ceil_div, code_values
 
-SCRATCH_BYTES = (layout.ROW_BLOCK + layout.PANEL) * layout.TILE * 4
+SCRATCH_BYTES = ((layout.ROW_BLOCK + layout.PANEL) * layout.TILE + layout.SWEEP_ROWS * layout.PANEL) * 4
 ITEM_WORK = 2**20  # multiplications; smaller items cost more to hand out than they gain in balance
 
 
@@ -52,7 +51,7 @@ class VectorKernel(Kernel):
         return out
 
     def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
-        return 2, layout.DIRECT_ROWS, 6, layout.ROW_BLOCK
+        return 2, layout.DIRECT_ROWS, layout.SWEEP_ROWS, layout.ROW_BLOCK
 
 
 def count_items(program: Program, units: int, work: int) -> int:
@@ -64,9 +63,7 @@ def count_items(program: Program, units: int, work: int) -> int:
 def _task(spec: WeightSpec, dtype: torch.dtype, grouped: bool) -> tuple[Any, int]:
     values: object = spec.values
     if spec.bits == 4:
-        pairs = instruction_set().has_bf16_dot and dtype == torch.bfloat16
-        table = torch.tensor(code_values(spec.values, 4), dtype=dtype if pairs else torch.float32, device="cpu")
-        values = tuple(table.tolist())
+        values = tuple(torch.tensor(code_values(spec.values, 4), dtype=dtype, device="cpu").tolist())
     form = spec.bits, values, layout.window_columns(spec), spec.has_zeros, spec.wraps, grouped
     return compiled("quantized.product", dtype, *form), layout.group_columns(spec)
 

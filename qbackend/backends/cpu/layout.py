@@ -17,6 +17,7 @@ TILE = 64
 STEP = 8  # columns are padded to a multiple of this
 PANEL = 128  # the widest window, and the columns decoded at once for a large batch
 ROW_BLOCK = 192  # input rows that share one decoding of a tile
+SWEEP_ROWS = 6  # input rows whose sums fit in registers
 DIRECT_ROWS = 4  # up to here, weights are decoded in registers and not into a panel
 
 

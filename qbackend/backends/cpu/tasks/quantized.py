@@ -6,7 +6,7 @@ to the total. Every path below runs that same chain, so the row count changes sp
 
 from collections.abc import Callable
 
-from qbackend.backends.cpu.layout import DIRECT_ROWS, ROW_BLOCK, STEP, TILE
+from qbackend.backends.cpu.layout import DIRECT_ROWS, PANEL, ROW_BLOCK, STEP, SWEEP_ROWS, TILE
 from qbackend.backends.cpu.tasks.decoders import CodeReader
 from qbackend.backends.cpu.tasks.scheduler import Item
 from qbackend.backends.cpu.vectors import F32, I8, I32, I64, Emitter, Value, Variable
@@ -34,6 +34,7 @@ class _Product:
         (self.x, self.rows, self.columns, self.codes, self.scales, self.extra, self.group, self.scale_rows,
          self.width, self.bias, self.add, self.out, self.out_stride) = item.arguments(13)  # fmt: skip
         self.totals, self.panel = item.scratch, item.scratch + ROW_BLOCK * TOTAL_BYTES
+        self.widened = self.panel + PANEL * TOTAL_BYTES
         self.stride = 2 if e.multiplies_pairs else 1  # columns that one instruction takes
 
     def _block_count(self) -> Value:
@@ -103,7 +104,7 @@ class _Product:
             with e.loop(0, columns, STEP) as at, e.loop(0, TILE, lanes) as row:
                 for column in range(0, STEP, self.stride):
                     e.store(in_panel(at, column, row), decoded(at, column, row))
-            self._sweep((6, 2, 1), from_panel, x, rows, columns, scales)
+            self._sweep((SWEEP_ROWS, 2, 1), from_panel, x, rows, columns, scales)
 
     def _sweep(
         self, heights: tuple[int, ...], weights: Weights, x: Value, rows: Value, columns: Value, scales: Value
@@ -116,6 +117,8 @@ class _Product:
             with e.repeat_while(lambda height=height: (done.value + height).compare("<=", rows)):  # type: ignore[misc]
                 sources = (self._places(self.first_row + done.value + row)[0] for row in range(height))
                 inputs = [x + source * self.columns * e.itemsize for source in sources]
+                if e.itemsize == 2 and not e.multiplies_pairs:
+                    inputs = [self._widen(start, columns, slot) for slot, start in enumerate(inputs)]
                 with e.loop(0, TILE, vectors * lanes) as first:
                     tile_rows = [first + vector * lanes for vector in range(vectors)]
                     sums = self._sums(weights, inputs, tile_rows, columns)
@@ -126,6 +129,13 @@ class _Product:
                             e.store(total, sums[offset][vector].value.fma(scale, e.load(total, F32, lanes)))
                 done.value += height
 
+    def _widen(self, x: Value, columns: Value, slot: int) -> Value:
+        """A float32 copy of a row's window, since only that is broadcast straight from memory."""
+        e, copy = self.e, self.widened + slot * PANEL * 4
+        with e.loop(0, columns, STEP) as at:
+            e.store(copy + at * 4, e.read(x, at, STEP))
+        return copy
+
     def _sums(self, weights: Weights, inputs: list[Value], rows: list[Value], columns: Value) -> list[list[Variable]]:
         e = self.e
         sums = [[Variable(e.zeros(e.isa.lanes)) for _ in rows] for _ in inputs]
@@ -133,7 +143,7 @@ class _Product:
             for column in range(0, STEP, self.stride):
                 vectors = [weights(at, column, row) for row in rows]
                 for x, row_sums in zip(inputs, sums, strict=True):
-                    factor = e.load(x + (at + column) * 2, I32) if e.multiplies_pairs else e.read(x, at + column)
+                    factor = e.load(x + (at + column) * (4 // self.stride), I32 if e.multiplies_pairs else F32)
                     for total, vector in zip(row_sums, vectors, strict=True):
                         total.value = e.add_products(total.value, vector, factor)
         return sums
