@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import qbackend
-from qbackend.check import tolerance
+from qbackend.tolerances import tolerance
 
 
 def main() -> None:

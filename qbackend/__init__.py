@@ -13,12 +13,13 @@ from qbackend.errors import (
 )
 
 if TYPE_CHECKING:
-    from qbackend.comparison import compare, save_trace
+    from qbackend.comparison import compare
     from qbackend.inventory import devices
     from qbackend.loader import load, plan
     from qbackend.quantizers import FP8, NF4, Int8GPTQ
     from qbackend.registry import register
     from qbackend.reports import report
+    from qbackend.traces import save_trace
 
 __all__ = [
     "FP8",
@@ -45,7 +46,7 @@ _HOMES = {
     "NF4": "quantizers",
     "Int8GPTQ": "quantizers",
     "compare": "comparison",
-    "save_trace": "comparison",
+    "save_trace": "traces",
     "devices": "inventory",
     "load": "loader",
     "plan": "loader",

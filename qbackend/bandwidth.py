@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qbackend.registry import registry
+from qbackend.weights import ceil_div
 
 LARGE_BYTES = 2**22  # under this, a launch takes longer than the read
 PAGING_PARTS = 8  # timed apart, since a driver pages out only what does not fit
@@ -55,7 +56,7 @@ def measure_residency(model: nn.Module) -> dict[str, dict[str, float | bool]]:
             by_device[tensor.device].append(tensor)
     found: dict[str, dict[str, float | bool]] = {}
     for device, tensors in by_device.items():
-        size, floor = -(-len(tensors) // PAGING_PARTS), registry().backend(device.type).paging_rate(device)
+        size, floor = ceil_div(len(tensors), PAGING_PARTS), registry().backend(device.type).paging_rate(device)
         parts = [tensors[start : start + size] for start in range(0, len(tensors), size)]
         rates = [rate if (rate := read_rate(part, 1)) > floor else _rate_without_waiting(part) for part in parts]
         found[str(device)] = {"bytes_per_second": min(rates), "paging": min(rates) <= floor}

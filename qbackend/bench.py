@@ -10,11 +10,11 @@ import torch
 from rich.table import Table
 
 from qbackend.bandwidth import device_read_rate
-from qbackend.check import dtype_name
 from qbackend.errors import OptionError
 from qbackend.hardware import list_devices
 from qbackend.registry import registry
 from qbackend.tables import Result, size_text, table
+from qbackend.tolerances import dtype_name
 
 
 @dataclass(frozen=True)

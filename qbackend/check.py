@@ -4,35 +4,20 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, partial
-from importlib.resources import files
-from typing import Any
+from functools import partial
 
 import torch
-import yaml
 from torch import Tensor
 
 from qbackend.contract import Kernel, Packed, Stack
 from qbackend.errors import ConsistencyError, PlacementError, first_line
+from qbackend.probe import PROBE_KINDS, Probe
 from qbackend.registry import registry
+from qbackend.tolerances import limits, tolerance
 from qbackend.traced import multiply, multiply_groups
-from qbackend.weights import QuantizedWeight, WeightSpec, ceil_div, round_inputs
+from qbackend.weights import QuantizedWeight, WeightSpec, ceil_div
 
 LARGEST_GROUP = 256  # rows for each expert at once; more would take hundreds of megabytes
-PROBE_KINDS = 5  # distinct input rows; a larger probe repeats them, scaled exactly
-
-
-@cache
-def limits() -> dict[str, Any]:
-    return yaml.safe_load((files("qbackend.configs") / "tolerances.yaml").read_text(encoding="utf-8"))
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def tolerance(kind: str, dtype: torch.dtype) -> float:
-    return limits()[kind][dtype_name(dtype)]
 
 
 @dataclass(frozen=True)
@@ -49,85 +34,6 @@ class Choice:
     kernel: Kernel
     rejected: dict[str, str]  # each better kernel's name, and why it does not serve
     measurement: Measurement | None
-
-
-def output_error(result: Tensor, products: Tensor, squares: Tensor, norms: Tensor, bias: Tensor | None) -> float:
-    """The worst output's error, given the exact sums of its terms and of their squares, and its input row's length."""
-    expected = products if bias is None else products + bias.cpu().double()
-    # Under the smallest normal number, rounding is absolute and no longer relative.
-    floor = torch.finfo(result.dtype).tiny * (1 + norms)
-    size = torch.maximum(expected.abs(), products.abs()) + squares.sqrt() + floor
-    return ((result.cpu().double() - expected).abs() / size).nan_to_num(torch.inf, torch.inf).max().item()
-
-
-class Probe:
-    """Inputs for one layer, and what the reference decoder makes of them."""
-
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, stride: int) -> None:
-        spec, self.width = weight.spec, weight.spec.rows
-        self.inputs, self.outputs = _draw_probe(spec.rows, spec.columns, dtype, stride)
-        self.bias = None if bias is None else bias.detach().cpu()[self.outputs]
-
-        x = (round_inputs(self.inputs) if spec.fp8_inputs else self.inputs).double()
-        sample, picked = _sample_on_host(weight, self.outputs)
-        products, squares = [], []
-        for rows in picked.split(next(spec.row_runs(x.device)).stop):
-            values = sample.decode(rows).double()
-            products.append(values @ x.T)
-            squares.append(values.square_() @ x.square().T)
-        self.products, self.squares, self.norms = (
-            torch.cat(products).T,
-            torch.cat(squares).T,
-            x.norm(dim=1, keepdim=True),
-        )
-
-    def require(self, multiply: Callable[[Tensor], Tensor], row_counts: list[int]) -> float:
-        """The worst output's error in products of so many rows. Raises `ValueError` if it is over the limit."""
-        worst, limit = 0.0, tolerance("kernel", self.inputs.dtype)
-        for rows in row_counts:
-            if (worst := max(worst, self._error(multiply, rows))) > limit:
-                raise ValueError(f"its error at {rows} rows is {worst:.3g}, and the limit is {limit:g}")
-        return worst
-
-    def _error(self, multiply: Callable[[Tensor], Tensor], rows: int) -> float:
-        index = torch.arange(rows, device="cpu")
-        kinds = index % PROBE_KINDS
-        factors = torch.tensor([1.0, -2.0, 0.5, -1.0, 2.0, -0.5, 4.0], device="cpu")[index // PROBE_KINDS % 7, None]
-        result = multiply(self.inputs[kinds] * factors.to(self.inputs.dtype))
-        if result.shape != (rows, self.width) or result.dtype != self.inputs.dtype:
-            raise ValueError(f"it returned {result.dtype} {list(result.shape)} for {rows} rows")
-        sums = self.products[kinds] * factors, self.squares[kinds] * factors.square()
-        return output_error(result.cpu()[:, self.outputs], *sums, self.norms[kinds] * factors.abs(), self.bias)
-
-
-def _sample_on_host(weight: QuantizedWeight, rows: Tensor) -> tuple[QuantizedWeight, Tensor]:
-    """A weight on the CPU that holds these rows, and where they are in it. Copying all of a large one takes long."""
-    if weight.spec.wraps or weight.codes.device.type == "cpu":
-        return weight.to("cpu"), rows
-    spec, there = weight.spec, rows.to(weight.codes.device)
-    parts = {
-        name: x[there if name == "codes" else there // spec.block[0]].cpu() for name, x in weight.tensors().items()
-    }
-    return QuantizedWeight(replace(spec, rows=len(rows), block=(1, spec.block[1])), extras={}, **parts), torch.arange(
-        len(rows)
-    )
-
-
-@lru_cache(16)
-def _draw_probe(width: int, columns: int, dtype: torch.dtype, stride: int) -> tuple[Tensor, Tensor]:
-    """The input rows, and the outputs to compare."""
-    generator = torch.Generator().manual_seed(width)
-    rows = torch.randn(PROBE_KINDS, columns, generator=generator, dtype=torch.float32, device="cpu")
-    # Multiples of 2^-10 can be halved exactly in every dtype. Small, so that float16 outputs stay finite.
-    rows = (rows * 128).round() / 1024
-    # Two ordinary rows, one with outlier features, one with only its last feature, and one of zeros.
-    rows[2, ::97] *= 32
-    rows[3:] = 0
-    rows[3, -1] = 1
-    # One output from every run of `stride`, so that no region goes unseen; the edges always.
-    starts = torch.arange(0, width, stride, device="cpu")
-    picks = starts + torch.randint(stride, starts.shape, generator=generator, device="cpu")
-    return rows.to(dtype), torch.cat([starts[:1], picks, starts.new_tensor([width])]).clamp(max=width - 1).unique()
 
 
 @dataclass

@@ -201,21 +201,21 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compare one set of codes on two devices, block by block. Exits with 1 if they disagree."""
-    from qbackend import comparison, load
+    from qbackend import comparison, load, traces
     from qbackend.hardware import find_devices
 
     names = devices.split(",")[-1 if trace or save_trace else 0 :]
     if len(names) != (1 if trace or save_trace else 2):
         raise OptionError(f"--devices needs two devices with a comma between them, not {devices!r}.")
     places = [find_devices(name.strip(), None).devices[0] for name in names]
-    first = comparison.Trace.read(trace) if trace else None
+    first = traces.Trace.read(trace) if trace else None
     source, options = _open(model, trust, quant=quant, device=places[-1], dtype=dtype)
     loaded = load(source, **options)
     if save_trace:
-        return comparison.save_trace(loaded, save_trace)
-    second = comparison.Trace.of(loaded, first.tokens if first else None)
+        return traces.save_trace(loaded, save_trace)
+    second = traces.Trace.of(loaded, None, first)
     # The same model moves, since calibrating twice could give other codes.
-    result = comparison.Comparison(first or comparison.Trace.of(loaded.to(places[0]), second.tokens), second)
+    result = comparison.Comparison(first or traces.Trace.of(loaded.to(places[0]), None, second), second)
     result.plots = plot
     _show(result, as_json)
     raise typer.Exit(not result.to_dict()["agree"])

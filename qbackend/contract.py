@@ -128,6 +128,10 @@ class Kernel(ABC):
         """The exact inverse of `prepare`."""
         return QuantizedWeight(spec, packed["codes"], packed["scales"], packed.get("zeros"))
 
+    def decode(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+        """The dense weight, exactly as the reference decodes it and `dtype` rounds it, with any strides."""
+        return self.restore(packed, spec).decode().to(dtype)
+
     @abstractmethod
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` in x's dtype. `x` is contiguous, `[1 or more, spec.columns]`, and on the device."""

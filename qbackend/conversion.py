@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qbackend.calibration import automatic
 from qbackend.calibration.sequential import Calibration
-from qbackend.check import Checker, dtype_name
+from qbackend.check import Checker
 from qbackend.contract import Quantizer
 from qbackend.decoding.engine import Engine
 from qbackend.errors import CheckpointError, OptionError
@@ -27,6 +27,7 @@ from qbackend.sources import Opened
 from qbackend.split import connect_blocks
 from qbackend.structure import convert_tensors, matches, replace_modules, snapshot
 from qbackend.taps import Batch, Multiply, tap_layers
+from qbackend.tolerances import dtype_name
 from qbackend.weights import QuantizedWeight
 
 

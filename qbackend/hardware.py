@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from qbackend.check import dtype_name
 from qbackend.contract import Backend, DeviceInfo
 from qbackend.errors import BackendUnavailableError, OptionError, first_line, unknown_choice
 from qbackend.layer import COMPUTE_DTYPES
 from qbackend.registry import registry
+from qbackend.tolerances import dtype_name
 
 DeviceRequest = str | torch.device | Sequence[str | torch.device]
 # Device types of torch that a backend may be missing for. Asking for one is no spelling mistake.

@@ -5,11 +5,11 @@ from typing import Any
 
 from rich.table import Table
 
-from qbackend.check import dtype_name
 from qbackend.errors import BackendUnavailableError
 from qbackend.hardware import list_devices
 from qbackend.registry import registry
 from qbackend.tables import Result, size_text, table
+from qbackend.tolerances import dtype_name
 
 
 class Inventory(Result):

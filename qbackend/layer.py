@@ -149,7 +149,8 @@ class _LazyWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def _decoded(self) -> Tensor:
-        return self.layer.quantized_weight().decode().to(self.device, self.dtype)
+        layer = self.layer
+        return traced.decode(layer.choice.kernel, layer.packed, layer.spec, self.dtype).to(self.device).contiguous()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

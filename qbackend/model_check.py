@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qbackend.check import dtype_name, limits, tolerance
 from qbackend.errors import ConsistencyError
 from qbackend.layer import QuantizedLinear
 from qbackend.portable import PortableKernel
 from qbackend.structure import block_lists, convert_tensors, routers, shallow_copy
 from qbackend.taps import run_inputs
+from qbackend.tolerances import dtype_name, limits, tolerance
 from qbackend.traced import multiply
 from qbackend.weights import QuantizedWeight
 

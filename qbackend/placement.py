@@ -1,16 +1,15 @@
 """Decides what goes where, from shapes alone, and refuses a model that would not fit."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
 
 from qbackend.contract import Quantizer
 from qbackend.errors import OptionError, PlacementError
+from qbackend.footprint import Footprint, Usage
 from qbackend.hardware import DeviceOffer, choose_dtype
 from qbackend.options import MemoryLimits, Options
 from qbackend.parallel.ranks import rank_count
@@ -18,40 +17,13 @@ from qbackend.parallel.shares import Share, plan_shares
 from qbackend.quantizers import Int8GPTQ
 from qbackend.registry import registry
 from qbackend.sources import Source
-from qbackend.structure import block_lists, dense_weight, linear_layers, matches, reasons_to_stay_dense
+from qbackend.structure import dense_weight, linear_layers, matches, reasons_to_stay_dense
 from qbackend.tables import size_text
 from qbackend.weights import WeightSpec
 
 DEFAULT_CONTEXT = 2048
-PREFILL_ROWS = 4096  # the most tokens that generation puts through the model at once
-MARGIN = 0.03  # for the allocator's rounding and fragments
 
 HEAD_QUANTIZER = Int8GPTQ()  # without calibration, which needs every logit of every token
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Bytes on one device."""
-
-    weights: int = 0
-    cache: int = 0
-    workspace: int = 0
-    budget: int | None = None
-
-    @property
-    def margin(self) -> int:
-        return int(MARGIN * (self.weights + self.cache + self.workspace))
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.cache + self.workspace + self.margin
-
-    @property
-    def fits(self) -> bool:
-        return self.budget is None or self.total <= self.budget
-
-    def plus(self, weights: int, cache: int) -> "Usage":
-        return replace(self, weights=self.weights + weights, cache=self.cache + cache)
 
 
 @dataclass(frozen=True)
@@ -93,8 +65,8 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
     (devices, device_reason, is_automatic), quantizer, skip = offer, options.quant, options.skip
     compute_dtype, dtype_reason = choose_dtype(options.dtype, source.dtype, devices)
     model, budgets = source.skeleton, _budgets(devices, options.max_memory)
-    sizes = _Sizes(model, compute_dtype)
-    context = options.context or min(DEFAULT_CONTEXT, sizes.setting("max_position_embeddings") or DEFAULT_CONTEXT)
+    footprint = Footprint(model, compute_dtype)
+    context = options.context or min(DEFAULT_CONTEXT, footprint.setting("max_position_embeddings") or DEFAULT_CONTEXT)
     head = _head_to_quantize(source, options)
 
     dense = reasons_to_stay_dense(model, skip, float32_patterns(model, compute_dtype))
@@ -117,21 +89,21 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
         dense.pop(head, None)
 
     if options.parallel:
-        sizes.ranks = rank_count()
-        sizes.shares = plan_shares(model, layers, sizes.ranks)
+        footprint.ranks = rank_count()
+        footprint.shares = plan_shares(model, layers, footprint.ranks)
 
     # "auto" prefers the one roomiest device, and splits only when it must.
     roomiest = max(budgets, key=lambda device: budgets[device] or 0)
     for offered in [{roomiest: budgets[roomiest]}] * is_automatic + [budgets]:
-        blocks, usage = sizes.split(layers, context, offered)
+        blocks, usage = footprint.split(layers, context, offered)
         if all(used.fits for used in usage.values()):
             reasons = {"device": device_reason, "dtype": dtype_reason}
             return Placement(
-                quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context, head, sizes.shares
+                quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context, head, footprint.shares
             )
 
     def fits(layers: dict[str, WeightSpec], context: int) -> bool:
-        return all(used.fits for used in sizes.split(layers, context, budgets)[1].values())
+        return all(used.fits for used in footprint.split(layers, context, budgets)[1].values())
 
     offered_quantizers = {} if source.stored_specs else {q.name: q for q in registry().quantizers.values()}
     remedies = [f"quant={name!r}" for name, other in offered_quantizers.items() if fits(specs_from(other), context)]
@@ -187,68 +159,3 @@ def _parse_size(size: int | str) -> int:
     if found is None:
         raise OptionError(f"{size!r} is not a size. Write bytes, or a text such as '20GiB' or '500MB'.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper()))
-
-
-def packed_bytes(spec: WeightSpec) -> int:
-    # Kernels repeat a scale that several rows share.
-    scales = spec.scale_shape[0] if spec.wraps else spec.rows * spec.scale_shape[1]
-    return math.prod(spec.code_shape) + scales * (4 + spec.has_zeros)
-
-
-class _Sizes:
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
-        self.model, self.itemsize = model, dtype.itemsize
-        config = getattr(model, "config", None)
-        self.config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
-        self.stacks = block_lists(model)
-        self.shares: dict[str, Share] = {}
-        self.ranks = 1
-
-    def setting(self, name: str) -> Any:
-        return getattr(self.config, name, None) or 0
-
-    def _cache_bytes(self, context: int) -> int:
-        """For one block of a model that generates."""
-        heads = self.setting("num_attention_heads")
-        if not (heads and hasattr(self.model, "generate")):
-            return 0
-        head_size = self.setting("head_dim") or self.setting("hidden_size") // heads
-        sharers = self.ranks if any(name.endswith(".k_proj") for name in self.shares) else 1
-        return 2 * (self.setting("num_key_value_heads") or heads) // sharers * head_size * context * self.itemsize
-
-    def split(
-        self, layers: dict[str, WeightSpec], context: int, budgets: dict[torch.device, int | None]
-    ) -> tuple[dict[str, torch.device], dict[torch.device, Usage]]:
-        """Deal blocks out in order: evenly over accelerators, and to the CPU only what they cannot hold."""
-        weights = dict.fromkeys(["", *(name for stack in self.stacks for name in stack)], 0)
-        held = {f"{name}.weight": packed_bytes(spec) for name, spec in layers.items()}
-        held = {name: tensor.numel() * self.itemsize for name, tensor in self.model.named_parameters()} | held
-        for owner, size in held.items():
-            size //= self.ranks if owner.rpartition(".")[0] in self.shares else 1
-            while owner not in weights:
-                owner = owner.rpartition(".")[0]
-            weights[owner] += size
-        shapes = [(spec.rows, spec.columns) for spec in layers.values()] or [(self.setting("intermediate_size"), 0)]
-        # A prefill's widest activations, and one layer decoded for a large product.
-        routed = [(spec.rows + spec.columns) for name, spec in layers.items() if ".experts." in name]
-        widest = max(3 * max(map(sum, shapes)), 2 * self.setting("num_experts_per_tok") * max(routed, default=0))
-        activations = min(context, PREFILL_ROWS) * widest
-        workspace = (activations + max(map(math.prod, shapes))) * self.itemsize
-
-        devices = list(budgets)
-        usage = {device: Usage(workspace=workspace, budget=budgets[device]) for device in devices}
-        usage[devices[0]] = usage[devices[0]].plus(weights.pop(""), 0)
-        caches = dict.fromkeys(self.stacks[-1] if self.stacks else (), self._cache_bytes(context))
-        accelerators = [device for device in devices if device.type != "cpu"]
-        room = sum(budgets[device] or 1 for device in accelerators)
-        needed = sum(weights.values()) + sum(caches.values()) + sum(usage[device].total for device in accelerators)
-        blocks, (current, *later) = {}, devices
-        for name, size in weights.items():
-            while later:
-                even_share = needed * (1 + MARGIN) * (budgets[current] or 1) / max(room, 1)
-                has_its_share = current in accelerators[:-1] and usage[current].total >= even_share
-                if usage[current].plus(size, caches.get(name, 0)).fits and not has_its_share:
-                    break
-                current, *later = later
-            blocks[name], usage[current] = current, usage[current].plus(size, caches.get(name, 0))
-        return blocks, {device: used for device, used in usage.items() if used.weights or device == devices[0]}

@@ -1,4 +1,4 @@
-"""What `plan`, `report` and `devices` return."""
+"""What `plan` and `report` return."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Table
 from torch import nn
 
-from qbackend.check import dtype_name
 from qbackend.errors import OptionError
 from qbackend.placement import Placement
 from qbackend.structure import quantized_layers
 from qbackend.tables import Result, size_text, table
+from qbackend.tolerances import dtype_name
 
 if TYPE_CHECKING:
     from qbackend.decoding.engine import Engine

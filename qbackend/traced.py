@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from qbackend.contract import Kernel, Packed, Stack
+from qbackend.errors import ConsistencyError
 from qbackend.registry import registry
 from qbackend.weights import QuantizedWeight, WeightSpec, round_inputs
+
+_sound_decoders: set[tuple[type[Kernel], WeightSpec, torch.dtype, torch.device]] = set()
 
 
 def multiply(kernel: Kernel, packed: Packed, spec: WeightSpec, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -41,12 +44,31 @@ def _rounded(x: Tensor, kernel: Kernel, spec: WeightSpec) -> Tensor:
     return round_inputs(x).to(x.dtype) if spec.fp8_inputs and not kernel.rounds_inputs else x
 
 
-def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
+def _for_work(packed: Packed) -> tuple[Packed, Tensor | None]:
+    """The kernel's own tensors and the column order, on the device where weights are repacked."""
     device = next(iter(packed.values())).device
     work_device = registry().backend(device.type).work_device(device)
     parts = {name: tensor.to(work_device) for name, tensor in packed.items()}
-    order = parts.pop("order", None)
+    return parts, parts.pop("order", None)
+
+
+def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
+    parts, order = _for_work(packed)
     return replace(kernel.restore(parts, spec), order=order)
+
+
+def decode(kernel: Kernel, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+    """The dense weight. The load check never sees a kernel's decoder, so the first use for each spec is checked."""
+    parts, order = _for_work(packed)
+    device = next(iter(parts.values())).device
+    with registry().backend(device.type).guard(device):
+        dense = kernel.decode(parts, spec, dtype)
+        key = type(kernel), spec, dtype, device
+        if key not in _sound_decoders and type(kernel).decode is not Kernel.decode:
+            if not torch.equal(dense, Kernel.decode(kernel, parts, spec, dtype)):
+                raise ConsistencyError(f"Kernel {kernel.name!r} on {device} decodes {spec.label} weights wrongly.")
+            _sound_decoders.add(key)
+    return dense if order is None else dense[:, order.argsort()]
 
 
 def write_recipe(kernel: Kernel, packed: Packed, spec: WeightSpec) -> str:
@@ -78,7 +100,7 @@ def _(x: Tensor, bias: Tensor | None, tensors: list[Tensor], recipe: str) -> Ten
 
 @torch.library.custom_op("qbackend::input_gradient", mutates_args=())
 def _input_gradient(gradient: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
-    return gradient @ restore(*_unpack(tensors, recipe)).decode().to(gradient)
+    return gradient @ decode(*_unpack(tensors, recipe), gradient.dtype).to(gradient.device)
 
 
 @_input_gradient.register_fake

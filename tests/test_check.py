@@ -198,7 +198,7 @@ def test_a_check_that_ran_nothing_does_not_pass():
 
 
 def test_a_large_model_has_a_share_of_outputs_compared_unless_the_check_is_full(monkeypatch):
-    monkeypatch.setitem(qbackend.check.limits(), "reference_weights", 250_000)
+    monkeypatch.setitem(qbackend.tolerances.limits(), "reference_weights", 250_000)
     shares = [qbackend.report(load(check=check)).to_dict()["check"]["outputs_share"] for check in (True, "full")]
     assert shares == [pytest.approx(0.26, abs=0.02), 1]
 

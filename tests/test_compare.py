@@ -5,7 +5,8 @@ import torch
 from helpers import decoded_twin, tiny_model, tokens
 
 import qbackend
-from qbackend.comparison import Comparison, Trace
+from qbackend.comparison import Comparison
+from qbackend.traces import Trace
 
 
 def load(device="cpu", dtype="float32"):
@@ -52,3 +53,30 @@ def test_a_saved_trace_stands_in_for_a_model(tmp_path):
     (tmp_path / "trace").write_text("not a trace")
     with pytest.raises(qbackend.CheckpointError, match="is not a trace"):
         qbackend.compare(load(), tmp_path / "trace")
+
+
+def load_experts(kind, dtype):
+    return qbackend.load(tiny_model(kind, num_hidden_layers=4), "nf4", "cpu", dtype=dtype)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3moe"])
+def test_a_router_that_rounding_tips_is_no_fault(kind, tmp_path):
+    rounded, exact, ids = load_experts(kind, "bfloat16"), load_experts(kind, "float32"), tokens(4, 64)
+    assert not Comparison(Trace.of(rounded, ids), Trace.of(exact, ids)).to_dict()["agree"]
+    assert qbackend.compare(rounded, exact, ids).to_dict()["agree"]
+    qbackend.save_trace(rounded, tmp_path / "trace", ids)
+    assert qbackend.compare(exact, tmp_path / "trace").to_dict()["agree"]
+
+
+@pytest.mark.parametrize("part", [0, 1, 2])
+def test_a_wrong_router_is_a_fault(part):
+    def spoil(_, __, route):
+        if isinstance(route, torch.Tensor):  # transformers 4 gives scores alone
+            return route.flip(-1)
+        spoilt = [route[0].flip(-1), route[1] / 4, (route[2] + 1) % 8]
+        return (spoilt[0], route[1], 7 - route[2]) if part == 0 else (*route[:part], spoilt[part], *route[part + 1 :])
+
+    broken = load_experts("qwen3moe", "bfloat16")
+    broken.model.layers[0].mlp.gate.register_forward_hook(spoil)
+    found = qbackend.compare(load_experts("qwen3moe", "bfloat16"), broken, tokens(4, 64)).to_dict()
+    assert found["first_divergence"]["name"] == "model.layers.0"

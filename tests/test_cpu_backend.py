@@ -34,7 +34,7 @@ def test_lesser_instruction_sets(form):
     # Numba then compiles for that processor alone, with its registers and no later instruction.
     features = ",".join(f"+{feature}" for feature in FORMS[form].needs)
     environment = {**os.environ, "NUMBA_CPU_NAME": PROCESSORS[form], "NUMBA_CPU_FEATURES": features}
-    chosen = "cpu and (vector and (row_counts or every_code or invariance or guard) or bits or stock_model)"
+    chosen = "cpu and (vector and (row_counts or every_code or decoding or invariance or guard) or bits or stock_model)"
     script = (
         "import sys, pytest; from qbackend.backends.cpu.isa import instruction_set\n"
         f"assert instruction_set().name == {form!r}\n"
@@ -51,7 +51,7 @@ def test_the_portable_form_compiles_to_arm_vector_instructions():
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "product")
     builder = ir.IRBuilder(function.append_basic_block())
     emitter = Emitter(builder, FORMS["neon"], torch.float32)
-    quantized.product(emitter, Value(builder, function.args[0]), 4, NF4_VALUES, 64, False, False)
+    quantized.product(emitter, Value(builder, function.args[0]), False, 4, NF4_VALUES, 64, False, False)
     builder.ret_void()
     machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
     parsed = llvm.parse_assembly(str(module))

@@ -4,9 +4,9 @@ import pytest
 import torch
 from helpers import ENCODINGS, random_weight
 
-from qbackend.check import output_error, tolerance
 from qbackend.conformance.testing import conformance_test
 from qbackend.registry import registry
+from qbackend.tolerances import output_error, tolerance
 
 test_conformance = conformance_test()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import tiny_model
+from test_docs import blocks
 
 import qbackend
 
@@ -20,9 +21,9 @@ ON_TWO = [
 ]
 
 
-def torchrun(ranks, *cases):
+def torchrun(ranks, *cases, script=TESTS / "ranks/cases.py"):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, f"--nproc-per-node={ranks}", TESTS / "ranks/cases.py", *cases]
+    command = [*launcher, f"--nproc-per-node={ranks}", script, *cases]
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     return subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, timeout=400)
 
@@ -31,6 +32,13 @@ def torchrun(ranks, *cases):
 def test_ranks(ranks, cases):
     result = torchrun(ranks, *cases)
     assert result.returncode == 0, result.stderr[:6000]
+
+
+@pytest.mark.hub
+def test_the_documented_example(tmp_path):
+    (script := tmp_path / "answer.py").write_text(blocks(TESTS.parent / "docs/scaling.md", "py")[0])
+    result = torchrun(3, script=script)
+    assert result.stdout.count("Pacific") == 3, result.stdout + result.stderr[:6000]
 
 
 def test_a_rank_that_dies_ends_the_job():

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qbackend.errors import CheckpointError, OptionError, first_line
 from qbackend.sources import Source
 from qbackend.taps import POSITIONAL, Batch
+from qbackend.weights import ceil_div
 
 WINDOW = 512  # tokens in a sequence
 FEWEST_TOKENS = 256
@@ -98,7 +99,7 @@ def token_windows(data: Any, source: Source) -> Tensor:
     tokens, vocabulary = torch.cat(runs), model.get_input_embeddings().weight.shape[0]
     if tokens.is_floating_point() or tokens.min() < 0 or tokens.max() >= vocabulary:
         raise OptionError(f"Token ids must be integers from 0 to {vocabulary - 1}.")
-    sequences = -(-count // longest_window(model))
+    sequences = ceil_div(count, longest_window(model))
     return tokens[: count // sequences * sequences].view(sequences, -1).long()
 
 

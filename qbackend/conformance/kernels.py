@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qbackend import traced
-from qbackend.check import output_error, tolerance
 from qbackend.conformance.case import NotRunError, require
 from qbackend.conformance.samples import SpecFor, random_weight
 from qbackend.contract import Backend, Kernel, Packed
 from qbackend.hardware import list_devices
 from qbackend.registry import registry
+from qbackend.tolerances import output_error, tolerance
 from qbackend.weights import QuantizedWeight, pack_codes, round_inputs
 
 SHAPE = (144, 1152)  # neither a power of two, and both whole numbers of the usual groups
@@ -284,7 +284,15 @@ def exact_unpacking(subject: Subject) -> None:
         )
 
 
-IN_EVERY_DTYPE = (row_counts, bias, every_code, degenerate_inputs, batch_invariance)
+def exact_decoding(subject: Subject) -> None:
+    if type(subject.kernel).decode is Kernel.decode:
+        raise NotRunError("the kernel has no decoder of its own")
+    for layer in subject.layers([SHAPE, (1, 1), (130, 201)]):
+        dense = traced.decode(subject.kernel, layer.packed, layer.weight.spec, subject.dtype)
+        require(torch.equal(dense.cpu(), layer.dense.to(subject.dtype)), "decode is not the reference's")
+
+
+IN_EVERY_DTYPE = (row_counts, bias, every_code, exact_decoding, degenerate_inputs, batch_invariance)
 IN_ONE_DTYPE = (
     widths, model_shapes, input_layouts, guard_bytes, inputs_unchanged, independent_rows, repeatable,
     another_device_current, side_stream, graph_replay, past_two_to_the_31, exact_unpacking,

@@ -9,7 +9,6 @@ from functools import partial
 
 import torch
 
-from qbackend.check import dtype_name
 from qbackend.comparison import compare
 from qbackend.conformance import groups, kernels, samples, weights
 from qbackend.conformance.case import Case, require
@@ -19,6 +18,7 @@ from qbackend.hardware import find_devices, list_devices
 from qbackend.layer import COMPUTE_DTYPES
 from qbackend.loader import load
 from qbackend.registry import registry
+from qbackend.tolerances import dtype_name
 
 MODELS = ("llama", "qwen3", "opt", "bert", "t5", "qwen3moe")
 

@@ -8,7 +8,6 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from qbackend.calibration.sequential import measure_hessian
-from qbackend.check import limits
 from qbackend.conformance.case import NotRunError, require
 from qbackend.conformance.kernels import same_bits
 from qbackend.conformance.samples import SpecFor, random_weight
@@ -17,6 +16,7 @@ from qbackend.files import Files
 from qbackend.quantized_files import take_layers
 from qbackend.registry import registry
 from qbackend.rounding import Hessian
+from qbackend.tolerances import limits
 from qbackend.weights import QuantizedWeight
 
 SHAPES = ((64, 256), (1, 1), (33, 77), (130, 960))

@@ -10,7 +10,7 @@ from torch import Tensor
 from qbackend.decoding.operations import Rows
 from qbackend.decoding.step import FusedStep
 from qbackend.errors import OptionError
-from qbackend.placement import PREFILL_ROWS
+from qbackend.footprint import PREFILL_ROWS
 
 SHORTEST_BUCKET = 16
 ROOM_AHEAD = 1024  # slots reserved past the prompt; a longer answer makes the cache grow

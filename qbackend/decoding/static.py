@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from qbackend import compat
-from qbackend.check import limits, tolerance
 from qbackend.errors import ConsistencyError
 from qbackend.model_check import BlockTrace, distance
 from qbackend.registry import registry
+from qbackend.tolerances import limits, tolerance
 from qbackend.weights import ceil_div
 
 CAPACITY_STEP = 128

@@ -5,12 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qbackend.check import output_error, tolerance
 from qbackend.decoding.operations import Block, Routed, Rows
 from qbackend.decoding.session import Session
 from qbackend.decoding.step import FusedStep
 from qbackend.errors import ConsistencyError
 from qbackend.model_check import BlockCall, BlockTrace, distance
+from qbackend.tolerances import output_error, tolerance
 
 
 def _route_as_traced(

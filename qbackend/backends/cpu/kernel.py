@@ -1,7 +1,7 @@
 """The CPU kernel: what it accepts, and how one product becomes a task."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +50,18 @@ class VectorKernel(Kernel):
         program.run()
         return out
 
+    def decode(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+        if dtype == torch.float16:
+            return self.decode(packed, spec, torch.float32).half()
+        program, tiles = Program(), len(packed["codes"])
+        out = torch.empty((layout.padded_columns(spec), tiles * layout.TILE), dtype=dtype, device="cpu")
+        task = compiled("windows.decode", dtype, *_form(spec, torch.float32))
+        program.add(
+            task, count_items(program, tiles, out.numel()), *_arguments(program, packed, spec), program.address(out)
+        )
+        program.run()
+        return out[: spec.columns, : spec.rows].T
+
     def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
         return 2, layout.DIRECT_ROWS, layout.SWEEP_ROWS, layout.ROW_BLOCK
 
@@ -60,12 +72,19 @@ def count_items(program: Program, units: int, work: int) -> int:
 
 
 @cache
-def _task(spec: WeightSpec, dtype: torch.dtype, grouped: bool) -> tuple[Any, int]:
+def _form(spec: WeightSpec, table_dtype: torch.dtype) -> tuple[object, ...]:
+    """The constants of a `PackedWeight`."""
     values: object = spec.values
     if spec.bits == 4:
-        values = tuple(torch.tensor(code_values(spec.values, 4), dtype=dtype, device="cpu").tolist())
-    form = spec.bits, values, layout.window_columns(spec), spec.has_zeros, spec.wraps, grouped
-    return compiled("quantized.product", dtype, *form), layout.group_columns(spec)
+        values = tuple(torch.tensor(code_values(spec.values, 4), dtype=table_dtype, device="cpu").tolist())
+    return spec.bits, values, layout.window_columns(spec), spec.has_zeros, spec.wraps
+
+
+def _arguments(program: Program, packed: Packed, spec: WeightSpec) -> tuple[int, ...]:
+    """The arguments of a `PackedWeight`."""
+    tensors = packed["codes"], packed["scales"], packed.get("splits" if spec.wraps else "zeros")
+    group, scale_rows = layout.group_columns(spec), packed["scales"].shape[-2]
+    return spec.rows, layout.padded_columns(spec), *map(program.address, tensors), group, scale_rows
 
 
 class Grouping(NamedTuple):
@@ -96,14 +115,12 @@ def add_product(
 
     With a grouping, `packed` is a stack, and `out` may have several rows for each of `x`.
     """
-    (task, group), rows, columns, at = _task(spec, x.dtype, bool(grouping)), len(out), x.shape[1], program.address
-    codes, scales = packed["codes"], packed["scales"]
-    extra = packed.get("splits" if spec.wraps else "zeros")
+    task = compiled("quantized.product", x.dtype, bool(grouping), *_form(spec, x.dtype))
+    codes, rows, at = packed["codes"], len(out), program.address
     blocks = len(grouping.blocks) // 3 if grouping else ceil_div(rows, layout.ROW_BLOCK)
     program.add(
-        task, count_items(program, codes.shape[-3] * blocks, rows * spec.rows * columns),
-        at(x), rows, columns, at(codes), at(scales), at(extra), group, scales.shape[-2],
-        spec.rows, at(bias), at(add), at(out), out.stride(0),
+        task, count_items(program, codes.shape[-3] * blocks, rows * spec.rows * spec.columns),
+        *_arguments(program, packed, spec), at(x), rows, at(bias), at(add), at(out), out.stride(0),
         *((*map(at, grouping), rows // len(x)) if grouping else ()),
         scratch=SCRATCH_BYTES, alongside=alongside, warm=None if grouping else codes,
     )  # fmt: skip

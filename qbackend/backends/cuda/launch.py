@@ -24,4 +24,6 @@ def card(device: torch.device) -> Card:
 
 def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """`OVERLAP` lets a program start, and fetch its weights, while the one before it ends."""
-    program.run(*arguments, grid=grid, warmup=False, launch_pdl=constants.get("OVERLAP", False), **constants)
+    # Fusing multiplies into adds is asked for, since Triton's default for it depends on the version.
+    options = {"launch_pdl": constants.get("OVERLAP", False), "enable_fp_fusion": True}
+    program.run(*arguments, grid=grid, warmup=False, **options, **constants)

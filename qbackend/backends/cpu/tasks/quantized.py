@@ -5,34 +5,28 @@ to the total. Every path below runs that same chain, so the row count changes sp
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from qbackend.backends.cpu.layout import DIRECT_ROWS, PANEL, ROW_BLOCK, STEP, SWEEP_ROWS, TILE
-from qbackend.backends.cpu.tasks.decoders import CodeReader
 from qbackend.backends.cpu.tasks.scheduler import Item
-from qbackend.backends.cpu.vectors import F32, I8, I32, I64, Emitter, Value, Variable
+from qbackend.backends.cpu.tasks.windows import TOTAL_BYTES, PackedWeight, Window
+from qbackend.backends.cpu.vectors import F32, I32, I64, Emitter, Value, Variable
 
 PREFETCH_BYTES = 4096
-TOTAL_BYTES = TILE * 4  # one input row's running totals
 
 # The unscaled weights at (column of the window, column of the step, row of the tile).
 Weights = Callable[[Value, int, Value], Value]
 
 
-def product(
-    e: Emitter, frame: Value, bits: int, values: str | tuple[float, ...], window: int, has_zeros: bool, wraps: bool,
-    grouped: bool = False,
-) -> None:  # fmt: skip
-    kind = _GroupedProduct if grouped else _Product
-    kind(e, Item(e, frame), CodeReader(e, bits, values), window, has_zeros, wraps).write()
+def product(e: Emitter, frame: Value, grouped: bool, *form: Any) -> None:
+    (_GroupedProduct if grouped else _Product)(e, Item(e, frame), form).write()
 
 
 class _Product:
-    def __init__(self, e: Emitter, item: Item, reader: CodeReader, window: int, has_zeros: bool, wraps: bool) -> None:
-        self.e, self.item, self.reader = e, item, reader
-        self.window, self.has_zeros, self.wraps = window, has_zeros, wraps
-        # `extra` is the zero points, or for blocks that wrap, where in each window the second block starts.
-        (self.x, self.rows, self.columns, self.codes, self.scales, self.extra, self.group, self.scale_rows,
-         self.width, self.bias, self.add, self.out, self.out_stride) = item.arguments(13)  # fmt: skip
+    def __init__(self, e: Emitter, item: Item, form: tuple[Any, ...]) -> None:
+        self.e, self.item = e, item
+        *weight, self.x, self.rows, self.bias, self.add, self.out, self.out_stride = item.arguments(13)
+        self.weight = PackedWeight(e, weight, *form)
         self.totals, self.panel = item.scratch, item.scratch + ROW_BLOCK * TOTAL_BYTES
         self.widened = self.panel + PANEL * TOTAL_BYTES
         self.stride = 2 if e.multiplies_pairs else 1  # columns that one instruction takes
@@ -50,46 +44,31 @@ class _Product:
         return row, row
 
     def write(self) -> None:
-        e, tiles = self.e, (self.width + (TILE - 1)) // TILE
+        e, weight, tiles = self.e, self.weight, self.weight.tiles
         with e.loop(*self.item.share(tiles * self._block_count())) as unit:
-            tile, (weight, self.first_row, rows) = unit % tiles, self._block(unit // tiles)
+            tile, (member, self.first_row, rows) = unit % tiles, self._block(unit // tiles)
             with e.loop(0, rows * TOTAL_BYTES, 4 * e.isa.lanes) as offset:
                 e.store(self.totals + offset, e.zeros(e.isa.lanes))
-            with e.loop(0, self.columns, self.window) as start, e.loop(0, 1 + self.wraps) as part:
-                self._window(self.x + start * e.itemsize, rows, weight * tiles + tile, start, part)
+            with e.loop(0, weight.columns, weight.window) as start, e.loop(0, 1 + weight.wraps) as part:
+                self._add(self.x + start * e.itemsize, rows, Window(weight, member * tiles + tile, start, part))
             self._finish(rows, tile * TILE)
 
-    def _window(self, x: Value, rows: Value, tile: Value, start: Value, part: Value) -> None:
-        e, reader, lanes = self.e, self.reader, self.e.isa.lanes
-        columns = (self.columns - start).at_most(self.window)
-        scale_row = tile * self.scale_rows + (start // self.window * 2 + part if self.wraps else start // self.group)
-        scales = self.scales + scale_row * TOTAL_BYTES
-        extra = self.extra + (scale_row // 2 if self.wraps else scale_row) * TILE
-        codes = self.codes + (tile * self.columns + start) // STEP * reader.step_bytes
+    def _add(self, x: Value, rows: Value, window: Window) -> None:
+        e, reader, lanes = self.e, self.weight.reader, self.e.isa.lanes
         for line in range(0, TOTAL_BYTES, 64):
-            e.prefetch(scales + 4 * TOTAL_BYTES + line)
-
-        def floats(step: Value, at: Value, column: int, row: Value) -> Value:
-            weights = reader.floats(step, row, column)
-            if self.has_zeros:
-                return weights - e.load(extra + row, I8, lanes).convert("sitofp", F32)
-            if self.wraps:
-                split = e.load(extra + row, I8, lanes).convert("zext", I32)
-                in_second = split.compare("<=", (at + column).convert("trunc", I32)).convert("zext", I32)
-                return weights.where(in_second.compare("==", part.convert("trunc", I32)), 0.0)
-            return weights
+            e.prefetch(window.scales + 4 * TOTAL_BYTES + line)
 
         def decoded(at: Value, column: int, row: Value) -> Value:
-            step = codes + at // STEP * reader.step_bytes
+            step = window.step(at)
             if reader.bits == 8 or column == 0:  # once for each cache line, or more often for short vectors
                 e.prefetch(step + (row * 4 if reader.bits == 4 else e.integer(column * TILE)) + PREFETCH_BYTES)
             if not e.multiplies_pairs:
-                return floats(step, at, column, row)
+                return window.floats(at, column, row)
             if reader.bits == 8:
                 e.prefetch(step + (column + 1) * TILE + PREFETCH_BYTES)
-            elif not (self.has_zeros or self.wraps):
+            elif not (self.weight.has_zeros or self.weight.wraps):
                 return reader.table_pairs(step, row, column)
-            even, odd = (floats(step, at, column + side, row).view(I32) for side in (0, 1))
+            even, odd = (window.floats(at, column + side, row).view(I32) for side in (0, 1))
             return odd | even >> 16  # both are bfloat16 values, so their low halves are zero
 
         def in_panel(at: Value, column: int, row: Value) -> Value:
@@ -99,31 +78,29 @@ class _Product:
             return e.load(in_panel(at, column, row), I32 if e.multiplies_pairs else F32, lanes)
 
         with e.when(rows.compare("<=", DIRECT_ROWS)):
-            self._sweep((4, 2, 1), decoded, x, rows, columns, scales)
+            self._sweep((4, 2, 1), decoded, x, rows, window)
         with e.when(rows.compare(">", DIRECT_ROWS)):
-            with e.loop(0, columns, STEP) as at, e.loop(0, TILE, lanes) as row:
+            with e.loop(0, window.columns, STEP) as at, e.loop(0, TILE, lanes) as row:
                 for column in range(0, STEP, self.stride):
                     e.store(in_panel(at, column, row), decoded(at, column, row))
-            self._sweep((SWEEP_ROWS, 2, 1), from_panel, x, rows, columns, scales)
+            self._sweep((SWEEP_ROWS, 2, 1), from_panel, x, rows, window)
 
-    def _sweep(
-        self, heights: tuple[int, ...], weights: Weights, x: Value, rows: Value, columns: Value, scales: Value
-    ) -> None:
+    def _sweep(self, heights: tuple[int, ...], weights: Weights, x: Value, rows: Value, window: Window) -> None:
         """Add one window to every row's totals, taking as many rows at a time as registers allow."""
-        e, lanes = self.e, self.e.isa.lanes
+        e, lanes, columns = self.e, self.e.isa.lanes, window.columns
         done = Variable(e.integer(0))
         for height in heights:
             vectors = 4 if 4 * height <= e.isa.registers * 3 // 4 else 2
             with e.repeat_while(lambda height=height: (done.value + height).compare("<=", rows)):  # type: ignore[misc]
                 sources = (self._places(self.first_row + done.value + row)[0] for row in range(height))
-                inputs = [x + source * self.columns * e.itemsize for source in sources]
+                inputs = [x + source * self.weight.columns * e.itemsize for source in sources]
                 if e.itemsize == 2 and not e.multiplies_pairs:
                     inputs = [self._widen(start, columns, slot) for slot, start in enumerate(inputs)]
                 with e.loop(0, TILE, vectors * lanes) as first:
                     tile_rows = [first + vector * lanes for vector in range(vectors)]
                     sums = self._sums(weights, inputs, tile_rows, columns)
                     for vector, row in enumerate(tile_rows):
-                        scale = e.load(scales + row * 4, F32, lanes) * self.reader.gain
+                        scale = e.load(window.scales + row * 4, F32, lanes) * self.weight.reader.gain
                         for offset in range(height):
                             total = self.totals + (done.value + offset) * TOTAL_BYTES + row * 4
                             e.store(total, sums[offset][vector].value.fma(scale, e.load(total, F32, lanes)))
@@ -150,7 +127,7 @@ class _Product:
 
     def _finish(self, rows: Value, first_output: Value) -> None:
         e, lanes = self.e, self.e.isa.lanes
-        outputs = (self.width - first_output).at_most(TILE)
+        outputs = (self.weight.width - first_output).at_most(TILE)
         whole = outputs // lanes * lanes
         with e.loop(0, rows) as row:
             target = self._places(self.first_row + row)[1] * self.out_stride
