@@ -128,7 +128,7 @@ class Kernel(ABC):
         """The exact inverse of `prepare`."""
         return QuantizedWeight(spec, packed["codes"], packed["scales"], packed.get("zeros"))
 
-    def decode(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+    def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         """The dense weight, exactly as the reference decodes it and `dtype` rounds it, with any strides."""
         return self.restore(packed, spec).decode().to(dtype)
 

@@ -150,7 +150,7 @@ class _LazyWeight(Tensor):
 
     def _decoded(self) -> Tensor:
         layer = self.layer
-        return traced.decode(layer.choice.kernel, layer.packed, layer.spec, self.dtype).to(self.device).contiguous()
+        return traced.to_dense(layer.choice.kernel, layer.packed, layer.spec, self.dtype).to(self.device).contiguous()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -57,15 +57,15 @@ def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight
     return replace(kernel.restore(parts, spec), order=order)
 
 
-def decode(kernel: Kernel, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+def to_dense(kernel: Kernel, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
     """The dense weight. The load check never sees a kernel's decoder, so the first use for each spec is checked."""
     parts, order = _for_work(packed)
     device = next(iter(parts.values())).device
     with registry().backend(device.type).guard(device):
-        dense = kernel.decode(parts, spec, dtype)
+        dense = kernel.to_dense(parts, spec, dtype)
         key = type(kernel), spec, dtype, device
-        if key not in _sound_decoders and type(kernel).decode is not Kernel.decode:
-            if not torch.equal(dense, Kernel.decode(kernel, parts, spec, dtype)):
+        if key not in _sound_decoders and type(kernel).to_dense is not Kernel.to_dense:
+            if not torch.equal(dense, Kernel.to_dense(kernel, parts, spec, dtype)):
                 raise ConsistencyError(f"Kernel {kernel.name!r} on {device} decodes {spec.label} weights wrongly.")
             _sound_decoders.add(key)
     return dense if order is None else dense[:, order.argsort()]
@@ -100,7 +100,7 @@ def _(x: Tensor, bias: Tensor | None, tensors: list[Tensor], recipe: str) -> Ten
 
 @torch.library.custom_op("qbackend::input_gradient", mutates_args=())
 def _input_gradient(gradient: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
-    return gradient @ decode(*_unpack(tensors, recipe), gradient.dtype).to(gradient.device)
+    return gradient @ to_dense(*_unpack(tensors, recipe), gradient.dtype).to(gradient.device)
 
 
 @_input_gradient.register_fake

@@ -107,6 +107,6 @@ def test_fp8_inputs_are_rounded_as_the_dtype_rounds_them(device):
 
 def test_a_wrong_decoder_gives_no_gradient(monkeypatch):
     layer = QuantizedLinear("layer", random_weight("nf4", 25, 192), None, torch.device("cpu"), torch.float32, Checker())
-    monkeypatch.setattr(type(layer.choice.kernel), "decode", lambda *_: torch.zeros(25, 192))
+    monkeypatch.setattr(type(layer.choice.kernel), "to_dense", lambda *_: torch.zeros(25, 192))
     with pytest.raises(qbackend.ConsistencyError, match="weights wrongly"):
         layer(torch.ones(192, requires_grad=True)).sum().backward()

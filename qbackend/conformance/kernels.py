@@ -285,11 +285,11 @@ def exact_unpacking(subject: Subject) -> None:
 
 
 def exact_decoding(subject: Subject) -> None:
-    if type(subject.kernel).decode is Kernel.decode:
+    if type(subject.kernel).to_dense is Kernel.to_dense:
         raise NotRunError("the kernel has no decoder of its own")
     for layer in subject.layers([SHAPE, (1, 1), (130, 201)]):
-        dense = traced.decode(subject.kernel, layer.packed, layer.weight.spec, subject.dtype)
-        require(torch.equal(dense.cpu(), layer.dense.to(subject.dtype)), "decode is not the reference's")
+        dense = traced.to_dense(subject.kernel, layer.packed, layer.weight.spec, subject.dtype)
+        require(torch.equal(dense.cpu(), layer.dense.to(subject.dtype)), "to_dense is not the reference's")
 
 
 IN_EVERY_DTYPE = (row_counts, bias, every_code, exact_decoding, degenerate_inputs, batch_invariance)

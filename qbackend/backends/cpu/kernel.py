@@ -50,9 +50,9 @@ class VectorKernel(Kernel):
         program.run()
         return out
 
-    def decode(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+    def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         if dtype == torch.float16:
-            return self.decode(packed, spec, torch.float32).half()
+            return self.to_dense(packed, spec, torch.float32).half()
         program, tiles = Program(), len(packed["codes"])
         out = torch.empty((layout.padded_columns(spec), tiles * layout.TILE), dtype=dtype, device="cpu")
         task = compiled("windows.decode", dtype, *_form(spec, torch.float32))
