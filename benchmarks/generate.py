@@ -4,13 +4,16 @@
     python benchmarks/generate.py HuggingFaceTB/SmolLM2-360M-Instruct --device cpu --peers bf16 bitsandbytes
 
 A config file gives that shape with random weights. Every row keeps the output head in bfloat16.
+With --rounds the rows take turns and each shows its median, so that a shared machine's drift falls on all alike.
 """
 
 import argparse
-import gc
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 import torch
@@ -63,6 +66,46 @@ PEERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+class Row(NamedTuple):
+    name: str
+    batch: int
+    prompt: int
+    new: int
+    rates: Callable[[], Sequence[float]]
+
+
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    prompt, new, usual_threads = options.prompt, options.new, torch.get_num_threads()
+
+    def row(name: str, model: Any, *sizes: int, threads: int = usual_threads, **settings: Any) -> Row:
+        def rates() -> Sequence[float]:
+            torch.set_num_threads(threads)
+            speed = time_generation(model, *sizes, repeats=options.repeats, **settings)
+            torch.set_num_threads(usual_threads)
+            return astuple(speed)
+
+        return Row(name, *sizes, rates)
+
+    for quant in options.quants:
+        source = RandomWeights(Path(options.model), options.device) if Path(options.model).is_file() else options.model
+        settings = {"calibration": False, "dtype": options.dtype, "batch_invariant": options.batch_invariant}
+        name, model = f"qbackend {quant}", load(source, quant, options.device, **settings)
+        yield from (row(name, model, batch, prompt, new) for batch in (1, *options.batches))
+        yield from (row(name, model, 1, length, new) for length in options.contexts)
+        if options.sampling:
+            yield row(f"{name}, sampling", model, 1, prompt, new, **SAMPLING)
+        yield from (row(f"{name}, {count} threads", model, 1, prompt, new, threads=count) for count in options.threads)
+    for kind in ("IQ4_NL", "Q8_0") if options.llama_cpp else ():
+        peer = llama_cpp.Model(options.llama_cpp, Path(options.model), kind)
+        for length in (prompt, *options.contexts):
+            yield Row(f"llama.cpp {kind}", 1, length, new, partial(peer.rates, length, new, options.repeats))
+    for name in options.peers:
+        model = PEERS[name](dense_model(options.model, options.device))
+        yield row(name, model, 1, prompt, options.peer_new)
+        if options.compile_peers:
+            yield row(f"{name}, compiled", model, 1, prompt, new, cache_implementation="static")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
@@ -80,51 +123,18 @@ def main() -> None:
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of a native build's llama-bench and llama-quantize")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3, help="timed calls in each round, after a warm-up")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
 
-    def show(name: str, model: Any, batch: int, prompt: int, new: int, **settings: Any) -> None:
-        speed = time_generation(model, batch, prompt, new, **settings)
-        figures = f"{speed.prefill:10.0f} {speed.decode:9.1f} {speed.overall:9.1f}"
-        print(f"{name:28} {batch:5} {prompt:6} {new:5} {figures}", flush=True)
-
-    print(f"{'tokens/s':28} batch prompt   new    prefill    decode   overall")
-    for quant in options.quants:
-        source = RandomWeights(Path(options.model), options.device) if Path(options.model).is_file() else options.model
-        model = load(
-            source,
-            quant,
-            options.device,
-            calibration=False,
-            dtype=options.dtype,
-            batch_invariant=options.batch_invariant,
-        )
-        cases = [(batch, options.prompt) for batch in (1, *options.batches)] + [(1, size) for size in options.contexts]
-        for batch, prompt in cases:
-            show(f"qbackend {quant}", model, batch, prompt, options.new)
-        if options.sampling:
-            show(f"qbackend {quant}, sampling", model, 1, options.prompt, options.new, **SAMPLING)
-        usual = torch.get_num_threads()
-        for threads in options.threads:
-            torch.set_num_threads(threads)
-            show(f"qbackend {quant}, {threads} threads", model, 1, options.prompt, options.new)
-        torch.set_num_threads(usual)
-    for kind in ("IQ4_NL", "Q8_0") if options.llama_cpp else ():
-        prompts = options.prompt, *options.contexts
-        for prompt, rates in llama_cpp.measure(
-            options.llama_cpp, Path(options.model), kind, prompts, options.new
-        ).items():
-            print(
-                f"{'llama.cpp ' + kind:28} {1:5} {prompt:6} {options.new:5} {rates[0]:10.0f} {rates[1]:9.1f}",
-                flush=True,
-            )
-    for peer in options.peers:
-        model = None
-        gc.collect()
-        model = PEERS[peer](dense_model(options.model, options.device))
-        show(peer, model, 1, options.prompt, options.peer_new)
-        if options.compile_peers:
-            show(f"{peer}, compiled", model, 1, options.prompt, options.new, cache_implementation="static")
+    print(f"{'tokens/s':28} batch prompt   new    prefill     decode    overall")
+    # A single round keeps no model longer than its rows need it.
+    turns = list(rows(options)) if options.rounds > 1 else rows(options)
+    earlier = [[row.rates() for row in turns] for _ in range(options.rounds - 1)]
+    for at, row in enumerate(turns):
+        medians = map(statistics.median, zip(row.rates(), *(rates[at] for rates in earlier), strict=True))
+        print(f"{row.name:28} {row.batch:5} {row.prompt:6} {row.new:5}", *(f"{x:10.1f}" for x in medians), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ Build it with GGML_NATIVE=ON. Packaged builds can decode several times slower, a
 import json
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -44,29 +43,20 @@ def _write_gguf(config: dict[str, int], path: Path) -> None:
     writer.close()
 
 
-def measure(programs: Path, config: Path, kind: str, prompts: Sequence[int], new: int) -> dict[int, list[float]]:
-    """For each prompt length, tokens a second of prefill and of decoding after it."""
-
-    def run(program: str, *arguments: object) -> bytes:
-        return subprocess.run([programs / program, *map(str, arguments)], check=True, capture_output=True).stdout
-
-    with tempfile.TemporaryDirectory() as folder:
-        dense, quantized = Path(folder, "dense.gguf"), Path(folder, "quantized.gguf")
+class Model:
+    def __init__(self, programs: Path, config: Path, kind: str) -> None:
+        self._programs, self._folder = programs, tempfile.TemporaryDirectory()
+        dense, self._file = Path(self._folder.name, "dense.gguf"), Path(self._folder.name, "quantized.gguf")
         _write_gguf(json.loads(config.read_text()), dense)
-        run(
-            "llama-quantize",
-            "--pure",
-            "--token-embedding-type",
-            "bf16",
-            "--output-tensor-type",
-            "bf16",
-            dense,
-            quantized,
-            kind,
-        )
+        heads = "--token-embedding-type", "bf16", "--output-tensor-type", "bf16"
+        self._run("llama-quantize", "--pure", *heads, dense, self._file, kind)
+        dense.unlink()
 
-        def rate(*sizes: object) -> float:
-            output = run("llama-bench", "-m", quantized, "-r", 3, "-t", torch.get_num_threads(), "-o", "json", *sizes)
-            return float(np.median(json.loads(output)[0]["samples_ts"]))
+    def _run(self, program: str, *arguments: object) -> bytes:
+        return subprocess.run([self._programs / program, *map(str, arguments)], check=True, capture_output=True).stdout
 
-        return {prompt: [rate("-p", prompt, "-n", 0), rate("-p", 0, "-n", new, "-d", prompt)] for prompt in prompts}
+    def rates(self, prompt: int, new: int, repeats: int) -> list[float]:
+        """Tokens a second of prefill, and of decoding after it."""
+        common = "-m", self._file, "-r", repeats, "-t", torch.get_num_threads(), "-o", "json"
+        tests = ("-p", prompt, "-n", 0), ("-p", 0, "-n", new, "-d", prompt)
+        return [float(np.median(json.loads(self._run("llama-bench", *common, *x))[0]["samples_ts"])) for x in tests]
