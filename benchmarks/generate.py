@@ -9,6 +9,8 @@ With --rounds the rows take turns and each shows its median, so that a shared ma
 
 import argparse
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -74,6 +76,17 @@ class Row(NamedTuple):
     rates: Callable[[], Sequence[float]]
 
 
+def beside_a_busy_process(row: Row) -> Row:
+    def rates() -> Sequence[float]:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            try:
+                return row.rates()
+            finally:
+                neighbour.kill()
+
+    return row._replace(name=f"{row.name}, busy", rates=rates)
+
+
 def rows(options: argparse.Namespace) -> Iterator[Row]:
     prompt, new, usual_threads = options.prompt, options.new, torch.get_num_threads()
 
@@ -94,6 +107,8 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         yield from (row(name, model, 1, length, new) for length in options.contexts)
         if options.sampling:
             yield row(f"{name}, sampling", model, 1, prompt, new, **SAMPLING)
+        if options.busy:
+            yield beside_a_busy_process(row(name, model, 1, prompt, new))
         yield from (row(f"{name}, {count} threads", model, 1, prompt, new, threads=count) for count in options.threads)
     for kind in ("IQ4_NL", "Q8_0") if options.llama_cpp else ():
         peer = llama_cpp.Model(options.llama_cpp, Path(options.model), kind)
@@ -120,6 +135,7 @@ def main() -> None:
     parser.add_argument("--contexts", nargs="*", type=int, default=[], help="further prompt lengths")
     parser.add_argument("--threads", nargs="*", type=int, default=[], help="further thread counts")
     parser.add_argument("--sampling", action="store_true")
+    parser.add_argument("--busy", action="store_true", help="also beside a process that never rests")
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of a native build's llama-bench and llama-quantize")
