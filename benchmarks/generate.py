@@ -145,7 +145,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
 
     print(f"{'tokens/s':28} batch prompt   new    prefill     decode    overall")
-    # A single round keeps no model longer than its rows need it.
+    # A single round loads the models as it goes; more rounds hold them all.
     turns = list(rows(options)) if options.rounds > 1 else rows(options)
     earlier = [[row.rates() for row in turns] for _ in range(options.rounds - 1)]
     for at, row in enumerate(turns):

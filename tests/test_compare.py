@@ -73,8 +73,9 @@ def test_a_wrong_router_is_a_fault(part):
     def spoil(_, __, route):
         if isinstance(route, torch.Tensor):  # transformers 4 gives scores alone
             return route.flip(-1)
-        spoilt = [route[0].flip(-1), route[1] / 4, (route[2] + 1) % 8]
-        return (spoilt[0], route[1], 7 - route[2]) if part == 0 else (*route[:part], spoilt[part], *route[part + 1 :])
+        scores, weights, choices = route
+        mirrored = scores.flip(-1), weights, 7 - choices
+        return [mirrored, (scores, weights / 4, choices), (scores, weights, (choices + 1) % 8)][part]
 
     broken = load_experts("qwen3moe", "bfloat16")
     broken.model.layers[0].mlp.gate.register_forward_hook(spoil)

@@ -17,9 +17,7 @@ TEXT = "The committee met on Tuesday, and agreed that the old bridge should be r
 @pytest.mark.parametrize("size", ["135M", "360M"])
 def test_smollm_answers(size, quant):
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    calibration = [TEXT] * 20 if (size, quant) == ("360M", "int8-gptq") else None  # the default takes over a minute
-    model = qbackend.load(name, quant, "cpu", calibration=calibration)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model, tokenizer = qbackend.load(name, quant, "cpu"), transformers.AutoTokenizer.from_pretrained(name)
     facts = qbackend.report(model).to_dict()
     assert facts["check"]["passed"]
     assert facts["fused_step"]["on"]
