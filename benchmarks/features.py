@@ -59,6 +59,7 @@ def model_features(model: Any, folder: str) -> dict[str, Callable[[], Any]]:
         "hidden states, 32 new": generate(1, 16, 32, output_hidden_states=True, return_dict_in_generate=True),
         "LoRA, 32 new": lambda: adapted.generate(ids(1, 16), max_new_tokens=32, eos_token_id=None),
         "LoRA step, 128 tokens": lambda: adapted(x := ids(1, 128), labels=x).loss.backward(),
+        "LoRA step, 2,048 tokens": lambda: adapted(x := ids(1, 2048), labels=x).loss.backward(),
         "save": partial(model.save_pretrained, folder),
         "deepcopy": partial(copy.deepcopy, model),
     }

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -34,6 +34,20 @@ class Choice:
     kernel: Kernel
     rejected: dict[str, str]  # each better kernel's name, and why it does not serve
     measurement: Measurement | None
+
+
+def _rehearse(
+    product: Callable[[Tensor], Tensor],
+    row_counts: Iterable[int],
+    columns: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    def work() -> None:
+        for rows in row_counts:
+            product(torch.zeros(rows, columns, dtype=dtype, device=device))
+
+    registry().backend(device.type).rehearse(device, work)
 
 
 @dataclass
@@ -102,6 +116,8 @@ class Checker:
             return multiply_groups(plain, rows.where(groups[:, None] == group, -rows), groups)[group::count]
 
         try:
+            if key not in self._swept:
+                _rehearse(partial(among_others, 0), sizes, spec.columns, device, dtype)
             for group in {count - 1} if key in self._swept else {0, count - 1}:
                 probe = Probe(weight_of(group).without_order(), None, dtype, self.stride)
                 probe.require(partial(among_others, group), sizes)
@@ -127,14 +143,15 @@ class Checker:
             return None
         started, spec, limit = time.perf_counter(), weight.spec, tolerance("kernel", dtype)
         key = kernel.name, spec, device, dtype
-        row_counts = {PROBE_KINDS}
+        row_counts, product = {PROBE_KINDS}, partial(multiply, kernel, packed, spec, bias=bias)
         if key not in self._swept:
             row_counts |= {1, *(edge + side for edge in kernel.row_thresholds(spec) for side in (0, 1))}
+            _rehearse(product, row_counts, spec.columns, device, dtype)
         probe = Probe(weight, bias, dtype, self.stride)
-        worst = probe.require(lambda x: multiply(kernel, packed, spec, x.to(device), bias), sorted(row_counts))
+        worst = probe.require(lambda x: product(x.to(device)), sorted(row_counts))
         if key not in self._swept:
             x = probe.inputs.to(device, copy=True)
-            first, *again = (multiply(kernel, packed, spec, x, bias).cpu() for _ in range(3))
+            first, *again = (product(x).cpu() for _ in range(3))
             if not all(torch.equal(first, other) for other in again):
                 raise ValueError("the same call gives different results")
         self._swept.add(key)

@@ -94,6 +94,12 @@ class Backend(ABC):
         """A quicker way to repeat `work` on the same tensors, such as a graph. Making it may run `work`."""
         return work
 
+    def rehearse(self, device: torch.device, work: Callable[[], object]) -> None:  # noqa: B027 (optional)
+        """A chance to compile all that `work` needs at once, before the load check does the same piece by piece.
+
+        Nothing reads the results of `work`, so a backend may call it with its launches held back.
+        """
+
     def collectives(self) -> str:
         """The `torch.distributed` backend that joins such devices, ready for use."""
         return torch.distributed.get_default_backend_for_device(self.name)

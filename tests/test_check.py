@@ -8,13 +8,14 @@ import torch
 from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 
 import qbackend
-from qbackend import bandwidth, split
+from qbackend import bandwidth, compat, split
 from qbackend.backends.cpu import CpuBackend
 from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cpu.operations import CpuOperations
 from qbackend.conformance.samples import tiny_model as unseeded_model
 from qbackend.layer import QuantizedLinear
 from qbackend.portable import PortableKernel
+from qbackend.structure import quantized_layers
 
 FIRST, DEEP = "model.layers.0.self_attn.q_proj", "model.layers.5.mlp.down_proj"
 
@@ -226,3 +227,23 @@ def test_waiting_for_a_shared_device_is_not_taken_for_paging(monkeypatch):
 
     monkeypatch.setattr(bandwidth, "read_rate", read_rate)
     assert min(bandwidth._rate_without_waiting([torch.empty(2**20)]) for _ in range(2000)) > 64e9
+
+
+@pytest.mark.parametrize("kind", ["llama", *["qwen3moe"] * compat.IS_V5])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_rehearsal_covers_the_row_counts_that_the_check_tries(kind, monkeypatch):
+    right, rehearsed, tried = VectorKernel.multiply, set(), set()
+
+    def multiply(self, x, packed, spec, bias):
+        tried.add((spec, len(x)))
+        return right(self, x, packed, spec, bias)
+
+    def rehearse(self, device, work):
+        before = set(tried)
+        work()
+        rehearsed.update(tried - before)
+
+    monkeypatch.setattr(VectorKernel, "multiply", multiply)
+    monkeypatch.setattr(CpuBackend, "rehearse", rehearse)
+    for layer in quantized_layers(qbackend.load(tiny_model(kind), "nf4", "cpu")).values():
+        assert {(layer.spec, rows) for rows in layer.choice.measurement.row_counts} <= rehearsed

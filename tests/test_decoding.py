@@ -53,6 +53,18 @@ def test_generated_logits_are_those_of_the_stock_model(kind, device):
     assert relative_error(torch.stack(result.logits, dim=1), expected) < MODEL_ERROR[torch.bfloat16]
 
 
+@pytest.mark.parametrize(("sequences", "count"), [(1, 2200), (5, 1100), (30, 330), (140, 70)])
+def test_attention_is_right_however_many_share_a_tokens_keys(sequences, count, device):
+    dense = tiny_model("llama", max_position_embeddings=4096).half()
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    model, (ids, mask) = qbackend.load(copy.deepcopy(dense), "nf4", device, dtype=dtype), left_padded(sequences, count)
+    result = model.generate(ids.to(device), attention_mask=mask.to(device), max_new_tokens=2, **SCORED)
+    whole = torch.cat([mask, mask[:, -1:]], dim=1)
+    inputs = {"attention_mask": whole, "position_ids": positions(whole)}
+    expected = logits(decoded_twin(dense, model), result.sequences[:, :-1], **inputs)[:, -1]
+    assert relative_error(result.logits[1], expected) < MODEL_ERROR[dtype]
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gptneo", *["qwen3moe"] * compat.IS_V5])
 def test_bits_are_the_same_alone_padded_cached_or_not(kind, device):
     model, (ids, mask) = load_fused(kind, device, batch_invariant=True), left_padded(19, 150)

@@ -2,16 +2,17 @@
 
 import pytest
 import torch
-from helpers import ENCODINGS, random_weight
+from helpers import ENCODINGS, random_weight, relative_error
 
 from qbackend.conformance.testing import conformance_test
 from qbackend.registry import registry
 from qbackend.tolerances import output_error, tolerance
 
 test_conformance = conformance_test()
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("encoding", ["nf4", "int8", "fp8-channel"])
 def test_cuda_has_no_race_at_a_real_models_size(encoding):
     kernel, weight = registry().kernels["cuda-triton"], random_weight(encoding, 4096, 14336).to("cuda")
@@ -22,6 +23,40 @@ def test_cuda_has_no_race_at_a_real_models_size(encoding):
         sums = exact @ dense.T, exact.square() @ dense.square().T, exact.norm(dim=1, keepdim=True)
         assert output_error(first, *(part.cpu() for part in sums), None) < tolerance("kernel", x.dtype)
         assert all(torch.equal(kernel.multiply(x, packed, weight.spec, None), first) for _ in range(20))
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("encoding", ["nf4", "int4-zeros"])
+def test_cuda_repeats_a_product_on_each_calls_own_tensors(encoding, rows):
+    from qbackend.backends.cuda.operands import operand
+    from qbackend.backends.cuda.products import multiply
+
+    kernel, weight = registry().kernels["cuda-triton"], random_weight(encoding, 1280, 1280).to("cuda")
+    for offset in (0, 0, 1):  # the last is misaligned
+        packed = {name: part.roll(1, 0) for name, part in kernel.prepare(weight).items()}
+        weight, numbers = kernel.restore(packed, weight.spec), torch.randn(42 * 1280, device="cuda").bfloat16()
+        x = numbers[offset:][: rows * 1280].view(rows, 1280)
+        for bias in (numbers[:1280], numbers[-1280:], numbers[1:1281], None):  # the first starts where x does
+            expected = multiply(x, [operand(packed, weight.spec, bias)])
+            assert torch.equal(kernel.multiply(x, packed, weight.spec, bias), expected)
+
+
+@needs_gpu
+def test_cuda_compiles_nothing_more_after_a_rehearsal(monkeypatch):
+    import triton
+
+    kernel, weight, compiled = registry().kernels["cuda-triton"], random_weight("int8", 48, 2688).to("cuda"), []
+    packed, x = kernel.prepare(weight), torch.randn(600, 2688, device="cuda").half()
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda key, **_: compiled.append(key))
+
+    def work():
+        return [kernel.multiply(x[:rows], packed, weight.spec, None) for rows in (1, 9, 40, 600)]
+
+    registry().backend("cuda").rehearse(x.device, work)
+    count = len(compiled)
+    assert relative_error(work()[2], x[:40].float() @ weight.decode().T) < 1e-3
+    assert len(compiled) == count >= 2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -81,6 +81,8 @@ def interpret_products():
             weight, x, bias = random_weight(encoding, *shape), torch.randn(35, shape[1]), torch.randn(shape[0])
             found = products.multiply(x, [operand(layout.pack(weight), weight.spec, bias)])
             torch.testing.assert_close(found, x @ weight.decode().T + bias, atol=1e-4, rtol=1e-4)
+            dense = TritonKernel().to_dense(layout.pack(weight), weight.spec, torch.float16)
+            assert torch.equal(dense, weight.decode().half())
     weights = [random_weight("nf4", 17, 201) for _ in range(5)]
     packs = [layout.pack(weight) for weight in weights]
     stacked = {name: torch.stack([pack[name] for pack in packs]) for name in packs[0]}

@@ -10,6 +10,7 @@ from qbackend.decoding.session import Session
 from qbackend.decoding.step import FusedStep
 from qbackend.errors import ConsistencyError
 from qbackend.model_check import BlockCall, BlockTrace, distance
+from qbackend.registry import registry
 from qbackend.tolerances import output_error, tolerance
 
 
@@ -42,6 +43,13 @@ def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
         raise ConsistencyError(f"It cannot take {count} tokens.")
     prompt, last = (Rows(*part.contiguous()) for part in torch.stack(found[0]).split(count - 1, dim=2))
     rotary, limit, calls = step.rotary(count), tolerance("block", step.dtype), trace.calls()
+
+    def rehearsal() -> None:
+        for rows in (prompt, last):
+            x = step.block(step.embed(rows), step.decoder.blocks[0], step.new_cache(sequences, count), rotary, rows)
+        step.logits(x)
+
+    registry().backend(step.device.type).rehearse(step.device, rehearsal)
     errors = []
     for block, call in zip(step.decoder.blocks, calls, strict=True):
         cache = step.new_cache(sequences, count).fill_(torch.nan)

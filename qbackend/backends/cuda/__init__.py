@@ -7,6 +7,7 @@ import torch
 
 from qbackend.backends.cuda.graphs import Result, capture
 from qbackend.backends.cuda.kernel import FP8ProductKernel, TritonKernel, triton_refusal
+from qbackend.backends.cuda.rehearsal import compile_ahead
 from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, Operations, hookimpl
 
 qbackend_api = 1
@@ -60,6 +61,9 @@ class CudaBackend(Backend):
 
     def capture(self, device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
         return capture(device, work)
+
+    def rehearse(self, device: torch.device, work: Callable[[], object]) -> None:
+        compile_ahead(device, work)
 
     def work_device(self, device: torch.device) -> torch.device:
         return device

@@ -42,10 +42,15 @@ class TritonKernel(Kernel):
     def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
         return layout.unpack(packed, spec)
 
-    def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
-        from qbackend.backends.cuda.products import multiply
+    def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+        from qbackend.backends.cuda.products import to_dense
 
-        return multiply(x, [operand(packed, spec, bias)])
+        return to_dense(operand(packed, spec, None), spec.columns, dtype, exact=True)
+
+    def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
+        from qbackend.backends.cuda.products import multiply_one
+
+        return multiply_one(x, operand(packed, spec, bias))
 
     def multiply_groups(self, x: Tensor, stacked: Packed, spec: WeightSpec, groups: Tensor) -> Tensor:
         from qbackend.backends.cuda.products import group_rows, multiply

@@ -1,5 +1,6 @@
 """Facts about the card, and the one place where programs are launched."""
 
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -22,8 +23,25 @@ def card(device: torch.device) -> Card:
     return Card(properties.multi_processor_count, properties.major, properties.shared_memory_per_multiprocessor)
 
 
+class Launch(NamedTuple):
+    program: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
+
+    def run(self, only_compile: bool = False) -> Any:
+        # Fusing multiplies into adds is asked for, since Triton's default for it depends on the version.
+        options = {"launch_pdl": self.constants.get("OVERLAP", False), "enable_fp_fusion": True}
+        return self.program.run(*self.arguments, grid=self.grid, warmup=only_compile, **options, **self.constants)
+
+
+held_back: ContextVar[list[Launch] | None] = ContextVar("held_back", default=None)  # during a rehearsal
+
+
 def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """`OVERLAP` lets a program start, and fetch its weights, while the one before it ends."""
-    # Fusing multiplies into adds is asked for, since Triton's default for it depends on the version.
-    options = {"launch_pdl": constants.get("OVERLAP", False), "enable_fp_fusion": True}
-    program.run(*arguments, grid=grid, warmup=False, **options, **constants)
+    one, held = Launch(program, grid, arguments, constants), held_back.get()
+    if held is None:
+        one.run()
+    else:
+        held.append(one)

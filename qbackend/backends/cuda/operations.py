@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from triton import next_power_of_2
 
+from qbackend.backends.cuda import tilings
 from qbackend.backends.cuda.graphs import capture
 from qbackend.backends.cuda.kernel import TritonKernel
 from qbackend.backends.cuda.launch import card, launch
@@ -27,7 +28,6 @@ from qbackend.plugin import (
     ceil_div,
 )
 
-SPLITS = 16  # programs that share one token's keys
 SPLIT_ROWS = 256  # tokens attended in splits at once, which bounds the memory for their sums
 LARGEST_HEAD = 128
 
@@ -133,23 +133,25 @@ class CudaOperations(Operations):
             launch(
                 attention_programs.attend, (sequences * ceil_div(tokens, queries // group), kv_heads, 1),
                 *inputs, out, None, attention.scale, 0, tokens, capacity,
-                TILE_TOKENS=queries // group, QUERIES=queries, KEYS=64, FEATURES=features, SPLITS=1,
+                TILE_TOKENS=queries // group, QUERIES=queries, KEYS=64, FEATURES=features,
                 WINDOW=attention.window, num_stages=2, **shape,
             )  # fmt: skip
             return out
-        split = {"KEYS": 64, "FEATURES": features, "SPLITS": SPLITS}
+        blocks = {"KEYS": 64, "FEATURES": features}
+        splits, stages = tilings.attention(len(qkv) * kv_heads, self.batch_invariant, card(self.device))
         for first in range(0, len(qkv), SPLIT_ROWS):
             count = min(SPLIT_ROWS, len(qkv) - first)
-            parts, statistics = (qkv.new_empty((count, heads, SPLITS, last), dtype=torch.float32) for last in (size, 2))
+            parts, statistics = (qkv.new_empty((count, heads, splits, last), dtype=torch.float32) for last in (size, 2))
             launch(
-                attention_programs.attend, (count, kv_heads, SPLITS),
+                attention_programs.attend, (count, kv_heads, splits),
                 *inputs, parts, statistics, attention.scale, first, tokens, capacity,
                 TILE_TOKENS=1, QUERIES=max(16, next_power_of_2(group)), WINDOW=attention.window,
-                num_stages=2, **split, **shape,
+                num_stages=stages, **blocks, **shape,
             )  # fmt: skip
             launch(
-                attention_programs.combine, (count, heads), parts, statistics, rows.visible, out, first,
-                HEADS=heads, SIZE=size, OVERLAP=self._overlap, num_warps=2, **split,
+                attention_programs.combine, (count, heads), parts, statistics, rows.visible, out, first, splits,
+                HEADS=heads, SIZE=size, MOST_SPLITS=tilings.MOST_SPLITS, OVERLAP=self._overlap,
+                num_warps=ceil_div(features, 32), **blocks,
             )  # fmt: skip
         return out
 

@@ -13,6 +13,7 @@ from qbackend.backends.cuda.layout import STRIP, WINDOW
 from qbackend.backends.cuda.operands import Encoding, Operand, decoder, suits_fragments
 from qbackend.backends.cuda.programs import experts, rowwise, tiled, warpgroup
 from qbackend.backends.cuda.programs.skinny import skinny_product
+from qbackend.backends.cuda.rehearsal import repeat
 from qbackend.plugin import ceil_div
 
 SKINNY_ROWS = 16
@@ -88,6 +89,15 @@ def multiply(
     return activate(out, overlap=overlap) if gated else out
 
 
+def multiply_one(x: Tensor, layer: Operand) -> Tensor:
+    """For a module, whose small products take the card less time than they take Python."""
+    if x.shape[0] > TILED_ROWS:  # cuBLAS may serve, and a routine repeats only programs
+        return multiply(x, [layer])
+    table, _ = decoder(layer.encoding, x.dtype, x.device)
+    key = layer.encoding, layer.width, layer.bias is None, x.shape, x.dtype, x.device
+    return repeat(key, lambda: multiply(x, [layer]), [part for part in (x, table, *layer[2:]) if part is not None])
+
+
 def group_rows(
     groups: Tensor, stacks: Sequence[tuple[Operand, int]], dtype: torch.dtype, invariant: bool, overlap: bool
 ) -> Grouping:
@@ -147,7 +157,7 @@ def _skinny(
     if grouping:
         tiling = tilings.skinny_groups(x.shape[1], bits, octets)
     else:
-        tiling = tilings.skinny(strips, bits, octets, gated, card(x.device))
+        tiling = tilings.skinny(strips, x.shape[1], bits, octets, gated, card(x.device))
     count, tiles = _tiles(x, layers[0], 8 * octets, grouping)
     launch(
         skinny_product, (count, ceil_div(strips, tiling["STRIPS"])),
@@ -217,15 +227,19 @@ def _tiled(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor, grouping:
     _sum_parts(target, add, out, False)
 
 
+def to_dense(layer: Operand, columns: int, dtype: torch.dtype, exact: bool) -> Tensor:
+    """Unless `exact`, values and scales are rounded to `dtype` before they are multiplied, which is quicker."""
+    table, decode = decoder(layer.encoding, torch.float32 if exact else dtype, layer.codes.device)
+    weight = layer.codes.new_empty((layer.width, columns), dtype=dtype)
+    launch(
+        tiled.decode_weight, (ceil_div(columns, WINDOW), ceil_div(layer.width, 64)),
+        layer[2:5], table, weight, layer.width, columns, OUTPUTS=64, **_constants(layer.encoding, decode),
+    )  # fmt: skip
+    return weight
+
+
 def _through_cublas(x: Tensor, layer: Operand, add: Tensor | None, out: Tensor) -> None:
-    weight, columns = layer.codes, x.shape[1]
-    if layer.encoding.bits < 16:
-        table, decode = decoder(layer.encoding, x.dtype, x.device)
-        weight = x.new_empty((layer.width, columns))
-        launch(
-            tiled.decode_weight, (ceil_div(columns, WINDOW), ceil_div(layer.width, 64)),
-            layer[2:5], table, weight, layer.width, columns, OUTPUTS=64, **_constants(layer.encoding, decode),
-        )  # fmt: skip
+    weight = layer.codes if layer.encoding.bits == 16 else to_dense(layer, x.shape[1], x.dtype, exact=False)
     addends = [addend for addend in (layer.bias, add) if addend is not None]
     if addends:
         torch.addmm(sum(addends[1:], addends[0]), x, weight.T, out=out)

@@ -1,4 +1,4 @@
-"""How each product is cut up, from shapes alone: no timer has a say, so results repeat."""
+"""How products and attention are cut up, from shapes alone: no timer has a say, so results repeat."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from qbackend.backends.cuda.launch import Card
 from qbackend.plugin import ceil_div
 
 WARPGROUP_OUTPUTS = 128
+MOST_SPLITS = 16
 
 
 class Tile(NamedTuple):
@@ -17,15 +18,15 @@ class Tile(NamedTuple):
     parts: int  # into which the columns are split, so that the card is full
 
 
-def skinny(strips: int, bits: int, octets: int, gated: bool, gpu: Card) -> dict[str, int]:
+def skinny(strips: int, columns: int, bits: int, octets: int, gated: bool, gpu: Card) -> dict[str, int]:
     """`WARPS` must not depend on the row count, since it decides the order of the sums.
 
     Registers go to fetching ahead where there are too few programs to hide the wait in other ways.
     """
     narrow, wide = strips <= 2 * gpu.multiprocessors, strips >= 8 * gpu.multiprocessors
     if octets == 1:
-        two_strips, ahead = gated or (wide and bits == 4), narrow and bits < 16
-        unroll = 1 if two_strips and bits > 4 else 2
+        two_strips, deep = gated or (wide and bits == 4), narrow and bits == 4 and not gated and columns > 8192
+        ahead, unroll = narrow and bits < 16 and not deep, 4 if deep else 1 if two_strips and bits == 16 else 2
     else:
         two_strips = gated or wide or (narrow and bits == 4 and strips > gpu.multiprocessors)
         ahead, unroll = two_strips and bits == 4, 2 if narrow and (bits == 4 or not two_strips) else 1
@@ -49,3 +50,10 @@ def warpgroup(rows: int, width: int, columns: int, gpu: Card) -> Tile:
     tiles, resident = ceil_div(rows, tile_rows) * ceil_div(width, WARPGROUP_OUTPUTS), 2 if tile_rows <= 64 else 1
     parts = max(1, min(resident * gpu.multiprocessors // tiles, columns // 512))
     return Tile(tile_rows, WARPGROUP_OUTPUTS, 4 if tile_rows <= 64 and parts == 1 and columns % 256 == 0 else 2, parts)
+
+
+def attention(heads: int, invariant: bool, gpu: Card) -> tuple[int, int]:
+    """For so many key-value heads of all new tokens: how many programs share each, and their pipeline's stages."""
+    if invariant:  # the splits decide the order of the sums, and so many programs leave no room to fetch ahead
+        return MOST_SPLITS, 2
+    return max(1, min(2 * gpu.multiprocessors // heads, MOST_SPLITS)), 4 if gpu.shared_memory > 2**17 else 3

@@ -9,6 +9,8 @@ import triton.language as tl
 
 from qbackend.backends.cuda.programs import threads
 
+TABLE_BYTES = tl.constexpr(256 * 32 * 4)
+
 
 @triton.jit
 def locate(layers: tl.tuple, widths: tl.tuple, strip: tl.tensor) -> tl.tuple:

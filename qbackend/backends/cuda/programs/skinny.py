@@ -67,7 +67,7 @@ def skinny_product(
                 places[slot % STRIPS], warp + slot // STRIPS * WARPS, lane, COLUMNS, BITS, GROUP, ZEROS
             ),
         )
-    room = threads.shared_memory(thread)
+    room = threads.shared_memory(thread, fragments.TABLE_BYTES if BITS == 4 else STRIPS * OCTETS * THREADS * 16)
     if BITS == 4:
         fragments.fill_table(room, values, thread, THREADS, DTYPE)
     threads.await_inputs(OVERLAP)

@@ -51,9 +51,10 @@ def issue_loads() -> None:
 
 
 @triton.jit
-def shared_memory(thread: tl.tensor) -> tl.tensor:
-    """The address of 32 KB that the program's threads share."""
-    return asm("{ .shared .align 128 .b8 room[32768]; mov.u32 $0, room; } // $1", "=r,r", [thread], tl.int32, False, 1)
+def shared_memory(thread: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """The address of memory that the program's threads share."""
+    code: tl.constexpr = f"{{ .shared .align 128 .b8 room[{BYTES}]; mov.u32 $0, room; }} // $1"
+    return asm(code, "=r,r", [thread], tl.int32, False, 1)
 
 
 @triton.jit

@@ -78,7 +78,7 @@ def warpgroup_product(
     for line in tl.static_range(0, AHEAD * BITS, 32):
         threads.prefetch(lines + line * 128, line + lane < count * BITS)
     if BITS == 4:
-        table = threads.shared_memory(thread)
+        table = threads.shared_memory(thread, fragments.TABLE_BYTES)
         fragments.fill_table(table, values, thread, THREADS, DTYPE)
     threads.await_inputs(OVERLAP)
     threads.start_next_launch(OVERLAP)
@@ -114,12 +114,15 @@ def warpgroup_product(
             )
     totals = tl.inline_asm_elementwise(FINISH, OPERANDS, totals, (tl.float32,) * len(totals), False, 1)
 
+    if GROUP == 0:  # by each thread: scaling the matrix would cost another pass through shared memory
+        scales = tl.load(layer[1] + strip * 16 + lane // 4), tl.load(layer[1] + strip * 16 + lane // 4 + 8)
     tl.debug_barrier()  # the inputs' room is about to serve for reordering the totals
-    total = _as_matrix(totals, WARPS, ROWS)
+    finished = ()
+    for at in tl.static_range(ROWS // 2):
+        finished += (totals[at] * scales[at // 2 % 2] if GROUP == 0 else totals[at],)
+    total = _as_matrix(finished, WARPS, ROWS)
     row, inside = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 16 * WARPS)[None, :]
     output = first_strip * 16 + inside
-    if GROUP == 0:
-        total *= tl.load(layer[1] + output, output < width, 0.0)
     if BIAS:
         total += tl.load(layer[3] + output, (output < width) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
     at = (tl.program_id(2) * rows + row).to(tl.int64) * out_stride + (tl.program_id(1) * (16 * WARPS) + inside)
