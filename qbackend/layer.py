@@ -75,8 +75,10 @@ class QuantizedLinear(Reporting, nn.Linear):
             x = self._accept(x)
         bias = self._checked_bias()
         needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-        if needs_gradient or torch.compiler.is_compiling():
-            return traced.linear(x, bias, list(self.buffers(recurse=False)), self._recipe)
+        if torch.compiler.is_compiling():
+            return traced.operator(x, bias, list(self.buffers(recurse=False)), self._recipe)
+        if needs_gradient:
+            return traced.Eager.apply(x, bias, list(self.packed.values()), self._recipe)
         return traced.multiply(self.choice.kernel, self.packed, self.spec, x, bias)
 
     def _accept(self, x: Tensor) -> Tensor:

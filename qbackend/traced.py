@@ -4,6 +4,7 @@ An operator takes only tensors and plain values, so the kernel and the spec trav
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -87,41 +88,60 @@ def _unpack(tensors: list[Tensor], recipe: str) -> tuple[Kernel, Packed, WeightS
     return registry().kernels[kernel], dict(zip(names, tensors, strict=True)), spec
 
 
-@torch.library.custom_op("qbackend::linear", mutates_args=())
-def linear(x: Tensor, bias: Tensor | None, tensors: list[Tensor], recipe: str) -> Tensor:
+def _linear(x: Tensor, bias: Tensor | None, tensors: list[Tensor], recipe: str) -> Tensor:
     # Detached, since autograd forbids in-place changes to an operator's result if that is a view.
     return multiply(*_unpack(tensors, recipe), x, bias).detach()
 
 
-@linear.register_fake
+operator = torch.library.custom_op("qbackend::linear", _linear, mutates_args=())
+
+
+@operator.register_fake
 def _(x: Tensor, bias: Tensor | None, tensors: list[Tensor], recipe: str) -> Tensor:
     return x.new_empty((*x.shape[:-1], _read_recipe(recipe)[2].rows))
 
 
-@torch.library.custom_op("qbackend::input_gradient", mutates_args=())
 def _input_gradient(gradient: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
     return gradient @ to_dense(*_unpack(tensors, recipe), gradient.dtype).to(gradient.device)
 
 
-@_input_gradient.register_fake
+_gradient_operator = torch.library.custom_op("qbackend::input_gradient", _input_gradient, mutates_args=())
+
+
+@_gradient_operator.register_fake
 def _(gradient: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
     return gradient.new_empty((*gradient.shape[:-1], _read_recipe(recipe)[2].columns))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _gradients(ctx: Any, gradient: Tensor, through_weight: Callable[..., Tensor]) -> tuple[Tensor | None, ...]:
+    """The weight is frozen, so gradients reach only the input and the bias."""
+    for_input, for_bias, *_ = ctx.needs_input_grad
+    return (
+        through_weight(gradient, list(ctx.saved_tensors), ctx.recipe) if for_input else None,
+        gradient.reshape(-1, gradient.shape[-1]).sum(0) if for_bias else None,
+    )
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     _, _, tensors, ctx.recipe = inputs
     ctx.save_for_backward(*tensors)
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    """The weight is frozen, so gradients reach only the input and the bias."""
-    tensors, (for_input, for_bias, *_) = list(ctx.saved_tensors), ctx.needs_input_grad
-    return (
-        _input_gradient(gradient, tensors, ctx.recipe) if for_input else None,
-        gradient.reshape(-1, gradient.shape[-1]).sum(0) if for_bias else None,
-        [None] * len(tensors),
-        None,
-    )
+def _operator_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    return *_gradients(ctx, gradient, _gradient_operator), [None] * len(ctx.needs_input_grad[2]), None
 
 
-linear.register_autograd(_backward, setup_context=_remember)
+operator.register_autograd(_operator_backward, setup_context=_remember)
+
+
+class Eager(torch.autograd.Function):
+    """`operator` without the dispatcher, which takes longer than a GPU takes for a small product."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _remember(ctx, inputs, None)
+        return _linear(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
+        return *_gradients(ctx, gradients[0], _input_gradient), None, None

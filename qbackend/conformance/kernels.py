@@ -245,7 +245,7 @@ def graph_replay(subject: Subject) -> None:
         x = layer.inputs(rows)
 
         def work(x: Tensor = x) -> Tensor:
-            return traced.linear(x, None, list(layer.packed.values()), recipe)
+            return traced.operator(x, None, list(layer.packed.values()), recipe)
 
         with subject.backend.guard(subject.device):
             replay = subject.backend.capture(subject.device, work)
