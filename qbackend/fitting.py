@@ -10,6 +10,7 @@ from qbackend.rounding import Hessian, nearest_code, reciprocal
 from qbackend.weights import QuantizedWeight, WeightSpec
 
 SHRINKS = (1.0, 0.96, 0.92, 0.87, 0.8, 1.06)  # of the largest magnitude, each tried with both signs
+REFIT_COLUMNS = 256  # whose slopes come from one product over the whole weight
 
 
 def search_scales(weight: Tensor, spec: WeightSpec, largest: Tensor, hessian: Hessian) -> Tensor:
@@ -49,12 +50,16 @@ def refit_scales(weight: Tensor, quantized: QuantizedWeight, hessian: Hessian, s
     matrix = hessian.matrix.clone()
     matrix.diagonal().add_(hessian.ridge(0.01))
     scales, grid = quantized.scales.clone(), replace(quantized, scales=torch.ones_like(quantized.scales)).decode()
-    slope = (weight.float() - quantized.decode()) @ matrix
-    for group in (group for _ in range(sweeps) for group in range(scales.shape[1])):
-        columns = slice(group * size, (group + 1) * size)
-        effect = grid[:, columns] @ matrix[columns]
-        curvature = (effect[:, columns] * grid[:, columns]).sum(1).clamp(min=1e-30)
-        change = (slope[:, columns] * grid[:, columns]).sum(1) / curvature
-        scales[:, group] += change
-        slope.addcmul_(effect, change[:, None], value=-1)
+    errors, width = (weight.float() - quantized.decode()).to(hessian.product_dtype), max(size, REFIT_COLUMNS)
+    for start in [*range(0, spec.columns, width)] * sweeps:
+        span = slice(start, start + width)
+        slope, nearby = F.linear(errors, matrix[span].to(errors.dtype)).float(), matrix[span, span]
+        for first in range(0, len(nearby), size):
+            columns, values = slice(first, first + size), grid[:, span][:, first : first + size]
+            effect = values @ nearby[columns, first:]
+            curvature = (effect[:, :size] * values).sum(1, True).clamp(min=1e-30)
+            change = (slope[:, columns] * values).sum(1, True) / curvature
+            scales[:, (start + first) // size] += change[:, 0]
+            slope[:, first:].addcmul_(effect, change, value=-1)
+            errors[:, span][:, columns].addcmul_(values, change, value=-1)
     return replace(quantized, scales=scales)

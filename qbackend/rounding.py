@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -62,12 +63,29 @@ def reciprocal(scales: Tensor) -> Tensor:
     return torch.where(scales.abs() < SMALLEST_SCALE, 1 / SMALLEST_SCALE, scales.reciprocal())
 
 
+class Factors(NamedTuple):
+    """A damped Hessian, with its rows and columns in `order`, is `feedback.T @ pivots.diag() @ feedback`."""
+
+    order: Tensor  # in which to round columns
+    feedback: Tensor  # the share of each column's error that each later one takes
+    pivots: Tensor
+
+    def solve(self, right: Tensor) -> Tensor:
+        """The damped Hessian's inverse, times `right`."""
+        halfway = torch.linalg.solve_triangular(self.feedback.T, right[self.order], upper=True)
+        found = torch.linalg.solve_triangular(self.feedback, halfway.div_(self.pivots[:, None]), upper=False)
+        return found[self.order.argsort()]
+
+
 class Hessian:
     """The mean of `x xᵀ` over a layer's calibration inputs. Layers that read one input share one."""
 
-    def __init__(self, matrix: Tensor, capture: Capture = lambda work: work) -> None:
-        self.matrix, self.capture = matrix, capture
-        self._factors: dict[tuple[float, bool], tuple[Tensor, Tensor]] = {}
+    def __init__(
+        self, matrix: Tensor, capture: Capture = lambda work: work, product_dtype: torch.dtype = torch.float32
+    ) -> None:
+        """`product_dtype` is that of the products that made `matrix`, so others in it lose little more."""
+        self.matrix, self.capture, self.product_dtype = matrix, capture, product_dtype
+        self._factors: dict[tuple[float, bool], Factors] = {}
 
     @cached_property
     def energy(self) -> Tensor:
@@ -78,14 +96,13 @@ class Hessian:
         """What to add to the diagonal for a damping, which is a share of its mean."""
         return damping * (self.energy.mean().item() or 1.0)
 
-    def factor(self, damping: float, activation_order: bool) -> tuple[Tensor, Tensor]:
-        """The order in which to round columns, and the share of each one's error that each later one takes."""
+    def factor(self, damping: float, activation_order: bool = True) -> Factors:
         key = damping, activation_order
         if key not in self._factors:
             self._factors[key] = self._factor(damping, activation_order)
         return self._factors[key]
 
-    def _factor(self, damping: float, activation_order: bool) -> tuple[Tensor, Tensor]:
+    def _factor(self, damping: float, activation_order: bool) -> Factors:
         energy = self.energy
         order = torch.arange(len(energy), device=energy.device)
         if activation_order:
@@ -93,15 +110,15 @@ class Hessian:
         # GPTQ's updates, summed, equal those of H = R Rᵀ with R upper triangular applied to each column's
         # distance from its original weight. That is one Cholesky factorization, backwards, and no inverse.
         backwards = order.flip(0)
-        matrix = self.matrix[backwards][:, backwards]
+        matrix = self.matrix[backwards].gather(1, backwards.expand_as(self.matrix))
         # A dead column has a zero row here, so damping alone leaves it to plain rounding.
         ridge = self.ridge(damping)
         while True:
             matrix.diagonal().copy_(energy[backwards] + ridge)
             lower, failed = torch.linalg.cholesky_ex(matrix)
             if not failed:
-                upper = lower.flip(0, 1)
-                return order, (upper / upper.diagonal()).T.contiguous()
+                roots = lower.diagonal().flip(0)
+                return Factors(order, lower.T.flip(0, 1).div_(roots[:, None]).contiguous(), roots.square())
             ridge *= 10
 
 
@@ -122,7 +139,7 @@ def round_weight(
     """
     rows = torch.arange(spec.rows, device=weight.device)
     if hessian is not None:
-        order, feedback = hessian.factor(damping, activation_order)
+        order, feedback, _ = hessian.factor(damping, activation_order)
         codes = _gptq(weight, spec, spec.spread(scales, rows), order, feedback, hessian.capture)
         return QuantizedWeight(spec, pack_codes(codes, spec.bits), scales)
     nearest, inverse = nearest_code(spec, weight.device), reciprocal(scales)

@@ -1,13 +1,14 @@
 """Each quantizer against its format's own library, or against the textbook."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 import qbackend
 from qbackend.calibration.sequential import measure_hessian
-from qbackend.plugin import Hessian, unpack_codes
+from qbackend.plugin import Hessian, WeightSpec, block_absmax, refit_scales, round_weight, unpack_codes
 
 SHAPES = [(64, 256), (1, 1), (33, 77), (5, 100), (300, 960)]
 
@@ -119,6 +120,25 @@ def test_calibration_lowers_the_error_on_unseen_inputs(quantizer):
         for hessian in (None, measure_hessian(seen))
     )
     assert fitted < 0.7 * plain
+
+
+@pytest.mark.parametrize("product_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_refitted_scales_reach_the_least_squares_ones(product_dtype, device):
+    weight, hessian = heavy_tailed(3, 600), measure_hessian(correlated_inputs(2000, 600))
+    plain = round_weight(weight, spec := WeightSpec(3, 600, 4, "int", (1, 64)), block_absmax(weight, spec) / 7)
+    damped = hessian.matrix.double() + hessian.ridge(0.01) * torch.eye(600)
+    members = torch.arange(600)[:, None] // 64 == torch.arange(10)
+    bases = replace(plain, scales=torch.ones(3, 10)).decode().double()[:, :, None] * members
+    best = torch.linalg.solve(bases.mT @ damped @ bases, bases.mT @ damped @ weight.double()[:, :, None])[:, :, 0]
+    there = Hessian(hessian.matrix.to(device), product_dtype=product_dtype)
+    found = refit_scales(weight.to(device), plain.to(device), there, sweeps=10).scales.cpu()
+    assert (found - best).norm() < 0.03 * (plain.scales - best).norm()
+
+
+def test_a_hessians_factors_solve_with_it(device):
+    hessian, right = measure_hessian(correlated_inputs(100, 200).to(device)), torch.randn(200, 7, device=device)
+    damped = hessian.matrix + hessian.ridge(0.3) * torch.eye(200, device=device)
+    torch.testing.assert_close(damped @ hessian.factor(0.3).solve(right), right, atol=1e-4, rtol=1e-4)
 
 
 def test_dead_columns_are_rounded_plainly_and_singular_hessians_survive():

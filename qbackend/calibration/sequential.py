@@ -39,12 +39,9 @@ def _length(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dtype=torch.float32)
 
 
-def _hessian(total: Tensor, rows: Tensor) -> Hessian:
-    return Hessian(total / len(rows), partial(registry().backend(rows.device.type).capture, rows.device))
-
-
 def measure_hessian(rows: Tensor) -> Hessian:
-    return _hessian(_sum_products(rows, rows), rows)
+    capture = partial(registry().backend(rows.device.type).capture, rows.device)
+    return Hessian(_sum_products(rows, rows).div_(len(rows)), capture, rows.dtype)
 
 
 class _Inputs:
@@ -61,25 +58,25 @@ class _Inputs:
         self.rows = rows[len(self.drift) :].to(dtype)
 
     @cached_property
-    def _twin_moment(self) -> Tensor:
-        return _sum_products(self.rows[: len(self.drift)], self.rows[: len(self.drift)])
+    def _twin_hessian(self) -> Hessian:
+        return measure_hessian(self.rows[: len(self.drift)])
 
     @cached_property
     def hessian(self) -> Hessian:
-        others = self.rows[len(self.drift) :]
-        return _hessian(_sum_products(others, others).add_(self._twin_moment), self.rows)
-
-    @cached_property
-    def _twin_factors(self) -> tuple[Tensor, Tensor]:
-        damped = self._twin_moment.clone()
-        damped.diagonal().add_(Hessian(damped).ridge(CORRECTION_DAMPING))
-        return torch.linalg.lu_factor(damped)  # not Cholesky's, which rounded products can defeat
+        twins = len(self.drift)
+        if twins == len(self.rows):
+            return self._twin_hessian  # so that the correction and the rounding can share its factors
+        found = measure_hessian(self.rows[twins:])
+        if twins:
+            found.matrix.lerp_(self._twin_hessian.matrix, twins / len(self.rows))
+        return found
 
     def target(self, weight: Tensor, surplus: Tensor) -> Tensor:
         """The weight that best gives the dense model's outputs, when the drift adds `surplus` to them."""
         if not len(surplus):
             return weight
-        return weight - torch.linalg.lu_solve(*self._twin_factors, _sum_products(self.rows[: len(surplus)], surplus)).T
+        slope = _sum_products(self.rows[: len(surplus)], surplus).div_(len(surplus))
+        return weight - self._twin_hessian.factor(CORRECTION_DAMPING).solve(slope).T
 
     def outputs(self, weight: Tensor, decoded: Tensor, surplus: Tensor) -> Tensor:
         """The dense model's outputs for the twins, and then the quantized model's."""
