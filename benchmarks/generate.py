@@ -107,6 +107,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         yield from (row(name, model, 1, length, new) for length in options.contexts)
         if options.sampling:
             yield row(f"{name}, sampling", model, 1, prompt, new, **SAMPLING)
+            yield row(f"{name}, stop token", model, 1, prompt, new, eos_token_id=2**30)  # which never comes
         if options.busy:
             yield beside_a_busy_process(row(name, model, 1, prompt, new))
         yield from (row(f"{name}, {count} threads", model, 1, prompt, new, threads=count) for count in options.threads)

@@ -53,7 +53,7 @@ def test_generated_logits_are_those_of_the_stock_model(kind, device):
     assert relative_error(torch.stack(result.logits, dim=1), expected) < MODEL_ERROR[torch.bfloat16]
 
 
-@pytest.mark.parametrize(("sequences", "count"), [(1, 2200), (5, 1100), (30, 330), (140, 70)])
+@pytest.mark.parametrize(("sequences", "count"), [(1, 2200), (5, 1100), (110, 270), (270, 70)])
 def test_attention_is_right_however_many_share_a_tokens_keys(sequences, count, device):
     dense = tiny_model("llama", max_position_embeddings=4096).half()
     dtype = torch.float16 if device.type == "cuda" else torch.float32

@@ -54,6 +54,8 @@ def warpgroup(rows: int, width: int, columns: int, gpu: Card) -> Tile:
 
 def attention(heads: int, invariant: bool, gpu: Card) -> tuple[int, int]:
     """For so many key-value heads of all new tokens: how many programs share each, and their pipeline's stages."""
-    if invariant:  # the splits decide the order of the sums, and so many programs leave no room to fetch ahead
+    if invariant:  # the splits decide the order of the sums
         return MOST_SPLITS, 2
-    return max(1, min(2 * gpu.multiprocessors // heads, MOST_SPLITS)), 4 if gpu.shared_memory > 2**17 else 3
+    splits = max(1, min(8 * gpu.multiprocessors // heads, MOST_SPLITS))
+    # Stages hide the wait for keys where no other program can. Elsewhere their shared memory costs more than that.
+    return splits, 2 if heads * splits > gpu.multiprocessors else 4 if gpu.shared_memory > 2**17 else 3
