@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qbackend.conversion import Conversion
 from qbackend.sources import Source
+from qbackend.traced import to_dense
 
 WORST_LAYERS = 5
 
@@ -35,13 +36,15 @@ def compare_predictions(pairs: Iterator[tuple[Tensor, Tensor, Tensor]]) -> dict[
 def measure_loss(source: Source, model: Any, tokens: Tensor) -> dict[str, Any]:
     """The dense side computes in float32, and streams its weights from the checkpoint."""
     placement = model._qbackend_record.placement
-    squares: dict[str, Tensor] = {}
+    errors: dict[str, float] = {}
     dense = Conversion(source.open(torch.float32, placement.layers), placement, {})
 
     def multiply(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
         weight, layer = dense.dense_weight(name).to(x), model.get_submodule(name)
-        exact, error = F.linear(x, weight), F.linear(x, layer.quantized_weight().decode().to(x) - weight)
-        squares[name] = squares.get(name, 0) + torch.stack([error.square().sum(), exact.square().sum()])
+        exact = F.linear(x, weight)
+        if name not in errors:  # one sequence ranks the layers, and all would take longer than the rest together
+            decoded = to_dense(layer.choice.kernel, layer.packed, layer.spec, torch.float32).to(x.device)
+            errors[name] = (F.linear(x, decoded - weight).norm() / exact.norm().clamp(min=1e-15)).item()
         return exact if bias is None else exact + bias
 
     with dense.tapped(torch.float32, multiply) as device:
@@ -54,6 +57,5 @@ def measure_loss(source: Source, model: Any, tokens: Tensor) -> dict[str, Any]:
             for ids in tokens
         )
         found: dict[str, Any] = compare_predictions(runs)
-    errors = {name: (error / size.clamp(min=1e-30)).sqrt().item() for name, (error, size) in squares.items()}
     worst = sorted(errors.items(), key=lambda item: -item[1])[:WORST_LAYERS]
     return found | {"tokens": tokens.numel(), "worst_layers": dict(worst)}

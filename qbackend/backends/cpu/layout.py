@@ -59,10 +59,12 @@ NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 _STORED_NIBBLES = (1, 0, 3, 2, 5, 4, 7, 6)
 
 
-def _move_nibbles(words: Tensor, sources: tuple[int, ...], targets: tuple[int, ...]) -> Tensor:
+def _move_nibbles(words: Tensor, spec: WeightSpec, sources: tuple[int, ...], targets: tuple[int, ...]) -> Tensor:
     moved = torch.zeros_like(words)
-    for source, target in zip(sources, targets, strict=True):
-        moved |= ((words >> 4 * source) & 15) << 4 * target
+    for run in spec.row_runs(words.device):
+        given, found = words[run], moved[run]
+        for source, target in zip(sources, targets, strict=True):
+            found |= (given >> 4 * source).bitwise_and_(15).bitwise_left_shift_(4 * target)
     return moved
 
 
@@ -70,10 +72,7 @@ def pack(weight: QuantizedWeight) -> Packed:
     spec, codes = weight.spec, weight.codes
     codes = F.pad(codes, (0, padded_columns(spec) * spec.bits // 8 - codes.shape[1])).contiguous()
     if spec.bits == 4:
-        words = codes.view(torch.int32)
-        for run in spec.row_runs(words.device):
-            words[run] = _move_nibbles(words[run], _STORED_NIBBLES, NIBBLES)
-        codes = words
+        codes = _move_nibbles(codes.view(torch.int32), spec, _STORED_NIBBLES, NIBBLES)
     packed = {"codes": _tiled(codes)}
     if spec.wraps:
         blocks, splits = _wrapped_blocks(spec)
@@ -86,7 +85,7 @@ def pack(weight: QuantizedWeight) -> Packed:
 def unpack(packed: Packed, spec: WeightSpec) -> QuantizedWeight:
     codes, scales = _untiled(packed["codes"], spec.rows), _untiled(packed["scales"], spec.rows)
     if spec.bits == 4:
-        codes = _move_nibbles(codes, NIBBLES, _STORED_NIBBLES).flatten().view(torch.uint8).view(spec.rows, -1)
+        codes = _move_nibbles(codes, spec, NIBBLES, _STORED_NIBBLES).flatten().view(torch.uint8).view(spec.rows, -1)
     codes = codes[:, : spec.code_shape[1]].contiguous()
     if spec.wraps:
         flat = scales.new_empty(spec.scale_shape)
