@@ -1,14 +1,17 @@
 """With no GPU: every CUDA program compiles for Ampere and Hopper, and the plain ones give right answers interpreted."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import ENCODINGS, random_weight, tiny_model, tokens
 from offline_triton import compiling_for
+from torch.utils._pytree import tree_leaves
 
 import qbackend
 from qbackend.backends.cpu.kernel import VectorKernel
@@ -21,7 +24,7 @@ from qbackend.decoding.step import FusedStep
 
 pytest.importorskip("triton")
 
-from qbackend.backends.cuda import operations, products
+from qbackend.backends.cuda import operations, products, rehearsal
 
 CAPABILITIES = [80, 90]
 
@@ -72,6 +75,43 @@ def test_the_fused_step_compiles(kind, own, capability, monkeypatch):
             step.logits(step.hidden(rows, [step.new_cache(1, count)] * 2, step.rotary(span)))
     assert {program.name for program in programs} >= {"norm", "skinny_product", "rotate", "attend", *own}
     assert any("griddepcontrol" in program.asm["ptx"] for program in programs) == (capability >= 90)
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_repeated_product_gets_each_calls_own_tensors_and_keeps_none(rows, capability, monkeypatch):
+    launched = []
+    monkeypatch.setattr(rehearsal, "_routines", {})
+    monkeypatch.setattr(rehearsal, "_launcher", lambda _: lambda *given: launched.append(given))
+
+    def outline(launches, named):
+        """Each tensor as its place among those named, or among the others in order of use."""
+        places = {tensor.data_ptr(): at for at, tensor in enumerate(named)}
+        leaves = tree_leaves(launches)
+        return [
+            (places.setdefault(x.data_ptr(), 100 + len(places)), x.nbytes) if torch.is_tensor(x) else x for x in leaves
+        ]
+
+    def compare():
+        weight, x = random_weight("int4-zeros", 48, 2048), torch.zeros(rows, 2048, dtype=torch.bfloat16)
+        layer = operand(layout.pack(weight), weight.spec, torch.zeros(48, dtype=x.dtype))
+        found = products.multiply_one(x, layer)
+        expected, plain = rehearsal._rehearse(lambda: products.multiply(x, [layer]))
+        wanted = [
+            (*one.arguments, *map(one.constants.get, one.program.arg_names[len(one.arguments) :])) for one in plain
+        ]
+        assert outline(launched, [x, found, *layer[2:]]) == outline(wanted, [x, expected, *layer[2:]])
+        assert found.shape == (rows, 48) and len(launched) >= 1
+        launched.clear()
+        return weakref.ref(layer.codes)
+
+    gc.disable()
+    try:
+        with compiling_for(capability):
+            assert [compare()() for _ in range(2)] == [None, None]
+    finally:
+        gc.enable()
+    assert len(rehearsal._routines) == 1
 
 
 def interpret_products():

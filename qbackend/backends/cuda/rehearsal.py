@@ -61,7 +61,8 @@ def repeat(key: Hashable, work: Callable[[], Tensor], given: Sequence[Tensor]) -
 
 
 def _learn(work: Callable[[], Tensor], given: Sequence[Tensor]) -> Routine:
-    places = {id(tensor): at for at, tensor in enumerate(given)}
+    # `finder` refers to itself, so it would keep any tensor that it names until a garbage collection.
+    places, count = {id(tensor): at for at, tensor in enumerate(given)}, len(given)
     fresh: dict[int, tuple[int, torch.Size, torch.dtype]] = {}  # by address, which a view shares
 
     def finder(value: Any) -> Callable[[list[Tensor]], Any]:
@@ -72,7 +73,7 @@ def _learn(work: Callable[[], Tensor], given: Sequence[Tensor]) -> Routine:
             return lambda _: value
         if id(value) in places:
             return itemgetter(places[id(value)])
-        return itemgetter(fresh.setdefault(value.data_ptr(), (len(given) + len(fresh), value.shape, value.dtype))[0])
+        return itemgetter(fresh.setdefault(value.data_ptr(), (count + len(fresh), value.shape, value.dtype))[0])
 
     result, launches = _rehearse(work)
     find_result = finder(result)
