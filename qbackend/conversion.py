@@ -160,7 +160,7 @@ class Conversion:
         placement, quantizer, home = self.placement, self.placement.quantizer, self._work_device("")
         assert quantizer is not None
         names = [name for name in placement.layers if name != placement.head]
-        # Bfloat16 products are several times quicker, and round less than damping adds. Float16 ones would overflow.
+        # Bfloat16 products are several times quicker. Float16 ones would overflow.
         has_bfloat16 = torch.bfloat16 in registry().backend(home.type).dtypes(home)
         products = torch.bfloat16 if has_bfloat16 else torch.float32
         # Activations must be far finer than the weights' rounding, or layers would be fitted to noise.

@@ -83,7 +83,7 @@ class Hessian:
     def __init__(
         self, matrix: Tensor, capture: Capture = lambda work: work, product_dtype: torch.dtype = torch.float32
     ) -> None:
-        """`product_dtype` is that of the products that made `matrix`, so others in it lose little more."""
+        """`product_dtype` is that of the inputs that made `matrix`. It serves for products that need not be exact."""
         self.matrix, self.capture, self.product_dtype = matrix, capture, product_dtype
         self._factors: dict[tuple[float, bool], Factors] = {}
 

@@ -135,6 +135,15 @@ def test_refitted_scales_reach_the_least_squares_ones(product_dtype, device):
     assert (found - best).norm() < 0.03 * (plain.scales - best).norm()
 
 
+@pytest.mark.parametrize("features", [4, 40, 400])
+def test_a_few_huge_tokens_do_not_round_a_hessians_damping_away(features, device):
+    inputs = torch.randn(5000, 1536)
+    inputs[::500, :features] = 3000 * torch.randn(features)
+    hessian, exact = measure_hessian(inputs.to(device, torch.bfloat16)), inputs.bfloat16().double()
+    noise = torch.linalg.matrix_norm(hessian.matrix.cpu() - exact.T @ exact / len(exact), 2)
+    assert noise < 0.1 * hessian.ridge(0.1)
+
+
 def test_a_hessians_factors_solve_with_it(device):
     hessian, right = measure_hessian(correlated_inputs(100, 200).to(device)), torch.randn(200, 7, device=device)
     damped = hessian.matrix + hessian.ridge(0.3) * torch.eye(200, device=device)

@@ -20,7 +20,11 @@ def writes_text(model: Any) -> bool:
 
 
 def sample_from_model(model: Any) -> Tensor:
-    """Sequences drawn from a causal model's own distribution, each from a random first token."""
+    """Sequences drawn from a causal model's own distribution, each from a random first token.
+
+    They are then joined in pairs where the model allows, since a learned position that calibration never saw is
+    served worse.
+    """
     from transformers import GenerationConfig
 
     generator = torch.Generator().manual_seed(SEED)
@@ -39,9 +43,10 @@ def sample_from_model(model: Any) -> Tensor:
         # In place of the model's own, whose penalties and stop tokens would bend the sample.
         own, model.generation_config = model.generation_config, GenerationConfig(max_length=length, do_sample=False)
         try:
-            return model.generate(starts, attention_mask=torch.ones_like(starts), logits_processor=[pick]).cpu()
+            sample = model.generate(starts, attention_mask=torch.ones_like(starts), logits_processor=[pick])
         finally:
             model.generation_config = own
+    return sample.cpu().view(-1, longest_window(model) // length * length)
 
 
 def built_in_text(source: Source) -> tuple[Tensor, str]:

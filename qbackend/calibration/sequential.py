@@ -31,7 +31,10 @@ class _FinishedError(Exception):
 def _sum_products(left: Tensor, right: Tensor) -> Tensor:
     total = torch.zeros(left.shape[1], right.shape[1], dtype=torch.float32, device=left.device)
     for first, second in zip(left.split(HESSIAN_ROWS), right.split(HESSIAN_ROWS), strict=True):
-        total += first.T @ second
+        total += (rounded := first.T @ second)
+        if rounded.dtype != total.dtype:
+            # Where a few tokens are huge, a 16-bit sum's rounding is as large as the damping, and can cancel it.
+            total += rounded.addmm_(first.T, second, beta=-1)
     return total
 
 
