@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.rounding import Hessian, nearest_code, reciprocal
-from qbackend.weights import QuantizedWeight, WeightSpec
+from qbackend.weights import QuantizedWeight, WeightSpec, ceil_div
 
 SHRINKS = (1.0, 0.96, 0.92, 0.87, 0.8, 1.06)  # of the largest magnitude, each tried with both signs
 REFIT_COLUMNS = 256  # whose slopes come from one product over the whole weight
@@ -50,7 +50,8 @@ def refit_scales(weight: Tensor, quantized: QuantizedWeight, hessian: Hessian, s
     matrix = hessian.matrix.clone()
     matrix.diagonal().add_(hessian.ridge(0.01))
     scales, grid = quantized.scales.clone(), replace(quantized, scales=torch.ones_like(quantized.scales)).decode()
-    errors, width = (weight.float() - quantized.decode()).to(hessian.product_dtype), max(size, REFIT_COLUMNS)
+    errors = (weight.float() - quantized.decode()).to(hessian.product_dtype)
+    width = ceil_div(REFIT_COLUMNS, size) * size
     for start in [*range(0, spec.columns, width)] * sweeps:
         span = slice(start, start + width)
         slope, nearby = F.linear(errors, matrix[span].to(errors.dtype)).float(), matrix[span, span]

@@ -123,11 +123,12 @@ def test_calibration_lowers_the_error_on_unseen_inputs(quantizer):
 
 
 @pytest.mark.parametrize("product_dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_refitted_scales_reach_the_least_squares_ones(product_dtype, device):
+@pytest.mark.parametrize("size", [64, 60])
+def test_refitted_scales_reach_the_least_squares_ones(size, product_dtype, device):
     weight, hessian = heavy_tailed(3, 600), measure_hessian(correlated_inputs(2000, 600))
-    plain = round_weight(weight, spec := WeightSpec(3, 600, 4, "int", (1, 64)), block_absmax(weight, spec) / 7)
+    plain = round_weight(weight, spec := WeightSpec(3, 600, 4, "int", (1, size)), block_absmax(weight, spec) / 7)
     damped = hessian.matrix.double() + hessian.ridge(0.01) * torch.eye(600)
-    members = torch.arange(600)[:, None] // 64 == torch.arange(10)
+    members = torch.arange(600)[:, None] // size == torch.arange(10)
     bases = replace(plain, scales=torch.ones(3, 10)).decode().double()[:, :, None] * members
     best = torch.linalg.solve(bases.mT @ damped @ bases, bases.mT @ damped @ weight.double()[:, :, None])[:, :, 0]
     there = Hessian(hessian.matrix.to(device), product_dtype=product_dtype)
