@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import pytest
 import torch
 
 from qbackend.conformance import samples
@@ -11,6 +12,7 @@ QUANTS = ["nf4", "int8-gptq", "fp8"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FUSED = ["llama", "mistral", "qwen2", "qwen3", "phi3"]
 ROUTED = ["mixtral", "qwen3moe"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def random_weight(encoding, rows, columns):

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from helpers import ENCODINGS, random_weight, relative_error
+from helpers import ENCODINGS, needs_gpu, random_weight, relative_error
 
 from qbackend.conformance.testing import conformance_test
 from qbackend.registry import registry
 from qbackend.tolerances import output_error, tolerance
 
 test_conformance = conformance_test()
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @needs_gpu

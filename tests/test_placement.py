@@ -1,11 +1,9 @@
 import pytest
 import torch
-from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
+from helpers import MODEL_ERROR, logits, needs_gpu, relative_error, tiny_model, tokens
 
 import qbackend
 from qbackend.plugin import Backend, DeviceInfo
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class TwoCards(Backend):
