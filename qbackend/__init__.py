@@ -10,6 +10,7 @@ from qbackend.errors import (
     OptionError,
     PlacementError,
     QBackendError,
+    SlowPathWarning,
 )
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "OptionError",
     "PlacementError",
     "QBackendError",
+    "SlowPathWarning",
     "compare",
     "devices",
     "load",

@@ -28,6 +28,10 @@ class ConsistencyError(QBackendError):
     """A device computed something other than the reference."""
 
 
+class SlowPathWarning(RuntimeWarning):
+    """A load or a call will be several times slower than it could be. The message gives the reason."""
+
+
 def unknown_choice(kind: str, name: object, choices: Iterable[str]) -> OptionError:
     choices = sorted(choices)
     close = difflib.get_close_matches(str(name), choices, n=1)
