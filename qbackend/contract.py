@@ -186,6 +186,7 @@ class Written:
     tensors: Mapping[str, Tensor]  # by their full names
     config: Config
     files: Mapping[str, Config] = field(default_factory=dict)  # further JSON files, by name
+    caveats: Sequence[str] = ()  # whole sentences about tools that are known to reject these files
 
 
 class Format(ABC):
