@@ -142,6 +142,7 @@ def _load(
             record.block_errors = check_blocks(trace, check == "full", sharing.whole if sharing else None)
         if check:
             record.bandwidth = measure_residency(model)
+        source.attach_adapter(model)
         paths = engine.paths_for(model, trace)
     if batch_invariant and not (paths.step and paths.step.operations.batch_invariant):
         raise OptionError(f"batch_invariant needs the fused step, which is off: {paths.step_refusal}.")

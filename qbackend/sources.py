@@ -54,6 +54,9 @@ class Source(ABC):
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
         """The model in `dtype`, with the weights of `layers` left where they are."""
 
+    def attach_adapter(self, model: nn.Module) -> None:  # noqa: B027 (optional)
+        """Add the adapter that came with the weights, if any, once the model is quantized."""
+
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.name, self.tokenizer_options)
