@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any
 
 import numba
 import torch
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
+from qbackend.backends.cpu.cache import CheckedCache
 from qbackend.backends.cpu.isa import instruction_set
 from qbackend.backends.cpu.vectors import Emitter, Value
 from qbackend.plugin import working
@@ -33,7 +36,7 @@ def _emit(_: Any, key: Any, frame: Any) -> Any:
 
 @cache
 def _source_digest() -> bytes:
-    # Numba notices edits only to this file, so every file that writes code goes into the key.
+    # The cache knows a task only by its key, so every file that writes code goes into that.
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).digest()
 
 
@@ -49,13 +52,13 @@ def compile_task(name: str, dtype: torch.dtype, form: tuple[object, ...]) -> Any
     def task(frame: int) -> None:
         _emit(key, frame)
 
-    # A cache file each: processes that add variants to a shared one can overwrite each other's.
     task.__qualname__ = key
     with _lock, working("Compiling CPU kernels"):
-        try:
-            compiled = numba.cfunc("void(int64)", cache=True)(task)
-        except RuntimeError:  # Numba found no folder that it can write to
-            compiled = numba.cfunc("void(int64)")(task)
+        # What `numba.cfunc` does, with another cache.
+        compiled = CFunc(task, ((numba.int64,), numba.void), locals={}, options={})
+        with suppress(RuntimeError):  # Numba found no folder that it can write to
+            compiled._cache = CheckedCache(task)
+        compiled.compile()
     _keep_alive.append(compiled)
     return compiled
 
