@@ -5,6 +5,7 @@ import platform
 import psutil
 import torch
 
+from qbackend.backends.cpu import cgroups
 from qbackend.backends.cpu.isa import instruction_set
 from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cpu.operations import CpuOperations
@@ -20,13 +21,13 @@ class CpuBackend(Backend):
 
     def devices(self) -> list[DeviceInfo]:
         name = f"{platform.machine()} {instruction_set().name}, {thread_count()} threads"
-        return [DeviceInfo(torch.device("cpu"), name, psutil.virtual_memory().total)]
+        return [DeviceInfo(torch.device("cpu"), name, cgroups.total_memory(psutil.virtual_memory().total))]
 
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
         return (torch.bfloat16, torch.float32) if instruction_set().has_bf16_dot else (torch.float32,)
 
     def free_memory(self, device: torch.device) -> int:
-        return psutil.virtual_memory().available
+        return cgroups.free_memory(psutil.virtual_memory().available)
 
     def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations:
         return CpuOperations(dtype)

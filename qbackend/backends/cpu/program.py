@@ -6,17 +6,17 @@ another process holds up the rest only while it has an item in hand.
 """
 
 import ctypes
-import math
 import os
 import threading
 from array import array
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from qbackend.backends.cpu import cgroups
 
 # Words of a task's record. Its arguments follow.
 FUNCTION, FIRST_ITEM, ITEMS, AFTER, WARM_START, WARM_BYTES, ARGUMENTS = range(7)
@@ -31,7 +31,7 @@ _process = os.getpid()
 
 
 @cache
-def _openmp_region() -> Any:
+def openmp_region() -> Any:
     """The entry to torch's OpenMP pool. A second pool would spin against it for the same cores."""
     with suppress(AttributeError):
         region = ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -42,15 +42,12 @@ def _openmp_region() -> Any:
 
 @cache
 def _cpu_quota() -> int:
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return math.ceil(quota / period)
-    return os.cpu_count() or 1
+    return cgroups.cpu_quota(os.cpu_count() or 1)
 
 
 def thread_count() -> int:
     # OpenMP's threads do not survive a fork, and a region in the child would wait for them forever.
-    if os.getpid() != _process or _openmp_region() is None:
+    if os.getpid() != _process or openmp_region() is None:
         return 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _cpu_quota()
     return min(torch.get_num_threads(), allowed, _cpu_quota())
@@ -114,4 +111,4 @@ class Program:
         if threads == 1:
             worker.ctypes(words.buffer_info()[0])
         else:
-            _openmp_region()(worker.address, words.buffer_info()[0], threads, 0)
+            openmp_region()(worker.address, words.buffer_info()[0], threads, 0)
