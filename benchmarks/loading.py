@@ -1,18 +1,21 @@
 """Times loading beside bitsandbytes, each in a process of its own, and measures its memory.
 
-    python benchmarks/loading.py benchmarks/shapes/llama-3.2-1b.json [--device cuda:0]
+    python benchmarks/loading.py benchmarks/shapes/llama-3.2-1b.json [--device cuda:0] [--together 4]
 
 A config file is first written out as a checkpoint of random weights. "Cold" starts from empty kernel caches.
 Imports are left out of the times, and mapped pages of files out of the host's memory.
+With --together, it times that many processes loading at once against one alone.
 """
 
 import argparse
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -54,11 +57,35 @@ def measure(name: str, device: torch.device, who: str) -> None:
     print(f"{who:14}", *(f"{x:12.2f}" for x in (*times, *(size / 1e9 for size in sizes))), flush=True)
 
 
+def time_load(name: str, device: torch.device, start: threading.Barrier) -> float:
+    transformers.logging.disable_progress_bar()
+    start.wait()
+    started = time.perf_counter()
+    load(name, "nf4", device)
+    return time.perf_counter() - started
+
+
+def measure_together(name: str, device: torch.device, count: int) -> None:
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+
+        def slowest(loads: int) -> float:
+            start = manager.Barrier(loads)
+            runs = [pool.submit(time_load, name, device, start) for _ in range(loads)]
+            return max(run.result() for run in runs)
+
+        slowest(count)  # each process finishes its imports and loads its kernels
+        alone = slowest(1)
+        together = slowest(count)
+    print(f"one alone: {alone:.1f} s; {count} in turn: {count * alone:.1f} s; {count} together: {together:.1f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--only", help="one row, in this process")
+    parser.add_argument("--together", type=int, metavar="N", help="time N loads at once against one alone")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -68,6 +95,8 @@ def main() -> None:
         if Path(options.model).is_file():
             dense_model(options.model, options.device).save_pretrained(folder)
             options.model = folder
+        if options.together:
+            return measure_together(options.model, options.device, options.together)
         print(f"{'':14}", *(f"{x:>12}" for x in ("load, s", "1st token, s", "model, GB", "growth, GB")), flush=True)
         caches = dict.fromkeys(("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), f"{folder}/kernels")
         for who in ("cold", "warm", "bitsandbytes"):

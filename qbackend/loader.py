@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from qbackend import compat
+from qbackend.backends.cpu.contention import sharing_cores
 from qbackend.bandwidth import measure_residency
 from qbackend.calibration import automatic
 from qbackend.calibration.data import is_text_model, make_batch
@@ -64,7 +65,7 @@ def load(
             sharing = Sharing(ranks, placement.shares) if ranks else None
             guard = registry().backend(placement.home.type).guard(placement.home)
             try:
-                with guard, torch.inference_mode(False), torch.no_grad():
+                with sharing_cores(), guard, torch.inference_mode(False), torch.no_grad():
                     loaded = _load(source, placement, data, chosen, sharing)
             except torch.OutOfMemoryError as error:
                 raise PlacementError(f"Ran out of memory while loading {source.name}: {first_line(error)}") from error
