@@ -61,9 +61,33 @@ def last_unwritten(y, *_):
     return out
 
 
+def with_zeros(y, where):
+    y[where] = 0
+    return y
+
+
+def tires_after(calls):
+    def change(self, y, *_):
+        self.calls = getattr(self, "calls", 0) + 1
+        return y if self.calls <= calls else y * 1.1
+
+    return {"change": change}
+
+
+def loses_an_output(is_affected):
+    return changing(lambda y, x, spec, _: with_zeros(y, (..., spec.rows * 2 // 3)) if is_affected(spec) else y)
+
+
 BUFFERS = {}
 KERNEL_FAULTS = {
     "wrong from 17 to 31 rows": ("row_counts", changing(lambda y, *_: y * (1.1 if 17 <= len(y) < 32 else 1))),
+    "stops at row 130": ("many_rows", changing(lambda y, *_: with_zeros(y, slice(130, None)))),
+    "stops at row 4096": ("many_rows", changing(lambda y, *_: with_zeros(y, slice(4096, None)))),
+    "loses an output of a tall layer": ("large_layers", loses_an_output(lambda spec: spec.rows > 14000)),
+    "loses an output of a wide layer": ("large_layers", loses_an_output(lambda spec: spec.columns > 14000)),
+    "loses an output of a large layer": ("large_layers", loses_an_output(lambda spec: min(spec.code_shape) > 2000)),
+    "wrong after 100 calls": ("many_calls", tires_after(100)),
+    "wrong after 256 calls": ("many_calls", tires_after(256)),
     "wrong dtype": ("row_counts", changing(lambda y, *_: y.double())),
     "bias twice": ("bias", changing(lambda y, x, spec, bias: y if bias is None else y + bias)),
     "ragged width dropped": (

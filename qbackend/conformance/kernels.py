@@ -14,12 +14,17 @@ from qbackend.conformance.case import NotRunError, require
 from qbackend.conformance.samples import SpecFor, random_weight
 from qbackend.contract import Backend, Kernel, Packed
 from qbackend.hardware import list_devices
+from qbackend.probe import Probe
 from qbackend.registry import registry
 from qbackend.tolerances import output_error, tolerance
-from qbackend.weights import QuantizedWeight, pack_codes, round_inputs
+from qbackend.weights import QuantizedWeight, WeightSpec, pack_codes, round_inputs
 
 SHAPE = (144, 1152)  # neither a power of two, and both whole numbers of the usual groups
 TILE_EDGES = (2, 4, 8, 16, 32, 64, 128)
+SMALL_SHAPE = (64, 256)
+MANY_ROWS = (300, 1031, 4099)
+MANY_CALLS = 300
+LARGE_LAYERS = ((2**14 + 128, 128), (64, 2**14 + 128), (4096, 4096))
 GUARD_BYTES = 2**16
 LARGE_SHAPE, LARGE_NEEDS = (2**16 + 256, 2**15), 40 * 10**9
 
@@ -41,13 +46,19 @@ class Subject:
     def backend(self) -> Backend:
         return registry().backend(self.device.type)
 
-    def layers(self, shapes: Iterable[tuple[int, int]]) -> list["Layer"]:
+    def specs(self, shapes: Iterable[tuple[int, int]]) -> list[WeightSpec]:
         """Of the shapes that the kernel accepts."""
         specs = [self.spec_for(*shape) for shape in shapes]
         reasons = [self.kernel.refusal(spec, self.device, self.dtype) for spec in specs]
         if all(reasons):
             raise NotRunError(f"the kernel {reasons[0]}")
-        return [Layer(self, random_weight(spec)) for spec, reason in zip(specs, reasons, strict=True) if not reason]
+        return [spec for spec, reason in zip(specs, reasons, strict=True) if not reason]
+
+    def layers(self, shapes: Iterable[tuple[int, int]]) -> list["Layer"]:
+        return [Layer(self, random_weight(spec)) for spec in self.specs(shapes)]
+
+    def small_layer(self) -> "Layer":
+        return Layer(self, random_weight(self.specs([SMALL_SHAPE, SHAPE])[0]))
 
     def layer(self) -> "Layer":
         return self.layers([SHAPE])[0]
@@ -93,6 +104,13 @@ def row_counts(subject: Subject) -> None:
         layer.verify(layer.inputs(rows))
 
 
+def many_rows(subject: Subject) -> None:
+    """Long prompts: past the last threshold that the kernel admits to, and past the usual sizes of a tile or grid."""
+    layer = subject.small_layer()
+    for rows in MANY_ROWS:
+        layer.verify(layer.inputs(rows))
+
+
 def bias(subject: Subject) -> None:
     layer = subject.layer()
     for rows in (1, 19, *(edge + 1 for edge in subject.kernel.row_thresholds(layer.weight.spec))):
@@ -112,6 +130,23 @@ def model_shapes(subject: Subject) -> None:
     for layer in subject.layers([(320, 960), (576, 1536), *[(4096, 4096)] * is_large]):
         for rows in (1, 24, *[256] * is_large):
             layer.verify(layer.inputs(rows))
+
+
+def _probe_every_output(subject: Subject, weight: QuantizedWeight) -> None:
+    """With the load check's reference, which never holds the whole weight in float64."""
+    spec = weight.spec
+    packed = subject.prepare(weight)
+    probe = Probe(weight, None, subject.dtype, stride=1)
+    try:
+        probe.require(lambda x: traced.multiply(subject.kernel, packed, spec, x.to(subject.device), None), [1, 19])
+    except ValueError as error:
+        raise AssertionError(f"for a layer of {spec.rows} x {spec.columns}, {error}") from error
+
+
+def large_layers(subject: Subject) -> None:
+    """Every output of layers as tall, as wide and as large as an 8B model's."""
+    for spec in subject.specs(LARGE_LAYERS):
+        _probe_every_output(subject, random_weight(spec))
 
 
 def every_code(subject: Subject) -> None:
@@ -204,6 +239,14 @@ def repeatable(subject: Subject) -> None:
         require(all(same_bits(layer(x), kept) for _ in range(8)), "the same call gives different bits")
 
 
+def many_calls(subject: Subject) -> None:
+    """As in a long generation, where a counter can wrap, a pool run out, or a tuner switch methods."""
+    layer = subject.small_layer()
+    x = layer.inputs(MANY_CALLS)
+    layer.verify(x, result=torch.cat([layer(row) for row in x.split(1)]))
+    layer.verify(layer.inputs(19))
+
+
 def batch_invariance(subject: Subject) -> None:
     if not subject.kernel.batch_invariant:
         raise NotRunError("the kernel does not claim it")
@@ -292,8 +335,8 @@ def exact_decoding(subject: Subject) -> None:
         require(torch.equal(dense.cpu(), layer.dense.to(subject.dtype)), "to_dense is not the reference's")
 
 
-IN_EVERY_DTYPE = (row_counts, bias, every_code, exact_decoding, degenerate_inputs, batch_invariance)
+IN_EVERY_DTYPE = (row_counts, many_rows, bias, every_code, exact_decoding, degenerate_inputs, batch_invariance)
 IN_ONE_DTYPE = (
-    widths, model_shapes, input_layouts, guard_bytes, inputs_unchanged, independent_rows, repeatable,
-    another_device_current, side_stream, graph_replay, past_two_to_the_31, exact_unpacking,
+    widths, model_shapes, large_layers, input_layouts, guard_bytes, inputs_unchanged, independent_rows, repeatable,
+    many_calls, another_device_current, side_stream, graph_replay, past_two_to_the_31, exact_unpacking,
 )  # fmt: skip
