@@ -11,6 +11,7 @@ from qbackend.tolerances import output_error, tolerance
 from qbackend.weights import QuantizedWeight, round_inputs
 
 PROBE_KINDS = 5  # distinct input rows; a larger probe repeats them, scaled exactly
+DENSE_KINDS = 3  # the others are zero in all but their last feature
 
 
 class Probe:
@@ -22,17 +23,16 @@ class Probe:
         self.bias = None if bias is None else bias.detach().cpu()[self.outputs]
 
         x = (round_inputs(self.inputs) if spec.fp8_inputs else self.inputs).double()
+        self.norms = x.norm(dim=1, keepdim=True)
         sample, picked = _sample_on_host(weight, self.outputs)
+        x_squared = x.square()
         products, squares = [], []
         for rows in picked.split(next(spec.row_runs(x.device)).stop):
             values = sample.decode(rows).double()
-            products.append(values @ x.T)
-            squares.append(values.square_() @ x.square().T)
-        self.products, self.squares, self.norms = (
-            torch.cat(products).T,
-            torch.cat(squares).T,
-            x.norm(dim=1, keepdim=True),
-        )
+            products.append(_multiply_probe(x, values))
+            squares.append(_multiply_probe(x_squared, values.square_()))
+        self.products = torch.cat(products, dim=1)
+        self.squares = torch.cat(squares, dim=1)
 
     def require(self, multiply: Callable[[Tensor], Tensor], row_counts: list[int]) -> float:
         """The worst output's error in products of so many rows. Raises `ValueError` if it is over the limit."""
@@ -51,6 +51,11 @@ class Probe:
             raise ValueError(f"it returned {result.dtype} {list(result.shape)} for {rows} rows")
         sums = self.products[kinds] * factors, self.squares[kinds] * factors.square()
         return output_error(result.cpu()[:, self.outputs], *sums, self.norms[kinds] * factors.abs(), self.bias)
+
+
+def _multiply_probe(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, without the terms that a probe's zeros would add."""
+    return torch.cat([x[:DENSE_KINDS] @ weight.T, x[DENSE_KINDS:, -1:] * weight[:, -1]])
 
 
 def _sample_on_host(weight: QuantizedWeight, rows: Tensor) -> tuple[QuantizedWeight, Tensor]:
@@ -74,8 +79,8 @@ def _draw_probe(width: int, columns: int, dtype: torch.dtype, stride: int) -> tu
     rows = (rows * 128).round() / 1024
     # Two ordinary rows, one with outlier features, one with only its last feature, and one of zeros.
     rows[2, ::97] *= 32
-    rows[3:] = 0
-    rows[3, -1] = 1
+    rows[DENSE_KINDS:] = 0
+    rows[DENSE_KINDS, -1] = 1
     # One output from every run of `stride`, so that no region goes unseen; the edges always.
     starts = torch.arange(0, width, stride, device="cpu")
     picks = starts + torch.randint(stride, starts.shape, generator=generator, device="cpu")

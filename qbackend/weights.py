@@ -107,6 +107,14 @@ def _kept_table(values: ValueMap, bits: int, device: torch.device) -> Tensor:
     return torch.tensor(code_values(values, bits), dtype=torch.float32, device=device)
 
 
+@cache
+def _pair_table(values: ValueMap) -> Tensor:
+    """For each byte, the float32 values of its two 4-bit codes as one element, so that one lookup finds both."""
+    table = code_values(values, 4)
+    pairs = [(high, low) for high in table for low in table]
+    return torch.tensor(pairs, dtype=torch.float32, device="cpu").view(torch.int64).flatten()
+
+
 def input_scales(x: Tensor) -> Tensor:
     """One for each row, so that rows cannot affect each other. Half of e4m3's range, which every device has."""
     return x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) * (2 / E4M3_MAX)
@@ -190,9 +198,28 @@ class QuantizedWeight:
         """The float32 weight, or some rows of it. Every kernel is held to this."""
         spec, device = self.spec, self.codes.device
         indices = torch.arange(spec.rows, device=device)[rows]
-        codes = unpack_codes(self.codes[rows], spec.bits, spec.columns)
-        values = _kept_table(spec.values, spec.bits, device).expand(len(codes), -1).gather(1, codes.long())
+        values = _look_up(self.codes[rows], spec)
+        scales = _per_run(self.scales, spec, indices)
+        runs = values.unflatten(1, (scales.shape[1], -1))
         if self.zeros is not None:
-            values -= spec.spread(self.zeros, indices)
-        values *= spec.spread(self.scales, indices)
+            runs -= _per_run(self.zeros, spec, indices).float()
+        values = runs.mul_(scales).flatten(1)
         return values if self.order is None else values[:, self.order.argsort()]
+
+
+def _look_up(packed: Tensor, spec: WeightSpec) -> Tensor:
+    """The float32 value of each code in some rows."""
+    if spec.values == "int" and spec.bits == 8:
+        return packed.float().sub_(128)
+    if spec.bits == 4 and packed.device.type == "cpu":  # not every device has 64-bit elements
+        pairs = _pair_table(spec.values).expand(len(packed), -1).gather(1, packed.long())
+        return pairs.view(torch.float32)[:, : spec.columns].contiguous()
+    codes = unpack_codes(packed, spec.bits, spec.columns)
+    return _kept_table(spec.values, spec.bits, packed.device).expand(len(codes), -1).gather(1, codes.long())
+
+
+def _per_run(per_block: Tensor, spec: WeightSpec, rows: Tensor) -> Tensor:
+    """Scales or zero points as `[rows, runs, 1]`, for equal runs of columns: whole blocks, or else single columns."""
+    if spec.wraps or spec.columns % min(spec.block[1], spec.columns):
+        return spec.spread(per_block, rows)[:, :, None]
+    return per_block[rows // spec.block[0]][:, :, None]
