@@ -167,8 +167,9 @@ class Conversion:
         # Float32 ones are slow, so fewer sequences then have twins.
         dtype, thinning = (products, 1) if all(placement.layers[x].bits < 8 for x in names) else (torch.float32, 4)
 
-        def quantize(name: str, target: Tensor, hessian: Hessian) -> QuantizedWeight:
-            advance()
+        def quantize(name: str, target: Tensor, hessian: Hessian | None) -> QuantizedWeight:
+            if hessian is not None:
+                advance()
             return self._quantize(name, quantizer, target, hessian).to("cpu")
 
         calibration = Calibration(self.dense_weight, quantize, set(names), products, thinning)
@@ -180,4 +181,6 @@ class Conversion:
             weights = {name: weight for name, weight in firsts.items() if weight}
         if missed := [name for name in names if name not in weights]:
             self.notes.append(f"no calibration data reached {len(missed)} layers, such as {missed[0]}: plain rounding")
+        if harmed := calibration.harmed:
+            self.notes.append(f"calibration made {len(harmed)} layers worse, such as {harmed[0]}: plain rounding")
         return weights

@@ -7,8 +7,10 @@ from helpers import logits, tiny_model, tokens
 from test_formats import SAMPLES
 
 import qbackend
+from qbackend.calibration import sequential
 from qbackend.calibration.data import make_batch
-from qbackend.calibration.sequential import Calibration
+from qbackend.calibration.sequential import Calibration, measure_hessian
+from qbackend.plugin import Hessian
 from qbackend.sources import ModuleSource
 
 LINES = [f"Line {number}: naïve café text, long enough to count." for number in range(10)]
@@ -87,6 +89,56 @@ def test_a_layer_makes_up_for_the_drift_in_its_inputs():
     calibration.run(Drifting(), {"rows": x})
     # Undamped, the target would be the weight over 0.8.
     assert (targets[0].norm() / weight.norm()).item() == pytest.approx(1 + 0.25 / 1.3, abs=0.01)
+
+
+def misleading(hessian):
+    """Claims that the inputs lie in a few random directions, and that errors in all others cost nothing."""
+    directions = torch.randn(len(hessian.matrix) // 2, len(hessian.matrix)).to(hessian.matrix.device)
+    return Hessian(directions.T @ directions, hessian.capture, hessian.product_dtype)
+
+
+@pytest.mark.parametrize("quant", ["nf4", "int8", "fp8"])
+def test_a_layer_that_a_bad_hessian_harms_is_rounded_plainly(quant, device, monkeypatch):
+    def load(calibration):
+        return qbackend.load(tiny_model("llama"), quant, device, dtype="float32", calibration=calibration)
+
+    def spoil_down_projections(rows):
+        hessian = measure_hessian(rows)
+        return misleading(hessian) if rows.shape[1] == plain.config.intermediate_size else hessian
+
+    def is_plain(name):
+        weights = (one.get_submodule(name).quantized_weight().decode() for one in (model, plain))
+        return torch.equal(*weights)
+
+    plain = load(False)
+    assert not qbackend.report(load(tokens(16, 64))).to_dict()["notes"]
+    monkeypatch.setattr(sequential, "measure_hessian", spoil_down_projections)
+    model = load(tokens(16, 64))
+    (note,) = qbackend.report(model).to_dict()["notes"]
+    assert "made 2 layers worse, such as model.layers.0.mlp.down_proj" in note
+    assert is_plain("model.layers.0.mlp.down_proj")
+    assert is_plain("model.layers.1.mlp.down_proj")
+    assert not is_plain("model.layers.1.mlp.up_proj")
+
+
+def test_huge_tokens_do_not_hide_harm_to_the_others():
+    weight = torch.randn(32, 128)
+    x = torch.randn(1000, 128)
+    x[::200] = 3000 * torch.randn(128)
+    quantizer = qbackend.Int8GPTQ()
+    # Noise at right angles to the huge tokens, as a Hessian that has lost its damping lets in.
+    noise = 0.05 * torch.randn_like(weight)
+    noise -= (noise @ x[0]).outer(x[0]) / x[0].square().sum()
+    harmful = quantizer.quantize(weight + noise, measure_hessian(x))
+    plain = quantizer.quantize(weight)
+    assert (x @ (harmful.decode() - weight).T).norm() < (x @ (plain.decode() - weight).T).norm()
+
+    def quantize(name, target, hessian):
+        return plain if hessian is None else harmful
+
+    calibration = Calibration(lambda _: weight, quantize, {"a", "b"}, torch.float32, sequences_to_a_twin=1)
+    torch.testing.assert_close(calibration.multiply("a", x, None), x @ plain.decode().T)
+    assert calibration.done["a"] is plain
 
 
 def test_experts_that_see_no_token_are_rounded_plainly():

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from helpers import ENCODINGS, random_weight
 
 import qbackend
 from qbackend.calibration.sequential import measure_hessian
@@ -143,6 +144,35 @@ def test_a_few_huge_tokens_do_not_round_a_hessians_damping_away(features, device
     hessian, exact = measure_hessian(inputs.to(device, torch.bfloat16)), inputs.bfloat16().double()
     noise = torch.linalg.matrix_norm(hessian.matrix.cpu() - exact.T @ exact / len(exact), 2)
     assert noise < 0.1 * hessian.ridge(0.1)
+
+
+@pytest.mark.parametrize("width", [1, 255, 700, 2100])
+def test_a_hessian_of_16_bit_inputs_is_summed_in_float32(width, device):
+    inputs = torch.randn(300, width)
+    inputs[:, ::50] += 1000  # features that are huge in every token
+    inputs = inputs.bfloat16()
+    exact = inputs.double().T @ inputs.double() / len(inputs)
+    with torch.autocast(device.type, torch.bfloat16):
+        found = measure_hessian(inputs.to(device)).matrix.cpu()
+    sizes = exact.diagonal().sqrt()
+    assert ((found - exact).abs() / sizes.outer(sizes)).max() < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 77), (130, 256), (7, 200)])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_decoding_follows_the_definition_exactly(encoding, shape, device):
+    weight = random_weight(encoding, *shape)
+    spec = weight.spec
+    row, column = torch.meshgrid(torch.arange(spec.rows), torch.arange(spec.columns), indexing="ij")
+    block = row // spec.block[0], column // spec.block[1]
+    if spec.wraps:
+        block = (row * spec.columns + column) // spec.block[1]
+    values = spec.table()[unpack_codes(weight.codes, spec.bits, spec.columns).long()]
+    expected = (values - (weight.zeros[block] if spec.has_zeros else 0)) * weight.scales[block]
+    for rows in (slice(None), slice(0, 0), slice(1, None, 2), torch.tensor([spec.rows - 1, 0])):
+        found = weight.to(device).decode(rows)
+        assert found.is_contiguous()
+        assert torch.equal(found.cpu(), expected[rows])
 
 
 def test_a_hessians_factors_solve_with_it(device):

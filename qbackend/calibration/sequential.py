@@ -21,7 +21,10 @@ from qbackend.taps import Batch, run_inputs
 from qbackend.weights import QuantizedWeight, ceil_div
 
 HESSIAN_ROWS = 4096  # in one product
+HESSIAN_BANDS = 8  # of columns; with more, more of the symmetric half is saved, but products get small
 CORRECTION_DAMPING = 0.3  # a share of the Hessian's mean diagonal
+# Calibration rightly gives up a little on ordinary tokens to serve huge ones, but not this multiple of squared error.
+TYPICAL_ERROR_MULTIPLE = 2.0
 
 
 class _FinishedError(Exception):
@@ -29,13 +32,41 @@ class _FinishedError(Exception):
 
 
 def _sum_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right` in float32.
+
+    Where a few tokens or features are huge, a 16-bit sum's rounding is as large as the damping, and can cancel it.
+    """
     total = torch.zeros(left.shape[1], right.shape[1], dtype=torch.float32, device=left.device)
     for first, second in zip(left.split(HESSIAN_ROWS), right.split(HESSIAN_ROWS), strict=True):
-        total += (rounded := first.T @ second)
-        if rounded.dtype != total.dtype:
-            # Where a few tokens are huge, a 16-bit sum's rounding is as large as the damping, and can cancel it.
-            total += rounded.addmm_(first.T, second, beta=-1)
+        total.addmm_(first.float().T, second.float())
     return total
+
+
+def _sum_outer_products(rows: Tensor) -> Tensor:
+    """`_sum_products(rows, rows)`, from little more than the half below the diagonal."""
+    width = rows.shape[1]
+    total = torch.empty(width, width, dtype=torch.float32, device=rows.device)
+    band = max(256, ceil_div(width, HESSIAN_BANDS))
+    for start in range(0, width, band):
+        stop = start + band
+        part = _sum_products(rows[:, start:stop], rows[:, :stop])
+        total[start:stop, :stop] = part
+        total[:start, start:stop] = part[:, :start].T
+    return total
+
+
+def _token_errors(gap: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(gap, dim=1, dtype=torch.float32).square_()
+
+
+def _is_worse(errors: Tensor, plain_errors: Tensor) -> bool:
+    """Whether tokens' squared errors are above plain rounding's in all, or far above for the typical token.
+
+    The sum alone would show only the few huge tokens that many models have.
+    """
+    in_all = errors.sum() <= plain_errors.sum()
+    typically = errors.median() <= TYPICAL_ERROR_MULTIPLE * plain_errors.median()
+    return not (in_all and typically)  # so that NaN is worse
 
 
 def _length(x: Tensor) -> Tensor:
@@ -44,7 +75,7 @@ def _length(x: Tensor) -> Tensor:
 
 def measure_hessian(rows: Tensor) -> Hessian:
     capture = partial(registry().backend(rows.device.type).capture, rows.device)
-    return Hessian(_sum_products(rows, rows).div_(len(rows)), capture, rows.dtype)
+    return Hessian(_sum_outer_products(rows).div_(len(rows)), capture, rows.dtype)
 
 
 class _Inputs:
@@ -81,13 +112,22 @@ class _Inputs:
         slope = _sum_products(self.rows[: len(surplus)], surplus).div_(len(surplus))
         return weight - self._twin_hessian.factor(CORRECTION_DAMPING).solve(slope).T
 
-    def outputs(self, weight: Tensor, decoded: Tensor, surplus: Tensor) -> Tensor:
+    def gap(self, weight: Tensor, quantized: QuantizedWeight, surplus: Tensor) -> Tensor:
+        """How far outputs are from the dense model's for the rows with twins, or from the dense layer's if none has.
+
+        For 8-bit weights it is no larger than a 16-bit product's rounding, so it has a product of its own.
+        """
+        change = quantized.to(weight.device).decode().sub_(weight).to(self.rows)
+        if not len(surplus):
+            return F.linear(self.rows, change)
+        return torch.addmm(surplus, self.rows[: len(surplus)], change.T)
+
+    def outputs(self, quantized: QuantizedWeight, gap: Tensor) -> Tensor:
         """The dense model's outputs for the twins, and then the quantized model's."""
-        twins, out = len(surplus), self.x.new_empty((len(surplus) + len(self.rows), len(weight)))
-        out[twins:] = F.linear(self.rows, decoded.to(self.rows))
-        # The gap that 8-bit weights make is no larger than a 16-bit product's rounding, so it has a product of its own.
-        gap = surplus.addmm_(self.rows[:twins], (decoded - weight).T.to(self.rows))
-        out[:twins].copy_(gap).neg_().add_(out[twins : 2 * twins])
+        twins = len(self.drift)
+        out = self.x.new_empty((twins + len(self.rows), quantized.spec.rows))
+        out[twins:] = F.linear(self.rows, quantized.to(out.device).decode().to(self.rows))
+        out[:twins].copy_(gap[:twins]).neg_().add_(out[twins : 2 * twins])
         return out
 
 
@@ -96,11 +136,12 @@ class Calibration:
     """The batch goes through the quantized weights, and beside it, twins of its first sequences through the dense."""
 
     dense: Callable[[str], Tensor]
-    quantize: Callable[[str, Tensor, Hessian], QuantizedWeight]
+    quantize: Callable[[str, Tensor, Hessian | None], QuantizedWeight]
     names: Collection[str]
     dtype: torch.dtype  # of the products
     sequences_to_a_twin: int
     done: dict[str, QuantizedWeight] = field(default_factory=dict)
+    harmed: list[str] = field(default_factory=list)  # layers left to plain rounding, which served them better
     _twin_share: Fraction = Fraction(0)
     _last: _Inputs | None = None
 
@@ -113,14 +154,30 @@ class Calibration:
             self._last = _Inputs(x, self.dtype, Fraction(0) if ".experts." in name else self._twin_share)
         inputs = self._last
         surplus = F.linear(inputs.drift, weight.to(self.dtype))
-        if name not in self.done:
-            if not inputs.hessian.energy.isfinite().all():
-                raise OptionError(f"The calibration inputs of layer {name!r} are not finite.")
-            self.done[name] = self.quantize(name, inputs.target(weight, surplus), inputs.hessian)
+        if name in self.done:
+            gap = inputs.gap(weight, self.done[name], surplus)
+        else:
+            self.done[name], gap = self._fit(name, weight, inputs, surplus)
             if len(self.done) == len(self.names):
                 raise _FinishedError
-        out = inputs.outputs(weight, self.done[name].to(x.device).decode(), surplus).view(*x.shape[:-1], -1)
+        out = inputs.outputs(self.done[name], gap).view(*x.shape[:-1], -1)
         return out if bias is None else out.add_(bias)
+
+    def _fit(self, name: str, weight: Tensor, inputs: _Inputs, surplus: Tensor) -> tuple[QuantizedWeight, Tensor]:
+        """The calibrated weight, or the plainly rounded one if that is better, and its gap.
+
+        They are judged on the inputs themselves, since a faulty Hessian would favour its own result.
+        """
+        if not inputs.hessian.energy.isfinite().all():
+            raise OptionError(f"The calibration inputs of layer {name!r} are not finite.")
+        fitted = self.quantize(name, inputs.target(weight, surplus), inputs.hessian)
+        plain = self.quantize(name, weight, None)
+        plain_errors = _token_errors(inputs.gap(weight, plain, surplus))
+        gap = inputs.gap(weight, fitted, surplus)
+        if not _is_worse(_token_errors(gap), plain_errors):
+            return fitted, gap
+        self.harmed.append(name)
+        return plain, inputs.gap(weight, plain, surplus)
 
     def run(self, model: nn.Module, batch: Batch) -> dict[str, QuantizedWeight]:
         """The weights of the layers that the batch reaches. The model's layers must hand their work to `multiply`."""
