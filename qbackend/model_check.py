@@ -1,23 +1,24 @@
-"""Checks a whole model: tokens pass through it, and its blocks and fused step compute what the reference does."""
+"""Checks a whole model: tokens pass through it, and its blocks compute what the reference does."""
 
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from qbackend.errors import ConsistencyError
+from qbackend.experts import outside_experts
 from qbackend.layer import QuantizedLinear
-from qbackend.portable import PortableKernel
+from qbackend.private_run import map_tensors, private_copy, rounding_layers
 from qbackend.structure import block_lists, convert_tensors, routers, shallow_copy
 from qbackend.taps import run_inputs
 from qbackend.tolerances import dtype_name, limits, tolerance
-from qbackend.traced import multiply
-from qbackend.weights import QuantizedWeight
+from qbackend.weights import QuantizedWeight, round_inputs
 
 PROBE_SHAPE = (2, 12)  # sequences and tokens
 NOT_INVARIANT = "This call needs the model's own modules, so batch_invariant does not hold for it"
@@ -27,20 +28,41 @@ def first_tensor(values: Any) -> Tensor:
     return next(leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point())
 
 
-def distance(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> float:
-    """The worst token's error, as a share of the larger of its expected length and its length as `given`."""
+def token_errors(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> Tensor:
+    """Each token's error, as a share of the larger of its expected length and its length as `given`."""
     actual, expected = actual.cpu().double().reshape(expected.shape), expected.cpu().double()
     size = expected.norm(dim=-1)
     if given is not None and given.shape == expected.shape:
         size = size.maximum(given.cpu().double().norm(dim=-1))
-    return ((actual - expected).norm(dim=-1) / size.clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf).max().item()
+    return ((actual - expected).norm(dim=-1) / size.clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)
+
+
+def distance(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> float:
+    """The worst token's error, as a share of the larger of its expected length and its length as `given`."""
+    return token_errors(actual, expected, given).max().item()
+
+
+def follow_input(theirs: Tensor, limit: float, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+    """A pre-hook that gives a layer another run's input, for each token at which the two agree within `limit`.
+
+    Rounding can tip an activation to the next FP8 value, which is no fault, but moves it far more than rounding.
+    """
+    (ours,) = args
+    if ours.shape != theirs.shape:
+        return ours
+    follows = token_errors(theirs, ours) <= limit
+    return theirs.to(ours).where(follows[..., None].to(ours.device), ours)
 
 
 class _ReferenceLinear(nn.Module):
+    """A quantized layer as a plain matmul with its dequantized weight, on the CPU."""
+
     def __init__(self, layer: QuantizedLinear, dtype: torch.dtype) -> None:
         super().__init__()
-        self._layer, self.bias = (layer,), layer.bias
-        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self._layer = (layer,)  # in a tuple, so that it is no child
+        self.bias = layer.bias
+        self.in_features = layer.in_features
+        self.out_features = layer.out_features
         self.dtype = dtype
 
     @cached_property
@@ -52,24 +74,36 @@ class _ReferenceLinear(nn.Module):
         return self.quantized.decode().to(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return multiply(PortableKernel(), self.quantized.tensors(), self.quantized.spec, x, self.bias)
+        if x.numel() == 0:
+            return x.new_empty((*x.shape[:-1], self.out_features))
+        spec = self.quantized.spec
+        if spec.fp8_inputs:
+            x = round_inputs(x).to(x.dtype)
+        parts = []
+        for run in spec.row_runs(x.device):
+            # Rounded to the dtype, but summed in float32: most CPUs multiply 16-bit matrices very slowly.
+            weight = self.quantized.decode(run).to(x.dtype).float()
+            parts.append(F.linear(x.float(), weight))
+        output = torch.cat(parts, dim=-1)
+        return (output if self.bias is None else output + self.bias).to(x.dtype)
 
 
 @dataclass
 class BlockCall:
     name: str
-    block: nn.Module
+    block: nn.Module  # the copy that ran, over the model's own tensors
     arguments: tuple[Any, Any]
     output: Tensor
     dtype: torch.dtype  # the compute dtype; a model may keep the stream between its blocks wider
     routes: dict[str, Any]  # what each router gave
+    layer_inputs: dict[str, Tensor] = field(default_factory=dict)  # of the layers that round theirs to FP8
 
     @property
     def given(self) -> Tensor:
         return first_tensor(self.arguments)
 
     def reference(self, dtype: torch.dtype) -> Tensor:
-        """The block's output on the CPU, from decoded weights, where `dtype` replaces the compute dtype."""
+        """The block's output on the CPU, from dequantized weights, where `dtype` replaces the compute dtype."""
 
         def convert(tensor: Tensor) -> Tensor:
             return tensor.to("cpu", dtype if tensor.dtype == self.dtype else None, copy=True)
@@ -79,9 +113,11 @@ class BlockCall:
         )
         convert_tensors(twin, lambda _, tensor: convert(tensor), set())
         # Rounding can tip a router to another expert, which is no fault, but moves a token far more than rounding.
-        for name, route in tree_map_only(Tensor, convert, self.routes).items():
+        for name, route in map_tensors(convert, self.routes).items():
             twin.get_submodule(name).register_forward_hook(lambda *_, route=route: route)
-        args, kwargs = tree_map_only(Tensor, convert, self.arguments)
+        for name, x in self.layer_inputs.items():
+            twin.get_submodule(name).register_forward_pre_hook(partial(follow_input, x, tolerance("block", self.dtype)))
+        args, kwargs = map_tensors(convert, self.arguments)
         return first_tensor(twin(*args, **kwargs))
 
     def judge(self, output: Tensor, who: str) -> float:
@@ -108,57 +144,80 @@ class BlockTrace:
         return [call for stack in self.stacks for call in stack]
 
 
-def trace_blocks(model: Any, tokens: Tensor | None = None) -> BlockTrace:
-    """Run tokens through the modules, and keep what each block was given and gave."""
+def probe_tokens(model: Any) -> Tensor:
+    """Seeded random tokens, between the special ones that start and end a text."""
+    vocabulary = len(model.get_input_embeddings().weight)
+    tokens = torch.randint(vocabulary, PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
+    # A classifier looks for the end of each text, and the first token draws the largest activations.
+    for place, name in ((0, "bos_token_id"), (-1, "eos_token_id")):
+        special = getattr(model.config, name, None)
+        if isinstance(special, int) and 0 <= special < vocabulary:
+            tokens[:, place] = special
+    if getattr(model.config, "pad_token_id", None) is None and not hasattr(model, "generate"):
+        return tokens[:1]  # a decoder's classifier refuses a batch then
+    return tokens
+
+
+def _record(name: str, block: nn.Module, dtype: torch.dtype, calls: list[BlockCall], hooks: ExitStack) -> None:
+    """Add each call of the block to `calls`, until `hooks` closes."""
+    given: list[Any] = []
+    routes: dict[str, Any] = {}
+    layer_inputs: dict[str, Tensor] = {}
+
+    def note_route(path: str, _: nn.Module, __: Any, output: Any) -> None:
+        routes[path] = map_tensors(Tensor.clone, output)
+
+    def note_input(path: str, _: nn.Module, args: tuple[Tensor]) -> None:
+        layer_inputs[path] = args[0].clone()
+
+    def before(_: nn.Module, *arguments: Any) -> None:
+        given.append(map_tensors(Tensor.clone, arguments))  # blocks write into their inputs, and into caches
+
+    def after(_: nn.Module, __: Any, output: Any) -> None:
+        result = first_tensor(output).clone()
+        calls.append(BlockCall(name, block, given.pop(), result, dtype, dict(routes), dict(layer_inputs)))
+
+    hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
+    hooks.enter_context(block.register_forward_hook(after, prepend=True))
+    for path, router in routers(block).items():
+        hooks.enter_context(router.register_forward_hook(partial(note_route, path)))
+    for path, layer in rounding_layers(block).items():
+        hooks.enter_context(layer.register_forward_pre_hook(partial(note_input, path)))
+
+
+def trace_blocks(
+    model: Any, tokens: Tensor | None = None, prepare: Callable[[nn.Module], None] | None = None
+) -> BlockTrace:
+    """Run tokens through a private copy of the modules, and keep what each block was given and gave.
+
+    `prepare` may add hooks to the copy. Other threads can go on calling the model meanwhile.
+    """
     embedding = model.get_input_embeddings().weight
-    if tokens is None:
-        generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(len(embedding), PROBE_SHAPE, generator=generator, device="cpu")
-        # A classifier looks for the end of each text, and the first token draws the largest activations.
-        for place, name in ((0, "bos_token_id"), (-1, "eos_token_id")):
-            special = getattr(model.config, name, None)
-            if isinstance(special, int) and 0 <= special < len(embedding):
-                tokens[:, place] = special
-        if getattr(model.config, "pad_token_id", None) is None and not hasattr(model, "generate"):
-            tokens = tokens[:1]  # a decoder's classifier refuses a batch then
-    tokens = tokens.to(embedding.device)
+    tokens = (probe_tokens(model) if tokens is None else tokens).to(embedding.device)
+    twin = private_copy(model)
+    if prepare:
+        prepare(twin)
     stacks: list[list[BlockCall]] = []
-    handles = []
+    with ExitStack() as hooks, torch.no_grad():
+        for stack in block_lists(twin):
+            stacks.append([])
+            for name, block in stack.items():
+                _record(name, block, embedding.dtype, stacks[-1], hooks)
+        return BlockTrace(tokens, stacks, first_tensor(run_inputs(twin, {"input_ids": tokens})))
 
-    def record(name: str, block: nn.Module, calls: list[BlockCall]) -> None:
-        given: list[Any] = []
-        routes: dict[str, Any] = {}
 
-        def note_route(path: str, _: nn.Module, __: Any, output: Any) -> None:
-            routes[path] = tree_map_only(Tensor, Tensor.clone, output)
-
-        def before(_: nn.Module, *arguments: Any) -> None:
-            given.append(tree_map_only(Tensor, Tensor.clone, arguments))  # some blocks write into their input
-
-        def after(_: nn.Module, __: Any, output: Any) -> None:
-            calls.append(
-                BlockCall(name, block, given.pop(), first_tensor(output).clone(), embedding.dtype, dict(routes))
-            )
-
-        handles.append(block.register_forward_pre_hook(before, with_kwargs=True))
-        handles.append(block.register_forward_hook(after, prepend=True))
-        handles.extend(x.register_forward_hook(partial(note_route, path)) for path, x in routers(block).items())
-
-    for stack in block_lists(model):
-        stacks.append([])
-        for name, block in stack.items():
-            record(name, block, stacks[-1])
-    try:
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", NOT_INVARIANT)  # the modules are what is wanted here
-            return BlockTrace(tokens, stacks, first_tensor(run_inputs(model, {"input_ids": tokens})))
-    finally:
-        for handle in handles:
-            handle.remove()
+def _is_constant(trace: BlockTrace) -> bool:
+    """Whether the model gives every token the same output, or every entry of its vocabulary the same score."""
+    if trace.output.ndim != 3:  # one result for each text, from a head that may be untrained
+        return False
+    rows = trace.output.flatten(0, 1)
+    ignores_tokens = len(rows) > 1 and bool((rows == rows[:1]).all())
+    is_flat = rows.shape[1] > 1 and bool((rows == rows[:, :1]).all())
+    return ignores_tokens or is_flat
 
 
 def check_range(trace: BlockTrace) -> float:
-    """The largest activation that passed between blocks."""
+    """The largest activation that passed between blocks. Raises unless all are finite and the output varies."""
     outputs = [*((f"block {call.name!r}", call.output) for call in trace.calls()), ("the model", trace.output)]
     for name, output in outputs:
         if not output.isfinite().all():
@@ -166,21 +225,37 @@ def check_range(trace: BlockTrace) -> float:
             raise ConsistencyError(
                 f"The output of {name} on {output.device} is not finite in {dtype_name(output.dtype)}.{hint}"
             )
+    if _is_constant(trace):
+        raise ConsistencyError(
+            f"The model's output on {trace.output.device} is constant, whatever its input. "
+            "Its weights may be damaged, as by a download that stopped part way."
+        )
     return max(output.abs().max().item() for _, output in outputs)
+
+
+def _chosen_calls(stack: list[BlockCall]) -> list[BlockCall]:
+    """A stack's first and last block on each device, and the first there of each other kind."""
+    devices = [None, *(call.output.device for call in stack), None]
+    kinds = set()
+    chosen = []
+    for before, device, after, call in zip(devices, devices[1:], devices[2:], stack, strict=False):
+        kind = (device, *map(type, outside_experts(call.block)))
+        if before != device or after != device or kind not in kinds:
+            chosen.append(call)
+        kinds.add(kind)
+    return chosen
 
 
 def check_blocks(
     trace: BlockTrace, every_block: bool, whole: Callable[[str, nn.Module], nn.Module] | None = None
 ) -> dict[str, float]:
-    """Each stack's first and last block on each device, or all, against the CPU reference.
+    """Each stack's first and last block on each device and one of each kind, or all, against the CPU reference.
 
     `whole` gives the block of which this process holds a share.
     """
     errors = {}
     for stack in trace.stacks:
-        devices = [None, *(call.output.device for call in stack), None]
-        for before, device, after, call in zip(devices, devices[1:], devices[2:], stack, strict=False):
-            if every_block or before != device or after != device:
-                judged = replace(call, block=whole(call.name, call.block)) if whole else call
-                errors[call.name] = judged.judge(call.output, "Block")
+        for call in stack if every_block else _chosen_calls(stack):
+            judged = replace(call, block=whole(call.name, call.block)) if whole else call
+            errors[call.name] = judged.judge(call.output, "Block")
     return errors

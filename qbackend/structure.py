@@ -4,7 +4,6 @@ import copy
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -94,24 +93,60 @@ def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) 
                 vars(new).update({key: copy.copy(x) for key, x in vars(child).items() if key.startswith("_forward_")})
 
 
+def copy_module(module: nn.Module) -> nn.Module:
+    """A module of the same class over the same tensors and children, with tables of its own and no hooks."""
+    twin = object.__new__(type(module))
+    state = vars(module).copy()  # at once, since another thread may be setting attributes
+    state.pop("_compiled_call_impl", None)  # it is bound to the original
+    for key, table in state.items():
+        if key.startswith("_forward_") and isinstance(table, dict):
+            state[key] = OrderedDict()
+        elif key in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+            state[key] = table.copy()
+    vars(twin).update(state)
+    return twin
+
+
+def copy_tree(
+    model: nn.Module,
+    copy_one: Callable[[nn.Module], tuple[nn.Module, bool]],
+    twins: dict[nn.Module, nn.Module] | None = None,
+) -> nn.Module:
+    """A new tree of what `copy_one` makes of each module. It also says whether to go on to that one's children.
+
+    `twins` holds the copies made so far, so that a module which appears twice is copied once.
+    """
+    twins = {} if twins is None else twins
+    if model not in twins:
+        twin, descends = copy_one(model)
+        twins[model] = twin
+        if descends:
+            for name, child in twin._modules.items():
+                twin._modules[name] = None if child is None else copy_tree(child, copy_one, twins)
+    return twins[model]
+
+
 def shallow_copy(model: nn.Module, substitute: Callable[[nn.Module], nn.Module | None] = lambda _: None) -> nn.Module:
     """A new tree of modules over the same tensors, without hooks."""
 
-    @cache
-    def twin_of(module: nn.Module) -> nn.Module:
+    def copy_one(module: nn.Module) -> tuple[nn.Module, bool]:
         if (other := substitute(module)) is not None:
-            return other
-        twin = copy.copy(module)
-        hooks: dict[str, object] = {key: OrderedDict() for key in vars(module) if key.startswith("_forward_")}
-        vars(twin).update(hooks, _parameters=dict(module._parameters), _buffers=dict(module._buffers))
+            return other, False
+        twin = copy_module(module)
         vars(twin).pop("forward", None)  # one set on the instance is bound to the original
-        twin._modules = {name: None if child is None else twin_of(child) for name, child in module._modules.items()}
-        return twin
+        return twin, True
 
-    try:
-        return twin_of(model)
-    finally:
-        twin_of.cache_clear()  # it refers to itself, and would hold the modules until a collection
+    return copy_tree(model, copy_one)
+
+
+def stop_weight_rescaling(model: nn.Module) -> None:
+    """Keep RWKV from dividing some weights in place on its first call, which quantized ones do not allow.
+
+    It halves its stream to match, for float16's range alone: the norms undo both.
+    """
+    for module in model.modules():
+        if getattr(module, "layers_are_rescaled", None) is False:
+            module.config.rescale_every = 0  # type: ignore[union-attr]
 
 
 def convert_tensors(model: nn.Module, convert: Callable[[str, Tensor], Tensor], leave: set[nn.Module]) -> None:

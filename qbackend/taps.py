@@ -1,11 +1,13 @@
 """Runs a model whose linear layers hand their work to a function, so that dense weights can come one at a time."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from qbackend.compat import forward_parameters
 from qbackend.structure import dense_weight, replace_modules
@@ -39,11 +41,19 @@ def tap_layers(model: nn.Module, names: Iterable[str], dtype: torch.dtype, multi
     replace_modules(model, {layer: _Tap(name, layer, dtype, multiply) for name, layer in layers.items()})
 
 
+def _caches_by_default(model: nn.Module) -> bool:
+    """Whether a model makes a cache unless told not to. Some take `use_cache` only through their `**kwargs`."""
+    config = getattr(model, "config", None)
+    if not isinstance(config, PretrainedConfig) or not getattr(config.get_text_config(), "use_cache", False):
+        return False
+    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(model.forward).parameters.values())
+
+
 def run_inputs(model: nn.Module, batch: Batch) -> Any:
     """Call a model on a batch, with no cache, and with the decoder's inputs if it has a decoder."""
     inputs: dict[str, Any] = dict(batch)
     accepted = forward_parameters(model)
-    if "use_cache" in accepted:
+    if "use_cache" in accepted or _caches_by_default(model):
         inputs["use_cache"] = False
     if "decoder_input_ids" in accepted and "decoder_input_ids" not in inputs:
         config: Any = model.config
