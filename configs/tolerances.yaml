@@ -26,10 +26,11 @@ reference_weights: 150000000
 
 # A block over its limit still passes if its error is within this multiple of the error that the CPU
 # reference itself makes in the compute dtype. Two honest roundings of one block differ by up to about 2x.
+# `compare` allows the same multiple of what a jitter of the dtype's last place does to a block, or to a whole run.
 rounding_multiple: 4
 
-# `compare` runs each side from its own inputs, so error builds up. A block diverges when its error passes
-# the block limit plus this multiple of the worst before it: rounding drifts, and a fault jumps.
+# Two saved traces each ran from their own inputs, so error builds up. A block's error may reach the
+# block limit plus this multiple of the worst before it: rounding mostly drifts, and a fault jumps.
 growth_multiple: 2
 
 # The conformance suite's bound on a quantizer's relative error for normal weights, by bits. Plain rounding
