@@ -1,7 +1,7 @@
 """Turns an opened model into a quantized one on its devices, a layer at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from qbackend.calibration import automatic
 from qbackend.calibration.sequential import Calibration
 from qbackend.check import Checker
+from qbackend.contention import fair_share
 from qbackend.contract import Quantizer
 from qbackend.decoding.engine import Engine
 from qbackend.errors import CheckpointError, OptionError
@@ -95,6 +96,12 @@ class Conversion:
 
         convert_tensors(model, convert, {model.get_submodule(name) for name in self.opened.weights})
 
+    def _serve(self, name: str, weight: QuantizedWeight, bias: Tensor | None, checker: Checker) -> QuantizedLinear:
+        if self.sharing:
+            weight = self.sharing.own_weight(name, weight)
+            bias = self.sharing.own_bias(name, bias)
+        return QuantizedLinear(name, weight, bias, self.placement.device_of(name), self.placement.dtype, checker).eval()
+
     def install(self, quantizer: Quantizer | None, ready: dict[str, QuantizedWeight], checker: Checker) -> None:
         """Put every tensor on its device, and a served `QuantizedLinear` in each planned layer's place."""
         placement = self.placement
@@ -109,11 +116,10 @@ class Conversion:
                 layer: Any = self.model.get_submodule(name)
                 if layer.bias is not None:
                     _require_finite(f"{name}.bias", layer.bias.to(placement.dtype))
-                weight, bias = ready.pop(name, None) or self._weight(name, quantizer), layer.bias
-                if sharing:
-                    weight, bias = sharing.own_weight(name, weight), sharing.own_bias(name, bias)
-                served = QuantizedLinear(name, weight, bias, placement.device_of(name), placement.dtype, checker)
-                replacements[layer] = served.eval()
+                # An accelerator leaves the host little to do but compile, which needs no core for each thread.
+                with fair_share() if self._work_device(name).type == "cpu" else nullcontext():
+                    weight = ready.pop(name, None) or self._weight(name, quantizer)
+                    replacements[layer] = self._serve(name, weight, layer.bias, checker)
                 if last_of_list.get(owner := name.rsplit(".", 2)[0]) == name:
                     # At once, so that the next layers reuse the memory that the single experts leave.
                     replace_modules(experts := self.model.get_submodule(owner), replacements)

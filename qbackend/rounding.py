@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qbackend.threads import limited_threads
 from qbackend.weights import E4M3_MAX, QuantizedWeight, WeightSpec, pack_codes
 
 GPTQ_BATCH = 128  # columns whose errors reach the later ones in a single matrix product
+GPTQ_RUN = 16  # likewise within a batch, so that the step for a single column is small
 SMALLEST_SCALE = 1e-38
 
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # as `Backend.capture`, for one device
@@ -161,11 +163,17 @@ def _gptq(
     batch_feedback = errors.new_zeros(GPTQ_BATCH, GPTQ_BATCH)
 
     def round_batch() -> Tensor:
-        found, earlier = [], batch_errors.T
-        columns = batch_wanted, batch_feedback.tril(-1), batch_errors, batch_scales, reciprocal(batch_scales)
-        for at, (target, shares, error, scale, inverse) in enumerate(zip(*columns, strict=True)):
-            found.append(nearest(target.addmv_(earlier[:, :at], shares[:at]).mul_(inverse)))
-            error.addcmul_(table.index_select(0, found[-1].int()), scale, value=-1)
+        found: list[Tensor] = []
+        inverses = reciprocal(batch_scales)
+        for first in range(0, GPTQ_BATCH, GPTQ_RUN):
+            run = slice(first, first + GPTQ_RUN)
+            batch_wanted[run].addmm_(batch_feedback[run, :first], batch_errors[:first])
+            earlier = batch_errors[run].T
+            columns = batch_wanted[run], batch_feedback[run, run], batch_errors[run], batch_scales[run], inverses[run]
+            with limited_threads(1):  # a step takes less time than waking threads does
+                for at, (target, shares, error, scale, inverse) in enumerate(zip(*columns, strict=True)):
+                    found.append(nearest(target.addmv_(earlier[:, :at], shares[:at]).mul_(inverse)))
+                    error.addcmul_(table.index_select(0, found[-1].int()), scale, value=-1)
         return torch.stack(found)
 
     replay = capture(round_batch)

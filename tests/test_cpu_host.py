@@ -5,13 +5,17 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import tiny_model
+from helpers import tiny_model, tokens
 
 import qbackend
-from qbackend.backends.cpu import cgroups, compiler, contention, program
+from qbackend import contention
+from qbackend.backends.cpu import cgroups, compiler, program
+from qbackend.threads import limited_threads
 
 MB = 10**6
 HOST = 1000 * MB
@@ -181,22 +185,65 @@ def two_threads():
     torch.set_num_threads(threads)
 
 
-def test_threads_sleep_only_while_others_need_the_cores(two_threads, monkeypatch):
-    busy_cores = 0
+def threads_in_share():
+    with contention.fair_share():
+        return torch.get_num_threads()
+
+
+def test_threads_give_way_only_while_others_need_the_cores(two_threads, monkeypatch):
+    busy_cores = 2  # which torch's threads can spare
     monkeypatch.setattr(contention, "_allowed_cores", lambda: {0, 1, 2, 3})
     monkeypatch.setattr(contention, "_seconds_used_by_others", lambda _: busy_cores * time.perf_counter())
     with contention.sharing_cores():
         time.sleep(3 * contention.WATCH_SECONDS)
         assert not sleeping_team_exists()
-    busy_cores = 2  # which torch's threads can spare
-    with contention.sharing_cores():
-        time.sleep(3 * contention.WATCH_SECONDS)
-        assert not sleeping_team_exists()
+        assert threads_in_share() == 2
         busy_cores = 3
         assert comes_true(sleeping_team_exists)
         assert torch.get_num_threads() == 2
+        with contention.fair_share():
+            assert torch.get_num_threads() == 1
+            assert comes_true(lambda: not sleeping_team_exists())
         busy_cores = 0
+        assert comes_true(lambda: threads_in_share() == 2)
         assert comes_true(lambda: not sleeping_team_exists())
+
+
+def test_another_busy_process_is_noticed_and_our_own_work_is_not(monkeypatch):
+    cores = [SimpleNamespace(user=3.0, system=1.0, nice=20.0)] * 4
+    monkeypatch.setattr("psutil.cpu_times", lambda percpu: cores)
+    monkeypatch.setattr("time.process_time", lambda: 5.0)
+    monkeypatch.setattr("os.nice", lambda _: 0)
+    assert contention._seconds_used_by_others({1, 3}) == 3
+    monkeypatch.setattr("os.nice", lambda _: 10)
+    assert contention._seconds_used_by_others({1, 3}) == 43
+
+
+def test_a_limit_reaches_no_other_thread_and_does_not_last(two_threads):
+    before = torch.__config__.parallel_info()
+    with limited_threads(1), ThreadPoolExecutor(1) as pool:
+        assert torch.get_num_threads() == 1
+        assert pool.submit(torch.get_num_threads).result() == 2
+    assert torch.__config__.parallel_info() == before
+
+
+def test_a_busy_host_changes_no_code(two_threads, monkeypatch):
+    def load_beside(busy_cores):
+        monkeypatch.setattr(contention, "_seconds_used_by_others", lambda _: busy_cores * time.perf_counter())
+        return qbackend.load(tiny_model("llama", num_hidden_layers=1), "nf4", "cpu", calibration=data).state_dict()
+
+    def quantize(self, weight, hessian=None):
+        if hessian is not None:
+            counts.add(torch.get_num_threads())
+        return usual(self, weight, hessian)
+
+    data = tokens(4, 64)
+    counts = set()
+    usual = qbackend.NF4.quantize
+    monkeypatch.setattr(qbackend.NF4, "quantize", quantize)
+    monkeypatch.setattr(contention, "WATCH_SECONDS", 0.01)
+    torch.testing.assert_close(load_beside(10_000), load_beside(0), rtol=0, atol=0)
+    assert counts == {2}
 
 
 def test_a_failed_load_leaves_no_thread_behind(two_threads, monkeypatch):
@@ -213,7 +260,7 @@ def test_a_failed_load_leaves_no_thread_behind(two_threads, monkeypatch):
 
 SPINNING = """
 import time, torch
-from qbackend.backends.cpu import contention
+from qbackend import contention
 
 def idle_seconds():
     before = time.process_time() - time.thread_time()
