@@ -24,7 +24,8 @@ HESSIAN_ROWS = 4096  # in one product
 HESSIAN_BANDS = 8  # of columns; with more, more of the symmetric half is saved, but products get small
 CORRECTION_DAMPING = 0.3  # a share of the Hessian's mean diagonal
 # Calibration rightly gives up a little on ordinary tokens to serve huge ones, but not this multiple of squared error.
-TYPICAL_ERROR_MULTIPLE = 2.0
+# On SmolLM2-135M, the most is 1.5.
+TYPICAL_ERROR_MULTIPLE = 4.0
 
 
 class _FinishedError(Exception):
