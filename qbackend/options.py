@@ -1,8 +1,9 @@
 """The arguments of `load` and `plan`, merged with a preset and validated in one place."""
 
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,14 @@ from qbackend.registry import registry
 
 MemoryLimits = Mapping[str | int | torch.device, int | str]
 Preset = str | os.PathLike[str]
+LONGEST_CONTEXT = 2**40
+# What a quantizer's setting may be, by its annotation, which a module may have left as a string.
+SETTING_TYPES = {
+    "bool": ((bool,), "True or False"),
+    "int": ((int,), "a whole number"),
+    "float": ((int, float), "a number"),
+    "str": ((str,), "a string"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Options:
     for_transformers: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        is_count = type(self.context) is int and self.context > 0
+        is_count = type(self.context) is int and 0 < self.context <= LONGEST_CONTEXT
         rules = {
             "fallback": (self.fallback in (None, "cpu"), "None or 'cpu'"),
             "check": (isinstance(self.check, bool) or self.check == "full", "True, False or 'full'"),
@@ -48,21 +57,22 @@ class Options:
             ),
             "quantize_head": (isinstance(self.quantize_head, bool), "True or False"),
             "max_memory": (isinstance(self.max_memory, Mapping | None), "a mapping such as {'cuda:0': '20GiB'}"),
-            "context": (self.context is None or is_count, "a positive number of tokens"),
+            "context": (self.context is None or is_count, "a number of tokens from 1 to 2**40"),
             "batch_invariant": (isinstance(self.batch_invariant, bool), "True or False"),
             "parallel": (self.parallel in (None, "tensor"), "None or 'tensor'"),
         }
         for name, (is_valid, wanted) in rules.items():
             if not is_valid:
-                raise OptionError(f"{name} must be {wanted}, not {getattr(self, name)!r}.")
+                raise OptionError(f"{name} must be {wanted}, not {reprlib.repr(getattr(self, name))}.")
 
 
 NAMES = tuple(option.name for option in fields(Options))[:-1]
 
 
 def with_preset(preset: Preset | None, given: dict[str, Any]) -> dict[str, Any]:
-    """An argument that is given, and not None, wins over the preset."""
-    return _read_preset(preset) | {name: value for name, value in given.items() if value is not None}
+    """An argument that is given wins over the preset. None leaves one of qbackend's own unset."""
+    chosen = {name: value for name, value in given.items() if value is not None or name not in NAMES}
+    return _read_preset(preset) | chosen
 
 
 def gather_options(preset: Preset | None, given: dict[str, Any]) -> Options:
@@ -80,23 +90,38 @@ def _quantizer(quant: Any) -> Quantizer:
         return registry().quantizer(quant)
     settings = dict(quant)
     named: Any = registry().quantizer(settings.pop("name", None))
+    _check_types(named, settings)
     try:
-        return replace(named, **settings)
+        return replace(named, **settings) if settings else named
     except TypeError as error:
         raise OptionError(f"Quantizer {named.name!r} does not take {settings}: {first_line(error)}") from error
+
+
+def _check_types(quantizer: Any, settings: dict[str, Any]) -> None:
+    """A quoted "false" is true to Python, and a plugin's quantizer may not look."""
+    for setting in fields(quantizer) if is_dataclass(quantizer) else ():
+        annotation = getattr(setting.type, "__name__", str(setting.type))
+        if setting.name in settings and annotation in SETTING_TYPES:
+            kinds, wanted = SETTING_TYPES[annotation]
+            value = settings[setting.name]
+            if type(value) not in kinds:
+                raise OptionError(f"{setting.name} of quantizer {quantizer.name!r} must be {wanted}, not {value!r}.")
 
 
 def _read_preset(preset: Preset | None) -> dict[str, Any]:
     if preset is None:
         return {}
+    if not isinstance(preset, str | os.PathLike):
+        raise OptionError(f"preset must be a name or a YAML file's path, not {type(preset).__name__}.")
     built_in = yaml.safe_load((files("qbackend.configs") / "presets.yaml").read_bytes())
     if preset in built_in:
         return built_in[preset]
-    if not (path := Path(preset).expanduser()).is_file():
+    path = Path(os.path.expanduser(preset))
+    if not os.path.isfile(path):
         raise unknown_choice("preset or file", os.fspath(preset), built_in)
     try:
         settings = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, RecursionError, ValueError, yaml.YAMLError) as error:  # a ValueError is an impossible date
         raise OptionError(f"Cannot read the preset {path}: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):
         raise OptionError(f"The preset {path} must map option names to values.")

@@ -35,6 +35,8 @@ class FP8(Quantizer):
     def __post_init__(self) -> None:
         if self.scales not in ("channel", "tensor", "block"):
             raise OptionError(f"FP8's scales must be 'channel', 'tensor' or 'block', not {self.scales!r}.")
+        if not isinstance(self.activations, bool):
+            raise OptionError(f"FP8's activations must be True or False, not {self.activations!r}.")
 
     def spec(self, rows: int, columns: int) -> WeightSpec:
         block = {"channel": (1, columns), "tensor": (rows, columns), "block": BLOCK}[self.scales]

@@ -31,10 +31,13 @@ class Int8GPTQ(Quantizer):
     bits: ClassVar[int] = 8
 
     def __post_init__(self) -> None:
-        if self.group_size not in (*GROUP_SIZES, -1):
+        if not isinstance(self.group_size, int) or self.group_size not in (*GROUP_SIZES, -1):
             raise OptionError(f"GPTQ's group_size must be 32, 64, 128 or -1, not {self.group_size!r}.")
-        if not (isinstance(self.damping, int | float) and 0 < self.damping < math.inf):
+        is_number = isinstance(self.damping, int | float) and not isinstance(self.damping, bool)
+        if not (is_number and 0 < self.damping < math.inf):
             raise OptionError(f"GPTQ's damping must be a positive number, not {self.damping!r}.")
+        if not isinstance(self.activation_order, bool):
+            raise OptionError(f"GPTQ's activation_order must be True or False, not {self.activation_order!r}.")
 
     def for_widths(self, widths: set[int]) -> Quantizer:
         # One size for the whole model, since transformers cannot read a file that mixes them.

@@ -34,8 +34,10 @@ class NF4(Quantizer):
     name = "nf4"
 
     def __post_init__(self) -> None:
-        if self.block_size not in BLOCK_SIZES:
+        if not isinstance(self.block_size, int) or self.block_size not in BLOCK_SIZES:
             raise OptionError(f"NF4's block_size must be one of {BLOCK_SIZES}, not {self.block_size!r}.")
+        if not isinstance(self.double_quant, bool):
+            raise OptionError(f"NF4's double_quant must be True or False, not {self.double_quant!r}.")
 
     def spec(self, rows: int, columns: int) -> WeightSpec:
         return WeightSpec(rows, columns, 4, NF4_VALUES, (1, self.block_size), wraps=columns % self.block_size != 0)
