@@ -50,14 +50,20 @@ def take_description(config: Any, files: Files) -> tuple[Format, Config] | None:
     return formats[method], settings
 
 
-def take_layers(reader: Format, settings: Config, tensors: dict[str, Tensor], files: Files) -> dict[str, StoredWeight]:
+def take_layers(
+    reader: Format,
+    settings: Config,
+    tensors: dict[str, Tensor],
+    files: Files,
+    in_memory: Callable[[str], str | None] = lambda name: name,
+) -> dict[str, StoredWeight]:
     """The quantized layers by their names in the checkpoint. Their tensors are removed from `tensors`."""
     markers = {name: key for key, tensor in tensors.items() if (name := reader.layer_of(key, tensor))}
     if not markers:
         raise CheckpointError(f"The config of {files.name!r} says {reader.name}, but no tensor is stored that way.")
     layers = {}
     for name, marker in markers.items():
-        parts = LayerTensors(name, tensors, files.origins, files.origins[marker])
+        parts = LayerTensors(name, tensors, files.origins, files.origins[marker], in_memory(name))
         stored = reader.read(settings, parts)
         if "weight" in parts:
             raise parts.fault("weight", "is a second weight for a quantized layer")

@@ -27,8 +27,19 @@ def tensor_fault(key: str, file: str, problem: str) -> CheckpointError:
 class LayerTensors:
     """One layer's tensors, by the part of their names after the layer's. What a format takes counts as used."""
 
-    def __init__(self, name: str, tensors: dict[str, Tensor], origins: Mapping[str, str], checkpoint: str) -> None:
-        self.name, self._tensors, self._origins, self._checkpoint = name, tensors, origins, checkpoint
+    def __init__(
+        self,
+        name: str,
+        tensors: dict[str, Tensor],
+        origins: Mapping[str, str],
+        checkpoint: str,
+        module_name: str | None = None,
+    ) -> None:
+        self.name = name
+        self.module_name = module_name or name  # differs where transformers renames the layer as it loads
+        self._tensors = tensors
+        self._origins = origins
+        self._checkpoint = checkpoint
 
     def __contains__(self, part: str) -> bool:
         return f"{self.name}.{part}" in self._tensors

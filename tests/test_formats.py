@@ -29,7 +29,11 @@ def files_in(folder):
 def assert_same_weights(first, second):
     ours, theirs = first.state_dict(), second.state_dict()
     assert ours.keys() == theirs.keys()
-    assert all(torch.equal(ours[key].cpu(), theirs[key].cpu()) for key in ours)
+    for key, tensor in ours.items():
+        # A mixture's one scale for a whole weight is written once for each row.
+        is_repeated = key.endswith(".scales") and theirs[key].numel() == 1
+        expected = theirs[key].expand_as(tensor) if is_repeated else theirs[key]
+        assert torch.equal(tensor.cpu(), expected.cpu()), key
 
 
 @pytest.mark.parametrize("name", NAMES)

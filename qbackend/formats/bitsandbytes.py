@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qbackend.formats.vllm import fusion_caveats
 from qbackend.plugin import (
     NF4_VALUES,
     Config,
@@ -26,10 +27,22 @@ TABLES = {"nf4": NF4_VALUES, "fp4": (*_FP4_MAGNITUDES, *(0.0 - magnitude for mag
 BLOCK_SIZES, NESTED_BLOCK = [2**power for power in range(5, 13)], 256
 STATE = "weight.quant_state.bitsandbytes__"
 FLOAT32 = (torch.float32,)
+SAMPLE_SPACING = 32  # blocks
 
 
 def _kind(spec: WeightSpec) -> str | None:
     return next((kind for kind, table in TABLES.items() if table == spec.values), None)
+
+
+def _has_unwritten_blocks(data: Tensor, scales: Tensor, block: int) -> bool:
+    """Whether some sampled blocks have only zero bytes, though their scales say that they hold ordinary weights.
+
+    The file has no rows here, so the search for torn ones cannot see this.
+    """
+    count = min(len(scales), 2 * len(data) // block)
+    is_blank = ~data[: count * block // 2].view(count, block // 2)[::SAMPLE_SPACING].any(dim=1).bool()
+    is_ordinary = scales[:count:SAMPLE_SPACING] > scales.mean() / 4
+    return bool((is_blank & is_ordinary).sum() > 1 and not is_blank.all())
 
 
 class BitsAndBytesFormat(Format):
@@ -68,6 +81,8 @@ class BitsAndBytesFormat(Format):
             if nested:
                 factors = extras["nested_absmax"].repeat_interleave(NESTED_BLOCK)[:blocks]
                 scales = extras["nested_quant_map"][absmax.long()] * factors + extras["nested_offset"]
+            if _has_unwritten_blocks(stored.flatten().view(torch.uint8), scales, block):
+                raise tensors.fault("weight", "holds a run of zeros, as a download that stopped leaves")
             kept = {name: tensor.clone() for name, tensor in extras.items()}
             return QuantizedWeight(spec, data.view(spec.code_shape), scales.view(spec.scale_shape), extras=kept)
 
@@ -99,7 +114,7 @@ class BitsAndBytesFormat(Format):
             "bnb_4bit_quant_storage": "uint8",
             "llm_int8_skip_modules": list(dense),
         }
-        return Written(tensors, config)
+        return Written(tensors, config, caveats=fusion_caveats(weights, dense))
 
 
 def _layer_tensors(weight: QuantizedWeight, dtype_name: str) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """compressed-tensors: FP8 and integer weights, plain or packed."""
 
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qbackend.formats.common import column_order, refuse_unless
+from qbackend.formats.vllm import fusion_caveats, group_caveats, with_groups, with_served_groups
 from qbackend.plugin import (
     E4M3_MAX,
     SCALE_DTYPES,
@@ -54,6 +56,19 @@ def _closeness(group: Config, name: str) -> int:
         return 2 if target == name else -1 if "." in target else 0
 
     return max(map(of, group.get("targets") or ()), default=-1)
+
+
+def _group_for(config: Config, layer: LayerTensors) -> Config:
+    """The library matches targets against names in memory, but the writer's may have been those on disk."""
+
+    def rank(group: Config) -> tuple[int, int]:
+        in_memory = _closeness(group, layer.module_name)
+        return max(in_memory, _closeness(group, layer.name)), in_memory
+
+    group = max(_groups(config), key=rank)
+    if rank(group)[0] < 0:
+        raise ValueError("none targets it")
+    return group
 
 
 def _spec(scheme: Config, rows: int, columns: int) -> WeightSpec:
@@ -111,10 +126,10 @@ class CompressedTensorsFormat(Format):
         rows, columns = tensors.take("weight_shape", INTEGERS, (2,)).tolist() if packed else stored.shape
         scales, order = tensors.take("weight_scale", SCALE_DTYPES), None
         try:
-            group = max(_groups(config), key=lambda group: _closeness(group, tensors.name))
+            group = _group_for(config, tensors)
             spec = _spec(group["weights"], rows, columns)
             has_type = is_dense or (spec.values == "int") != stored.is_floating_point()
-            if _closeness(group, tensors.name) < 0 or not has_type:
+            if not has_type:
                 raise ValueError("none targets it with that type")
         except (AttributeError, TypeError, ValueError, re.error) as error:
             raise tensors.fault(part, f"fits none of the config's groups: {error}") from error
@@ -163,17 +178,23 @@ class CompressedTensorsFormat(Format):
         for name, weight in weights.items():
             if isinstance(weight.spec.values, tuple) or weight.spec.wraps:
                 return "holds only FP8 and integers"
-            if weight.spec.has_zeros and weight.spec.block[0] != 1:
-                return f"has no packed zero points for the blocks of {name}"
+            if weight.order is not None:
+                return f"no longer takes a column order, which {name} has"
         return None
 
     def write(self, weights: Mapping[str, QuantizedWeight], dense: Sequence[str], dtype: torch.dtype) -> Written:
         tensors: dict[str, Tensor] = {}
         members = defaultdict(list)
+        weights = {name: _in_whole_groups(weight) for name, weight in weights.items()}
+        has_experts = any(".experts." in name for name in weights)
         # As few groups as can be, since vLLM needs the layers that it fuses to share one.
         popularity = Counter(way for weight in weights.values() for way in _strategies(weight.spec))
         for name, weight in weights.items():
             strategy = dict(max(_strategies(weight.spec), key=popularity.__getitem__))
+            if has_experts and strategy["strategy"] == "tensor":
+                # vLLM takes activation scales by token only beside experts' scales by channel.
+                weight = with_groups(weight, weight.spec.columns)
+                strategy = {"strategy": "channel"}
             tensors |= {f"{name}.{part}": tensor for part, tensor in _layer_tensors(weight, strategy).items()}
             members[json.dumps(_group(weight, strategy))].append(name)
         groups = [
@@ -188,7 +209,18 @@ class CompressedTensorsFormat(Format):
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": list(dense),
         }
-        return Written(tensors, config)
+        return Written(tensors, config, caveats=group_caveats(weights) + fusion_caveats(weights, dense))
+
+
+def _in_whole_groups(weight: QuantizedWeight) -> QuantizedWeight:
+    """The library rejects a short last group, and vLLM integers whose scales span rows."""
+    if weight.spec.values == "int":
+        weight = with_served_groups(weight)
+    rows, size = weight.spec.block
+    columns = weight.spec.columns
+    if rows > 1 or columns % size == 0:
+        return weight
+    return with_groups(weight, math.gcd(min(size, columns), columns))
 
 
 def _strategies(spec: WeightSpec) -> list[tuple[tuple[str, Any], ...]]:
@@ -205,8 +237,6 @@ def _strategies(spec: WeightSpec) -> list[tuple[tuple[str, Any], ...]]:
 def _group(weight: QuantizedWeight, strategy: Config) -> dict[str, Any]:
     spec = weight.spec
     scheme = {"num_bits": spec.bits, "type": "int", "symmetric": not spec.has_zeros, "dynamic": False, **strategy}
-    if weight.order is not None:
-        scheme["actorder"] = "group"
     if spec.values == "int":
         return {"format": "pack-quantized", "weights": scheme, "input_activations": None}
     # Dynamic activation scales need no stored tensor, and let vLLM use its FP8 products.
@@ -223,9 +253,6 @@ def _group(weight: QuantizedWeight, strategy: Config) -> dict[str, Any]:
 def _layer_tensors(weight: QuantizedWeight, strategy: Config) -> dict[str, Tensor]:
     spec, codes = weight.spec, unpack_codes(weight.codes, weight.spec.bits, weight.spec.columns)
     tensors = {"weight_scale": weight.scales.flatten() if strategy["strategy"] == "tensor" else weight.scales}
-    if weight.order is not None:
-        stored_at = weight.order.argsort()
-        codes, tensors["weight_g_idx"] = codes[:, stored_at], (stored_at // spec.block[1]).int()
     if spec.values == "e4m3":
         return tensors | {"weight": codes.view(torch.float8_e4m3fn)}
     if weight.zeros is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qbackend.formats.common import column_order, refuse_unless
+from qbackend.formats.vllm import fusion_caveats, group_caveats, with_served_groups
 from qbackend.plugin import (
     SCALE_DTYPES,
     CheckpointError,
@@ -82,20 +83,26 @@ class GPTQFormat(Format):
         return StoredWeight(spec, read)
 
     def refusal(self, weights: Mapping[str, QuantizedWeight]) -> str | None:
+        is_ordered = _has_column_order(weights)
         for name, weight in weights.items():
             spec = weight.spec
             if spec.values != "int" or spec.block[0] != 1 or spec.wraps:
                 return "holds only integers in groups of columns"
             if spec.rows * spec.bits % 32 or spec.columns * spec.bits % 32:
                 return f"needs whole words, and {name} is {spec.rows} x {spec.columns}"
-            if not torch.equal(weight.scales.half().float(), weight.scales):
+            # No other format holds a column order, so such weights get float32 scales here.
+            if not _fits_float16(weight.scales) and not is_ordered:
                 return f"has float16 scales, which would change {name}"
         # vLLM takes zero points from compressed-tensors only, which in turn has dropped column orders.
-        if any(w.zeros is not None for w in weights.values()) and all(w.order is None for w in weights.values()):
+        if any(w.zeros is not None for w in weights.values()) and not is_ordered:
             return "is not the one that vLLM takes zero points from"
         return None
 
     def write(self, weights: Mapping[str, QuantizedWeight], dense: Sequence[str], dtype: torch.dtype) -> Written:
+        is_ordered = _has_column_order(weights)
+        if not is_ordered:
+            weights = {name: with_served_groups(weight) for name, weight in weights.items()}
+        scale_dtype = torch.float16 if all(_fits_float16(x.scales) for x in weights.values()) else torch.float32
         # Version 1 is the one that every tool reads, but it cannot hold a zero point of 0.
         symmetric = all(weight.zeros is None for weight in weights.values())
         tensors: dict[str, Tensor] = {}
@@ -108,11 +115,25 @@ class GPTQFormat(Format):
             tensors |= {
                 f"{name}.qweight": pack_fields(unpack_codes(weight.codes, bits, spec.columns)[:, stored_at], bits).T,
                 f"{name}.qzeros": pack_fields(uncentred(zeros.T, bits) - int(symmetric), bits),
-                f"{name}.scales": weight.scales.T.half(),
+                f"{name}.scales": weight.scales.T.to(scale_dtype),
                 f"{name}.g_idx": (stored_at // spec.block[1]).int(),
             }
         config = _describe(weights, dense, symmetric)
-        return Written(tensors, config, {"quantize_config.json": config})
+        caveats = group_caveats(weights) + fusion_caveats(weights, dense)
+        if is_ordered:
+            caveats.append(
+                "vLLM rejects this checkpoint: its weights came with a column order (desc_act), which it no longer "
+                "serves. Quantize the dense model to get one that it does."
+            )
+        return Written(tensors, config, {"quantize_config.json": config}, caveats)
+
+
+def _has_column_order(weights: Mapping[str, QuantizedWeight]) -> bool:
+    return any(weight.order is not None for weight in weights.values())
+
+
+def _fits_float16(scales: Tensor) -> bool:
+    return torch.equal(scales.half().float(), scales)
 
 
 def _read_zeros(config: Config, tensors: LayerTensors, words: Tensor, bits: int, rows: int) -> Tensor | None:
@@ -153,7 +174,7 @@ def _describe(weights: Mapping[str, QuantizedWeight], dense: Sequence[str], symm
         "bits": usual[0],
         "group_size": usual[1],
         "sym": symmetric,
-        "desc_act": any(weight.order is not None for weight in weights.values()),
+        "desc_act": _has_column_order(weights),
         "lm_head": "lm_head" in weights,
         "pack_dtype": "int32",
         **({"dynamic": dynamic} if dynamic else {}),
