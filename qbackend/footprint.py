@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import nn
 
+from qbackend.config_limits import largest_setting, layer_configs
 from qbackend.parallel.shares import Share
 from qbackend.structure import block_lists
 from qbackend.weights import WeightSpec
@@ -51,21 +54,45 @@ class Footprint:
         self.model, self.itemsize = model, dtype.itemsize
         config = getattr(model, "config", None)
         self.config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+        self._layer_configs = layer_configs(self.config)
         self.stacks = block_lists(model)
         self.shares: dict[str, Share] = {}
         self.ranks = 1
 
-    def setting(self, name: str) -> Any:
-        return getattr(self.config, name, None) or 0
+    def setting(self, name: str) -> int:
+        """The largest, where layers differ, and 0 if the config has none."""
+        return largest_setting(self._layer_configs, name)
 
-    def _cache_bytes(self, context: int) -> int:
-        """For one block of a model that generates."""
-        heads = self.setting("num_attention_heads")
-        if not (heads and hasattr(self.model, "generate")):
+    def _decoder_blocks(self) -> list[str]:
+        """The last stack of the text model. A vision or audio tower may come after it."""
+
+        def is_text(stack: dict[str, nn.Module]) -> bool:
+            owner = self.model.get_submodule(".".join(next(iter(stack)).split(".")[:-2]))
+            return type(getattr(owner, "config", None)) is type(self.config)
+
+        stacks = list(filter(is_text, self.stacks)) or self.stacks
+        return list(stacks[-1]) if stacks else []
+
+    def _caches(self, context: int) -> dict[str, int]:
+        """Bytes of keys and values for each block of a model that generates."""
+        if not hasattr(self.model, "generate"):
+            return {}
+        blocks = zip(self._decoder_blocks(), cycle(self._layer_configs))
+        return {name: self._cache_bytes(config, context) for name, config in blocks}
+
+    def _cache_bytes(self, config: Any, context: int) -> int:
+        setting = partial(largest_setting, [config])
+        heads = setting("num_attention_heads")
+        if not heads:
             return 0
-        head_size = self.setting("head_dim") or self.setting("hidden_size") // heads
-        sharers = self.ranks if any(name.endswith(".k_proj") for name in self.shares) else 1
-        return 2 * (self.setting("num_key_value_heads") or heads) // sharers * head_size * context * self.itemsize
+        head_size = setting("head_dim") or setting("hidden_size") // heads
+        return (
+            2 * (setting("num_key_value_heads") or heads) // self._cache_sharers * head_size * context * self.itemsize
+        )
+
+    @property
+    def _cache_sharers(self) -> int:
+        return self.ranks if any(name.endswith(".k_proj") for name in self.shares) else 1
 
     def split(
         self, layers: dict[str, WeightSpec], context: int, budgets: dict[torch.device, int | None]
@@ -89,7 +116,7 @@ class Footprint:
         devices = list(budgets)
         usage = {device: Usage(workspace=workspace, budget=budgets[device]) for device in devices}
         usage[devices[0]] = usage[devices[0]].plus(weights.pop(""), 0)
-        caches = dict.fromkeys(self.stacks[-1] if self.stacks else (), self._cache_bytes(context))
+        caches = self._caches(context)
         accelerators = [device for device in devices if device.type != "cpu"]
         room = sum(budgets[device] or 1 for device in accelerators)
         needed = sum(weights.values()) + sum(caches.values()) + sum(usage[device].total for device in accelerators)

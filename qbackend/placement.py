@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 import torch
 from torch import nn
@@ -140,6 +141,9 @@ def _as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str])
                 "Leave quant out to keep that, or start from the dense model."
             )
         layers[name] = replace(stored, fp8_inputs=wanted.fp8_inputs)
+        note = f"the checkpoint is already quantized, so it keeps its own blocks and not those of {quantizer}"
+        if wanted.block != stored.block and note not in source.notes:
+            source.notes.append(note)
     return layers
 
 
@@ -158,4 +162,4 @@ def _parse_size(size: int | str) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", str(size).strip(), re.IGNORECASE)
     if found is None:
         raise OptionError(f"{size!r} is not a size. Write bytes, or a text such as '20GiB' or '500MB'.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper()))
+    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper()))
