@@ -1,6 +1,7 @@
 """A folder or a hub model: its config, its class, and its tensors."""
 
 import copy
+import os
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from qbackend import compat
+from qbackend.adapter_files import Adapter, find_adapter
 from qbackend.assembly import Assembly
+from qbackend.building import BUILD_LOCK, building, empty_parameters
+from qbackend.config_limits import check_counts, check_settings
 from qbackend.errors import CheckpointError, OptionError, first_line, unknown_choice
-from qbackend.experts import split_experts
-from qbackend.files import HUB_OPTIONS, Files
+from qbackend.experts import Experts, split_experts
+from qbackend.files import HUB_OPTIONS, NO_GGUF, Files
+from qbackend.key_names import KeyNames
 from qbackend.options import NAMES as OPTION_NAMES
 from qbackend.quantized_files import take_description, take_layers
 from qbackend.sources import Opened, Source
@@ -28,9 +32,40 @@ OUR_DECISIONS = {
     "torch_dtype": "dtype",
     "quantization_config": "quant",
     "load_in_4bit": "quant",
+    "load_in_8bit": "quant",
+    "use_auth_token": "token",
 }
-COUNTS, MOST_MODULES = ("num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"), 2048
+OPTION_TYPES: dict[str, tuple[Any, str]] = {
+    "adapter": (bool, "True or False"),
+    "cache_dir": (str | os.PathLike, "a folder"),
+    "code_revision": (str, "a branch, tag or commit"),
+    "force_download": (bool, "True or False"),
+    "key_mapping": (dict, "a dict from patterns to their replacements"),
+    "local_files_only": (bool, "True or False"),
+    "revision": (str, "a branch, tag or commit"),
+    "subfolder": (str, "a folder's name"),
+    "token": (str | bool, "a token, True or False"),
+    "trust_remote_code": (bool, "True or False"),
+    "variant": (str, "a name such as 'fp16'"),
+}
+LOADING_OPTIONS = {*HUB_OPTIONS, *BUILD_OPTIONS, *OPTION_TYPES}
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
+
+
+def without_unset(options: dict[str, Any]) -> dict[str, Any]:
+    """None leaves an option of loading unset. For a field of the config, it is a value."""
+    optional = {*LOADING_OPTIONS, *OUR_DECISIONS, "gguf_file"}
+    return {name: value for name, value in options.items() if value is not None or name not in optional}
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name == "gguf_file":
+            raise OptionError(NO_GGUF)
+        if name in OUR_DECISIONS:
+            raise OptionError(f"qbackend does not take {name}=. Use {OUR_DECISIONS[name]}= instead.")
+        if name in OPTION_TYPES and not isinstance(value, OPTION_TYPES[name][0]):
+            raise OptionError(f"{name} must be {OPTION_TYPES[name][1]}, not {type(value).__name__}.")
 
 
 def _take(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -40,47 +75,61 @@ def _take(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
 class Checkpoint(Source):
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         super().__init__()
-        options = dict(options)
-        for option in options.keys() & OUR_DECISIONS.keys():
-            raise OptionError(f"qbackend does not take {option}=. Use {OUR_DECISIONS[option]}= instead.")
-        self.name, self.files = name, Files(name, _take(options, HUB_OPTIONS))
-        self._variant, self._build_options = options.pop("variant", None), _take(options, BUILD_OPTIONS)
+        options = without_unset(options)
+        _check_options(options)
+        self.name = name
+        self.files = Files(name, _take(options, HUB_OPTIONS))
+        self._variant = options.pop("variant", None)
+        self._wants_adapter = options.pop("adapter", None)
+        self._adapter: Adapter | None = None
+        self._build_options = _take(options, BUILD_OPTIONS)
+        self._code_options = _take(options, ["code_revision"])
         # An explicit False, since transformers would otherwise ask on the terminal.
-        self._trusted = bool(options.pop("trust_remote_code", False))
-        self.tokenizer_options = {"trust_remote_code": self._trusted, **self.files.hub_options}
+        self._trusted = options.pop("trust_remote_code", False)
+
+        check_counts(name, self.files.read_config() | options)
+        self.tokenizer_options = {"trust_remote_code": self._trusted, **self._code_options, **self.files.hub_options}
         self.config = self._read_config(options)
         self._stored_as = take_description(self.config, self.files)
+        # Removed, since it would be untrue of the files that this model saves.
+        self._weights_file = vars(self.config).pop("transformers_weights", None)
         self.dtype = compat.config_dtype(self.config) or torch.float32
-        try:
-            self._class = self._model_class()
-            with init_empty_weights(), compat.quiet(), torch.random.fork_rng(devices=[]):
-                self.skeleton = self._class(copy.deepcopy(self.config))
-        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise CheckpointError(f"The config.json of {name!r} describes no model: {first_line(error)}") from error
-        self.skeleton.tie_weights()
-        split_experts(self.skeleton)
+        self._build_skeleton()
+        check_settings(name, self.config, self.skeleton)
+        has_split_experts = any(isinstance(module, Experts) for module in self.skeleton.modules())
+        if has_split_experts and "experts_implementation" in self._build_options:
+            self.notes.append("experts_implementation has no effect, since qbackend runs these experts itself")
 
     def _read_config(self, overrides: dict[str, Any]) -> Any:
-        if Path(self.name).is_file():
-            raise CheckpointError(f"{self.name!r} is a file. Pass the folder that holds config.json and the weights.")
-        if self.files.read_json("config.json") is None:
-            raise CheckpointError(f"{self.name!r} has no config.json, so it is not a transformers model.")
+        # The skeleton needs it too, in case the config names one that is not installed.
+        attention = {name: x for name, x in self._build_options.items() if name == "attn_implementation"}
         try:
-            config, unused = transformers.AutoConfig.from_pretrained(
-                self.name, return_unused_kwargs=True, **self.tokenizer_options, **overrides
-            )
+            with BUILD_LOCK:  # transformers' lazy imports are not safe in two threads
+                config, unused = transformers.AutoConfig.from_pretrained(
+                    self.name, return_unused_kwargs=True, **self.tokenizer_options, **attention, **overrides
+                )
+            if not isinstance(config.get_text_config(decoder=True), transformers.PretrainedConfig):
+                raise ValueError(f"a {config.model_type} model has no separate config for its text model.")
         except Exception as error:  # each architecture validates in its own way
             needs_trust = "trust_remote_code" in str(error)
             cause = "it needs its own code. Pass trust_remote_code=True if you trust it." if needs_trust else None
             raise CheckpointError(f"Cannot read the config of {self.name!r}: {cause or first_line(error)}") from error
-        for name in COUNTS:  # a module is built for each, before any tensor can contradict the number
-            if isinstance(count := getattr(config.get_text_config(), name, 0), int) and count > MOST_MODULES:
-                raise CheckpointError(f"The config of {self.name!r} has {name}={count}. The limit is {MOST_MODULES}.")
         for option in sorted(unused.keys() & overrides.keys()):
-            raise unknown_choice(
-                "option", option, [*OPTION_NAMES, "preset", *HUB_OPTIONS, *BUILD_OPTIONS, "trust_remote_code"]
-            )
+            raise unknown_choice("option", option, [*OPTION_NAMES, "preset", *LOADING_OPTIONS])
         return config
+
+    def _build_skeleton(self) -> None:
+        try:
+            with building():
+                self._class = self._model_class()
+                with empty_parameters():
+                    self.skeleton = self._class(copy.deepcopy(self.config))
+                self.skeleton.tie_weights()
+                split_experts(self.skeleton)
+        except Exception as error:  # each architecture fails in its own way
+            raise CheckpointError(
+                f"transformers cannot build the model in the config.json of {self.name!r}: {first_line(error)}"
+            ) from error
 
     def _model_class(self) -> Any:
         saved_as = self.config.architectures or []
@@ -88,7 +137,9 @@ class Checkpoint(Source):
             references = [remote[auto] for auto in AUTO_CLASSES if auto in remote]
             named = [reference for reference in remote.values() if str(reference).rpartition(".")[2] in saved_as]
             for reference in named + references:
-                return get_class_from_dynamic_module(reference, self.name, **self.files.hub_options)
+                return get_class_from_dynamic_module(
+                    reference, self.name, **self._code_options, **self.files.hub_options
+                )
         named_classes = [getattr(transformers, name, None) for name in saved_as]
         by_task = [getattr(transformers, auto)._model_mapping.get(type(self.config), None) for auto in AUTO_CLASSES]
         for found in named_classes + by_task:
@@ -96,35 +147,43 @@ class Checkpoint(Source):
                 return found
         raise ValueError(f"transformers has no class for {saved_as or self.config.model_type}")
 
-    @cached_property
-    def _assembly(self) -> Assembly:
+    def _tensors(self) -> dict[str, Tensor]:
+        if self._weights_file is not None:
+            return self.files.named_tensors(str(self._weights_file))
         stems = ["model"]
         if self._stored_as:  # AutoGPTQ names its file after the settings
             settings = self._stored_as[1]
-            stems += [
-                str(
-                    settings.get("model_file_base_name")
-                    or f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
-                )
-            ]
-        tensors = self.files.tensors([Path(stem).name for stem in stems], self._variant)
-        stored = take_layers(*self._stored_as, tensors, self.files) if self._stored_as else {}
-        return Assembly(self.files, self.skeleton, self._build, tensors, stored)
+            usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+            stems.append(Path(str(settings.get("model_file_base_name") or usual)).name)
+        return self.files.tensors(stems, self._variant)
+
+    @cached_property
+    def _assembly(self) -> Assembly:
+        tensors = self._tensors()
+        names = KeyNames(self.skeleton, self._build_options.get("key_mapping"))
+        stored = take_layers(*self._stored_as, tensors, self.files, names.in_memory) if self._stored_as else {}
+        return Assembly(self.files, self.skeleton, names, self._build, tensors, stored)
 
     @cached_property
     def stored_specs(self) -> dict[str, WeightSpec]:
         return self._assembly.stored_specs(self.dtype) if self._stored_as else {}
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
-        opened = self._assembly.open(dtype, layers)
-        self.notes += self._assembly.notes
+        assembly = self._assembly  # first, so that an adapter with no base model is told apart
+        self._adapter = find_adapter(self.files, self._wants_adapter)
+        opened = assembly.open(dtype, layers)
+        self.notes += [note for note in assembly.notes if note not in self.notes]
         return opened
+
+    def attach_adapter(self, model: nn.Module) -> None:
+        if self._adapter is not None:
+            self._adapter.attach(model)
 
     def _build(self, tensors: dict[str, Tensor], dtype: torch.dtype) -> tuple[nn.Module, dict[str, Any]]:
         saved = self.files.find("generation_config.json")
         settings = transformers.GenerationConfig
         try:
-            with compat.quiet(), torch.random.fork_rng(devices=[]):
+            with building():
                 generation = (
                     settings.from_pretrained(saved.parent) if saved else settings.from_model_config(self.config)
                 )
@@ -139,7 +198,7 @@ class Checkpoint(Source):
                     **{compat.DTYPE: dtype},
                     **self._build_options,
                 )
-        except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+        except Exception as error:  # each architecture fails in its own way
             raise CheckpointError(f"transformers cannot build {self.name!r}: {first_line(error)}") from error
         model.name_or_path = model.config.name_or_path = self.name
         if model.can_generate():

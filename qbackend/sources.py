@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from torch import Tensor, nn
 
 from qbackend.errors import CheckpointError, OptionError, first_line
 from qbackend.experts import split_experts
+from qbackend.files import refuse_lfs_pointer
 from qbackend.structure import dense_weight, linear_layers, quantized_layers, shallow_copy
 from qbackend.weights import QuantizedWeight, WeightSpec
+
+VOCABULARY_FILES = ("tokenizer", "vocab", "merges", "spiece", "sentencepiece")
 
 
 @dataclass
@@ -29,6 +33,10 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:  # its failures come as half a dozen types
+        if os.path.isdir(name):
+            for path in filter(Path.is_file, Path(name).iterdir()):
+                if path.name.startswith(VOCABULARY_FILES):
+                    refuse_lfs_pointer(path)
         raise CheckpointError(f"Cannot load a tokenizer for {name!r}: {first_line(error)}") from error
     # Given a folder with no vocabulary, transformers makes up a tokenizer that knows only special tokens.
     if len(tokenizer) <= 2 * len(tokenizer.all_special_ids) and len(tokenizer) < 256:
@@ -83,8 +91,9 @@ class ModuleSource(Source):
 
 
 def open_source(model: object, options: dict[str, Any]) -> Source:
-    from qbackend.checkpoint import Checkpoint
+    from qbackend.checkpoint import Checkpoint, without_unset
 
+    options = without_unset(options)
     if isinstance(model, str | os.PathLike):
         return Checkpoint(os.path.expanduser(os.fspath(model)), options)
     if not isinstance(model, Source | nn.Module):

@@ -1,6 +1,7 @@
 """A model of a given shape with seeded random weights, made a layer at a time."""
 
 import copy
+import json
 import zlib
 from collections.abc import Collection
 from functools import partial
@@ -8,16 +9,19 @@ from pathlib import Path
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import Tensor
 
 from qbackend import compat
+from qbackend.building import building, empty_parameters
+from qbackend.config_limits import check_counts, check_settings
 from qbackend.errors import CheckpointError, first_line
 from qbackend.experts import split_experts
+from qbackend.files import NO_GGUF
 from qbackend.sources import Opened, Source
 from qbackend.structure import convert_tensors, dense_weight
 
 SPREAD = 0.02
+LARGEST_CONFIG = 2**24  # bytes
 
 
 class RandomWeights(Source):
@@ -25,15 +29,26 @@ class RandomWeights(Source):
 
     def __init__(self, config_file: Path, device: torch.device) -> None:
         super().__init__()
+        if config_file.suffix.lower() == ".gguf":
+            raise CheckpointError(f"{config_file} is a GGUF file. {NO_GGUF}")
+        if config_file.stat().st_size > LARGEST_CONFIG:
+            raise CheckpointError(f"{config_file} is too large to be a config. For weights, pass their folder.")
         try:
+            check_counts(str(config_file), json.loads(config_file.read_bytes()))
             config = transformers.AutoConfig.from_pretrained(config_file, trust_remote_code=False)
-            with init_empty_weights(), compat.quiet():
-                self.skeleton = transformers.AutoModelForCausalLM.from_config(config)
+            with building():
+                with empty_parameters():
+                    self.skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+                self.skeleton.tie_weights()  # type: ignore[operator]
+                split_experts(self.skeleton)
+        except CheckpointError:
+            raise
         except Exception as error:  # each architecture validates in its own way
             raise CheckpointError(f"{config_file} is not a causal model's config: {first_line(error)}") from error
-        self.skeleton.tie_weights()  # type: ignore[operator]
-        split_experts(self.skeleton)
-        self.name, self.dtype, self.device = config_file.stem, compat.config_dtype(config) or torch.bfloat16, device
+        check_settings(str(config_file), config, self.skeleton)
+        self.name = config_file.stem
+        self.dtype = compat.config_dtype(config) or torch.bfloat16
+        self.device = device
 
     def _draw(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))

@@ -14,6 +14,7 @@ from test_formats import NAMES, SAMPLES, load_sample
 
 import qbackend
 from qbackend import BackendUnavailableError, CheckpointError, OptionError
+from qbackend.synthetic import RandomWeights
 
 
 @pytest.fixture
@@ -22,12 +23,10 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-def edit_tensors(folder, edit):
-    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+def edit_tensors(folder, edit, name="model.safetensors"):
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / name).items()}
     edit(tensors)
-    save_file(
-        {key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
-    )
+    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / name, {"format": "pt"})
 
 
 def edit_json(path, edit):
@@ -51,6 +50,15 @@ def edit_json(path, edit):
         ({"dtype": torch.float64}, OptionError, "Unknown dtype 'float64'"),
         ({"check": "some"}, OptionError, "check must be"),
         ({"context": 0}, OptionError, "context must be"),
+        ({"context": 10**400}, OptionError, "context must be"),
+        ({"preset": ["vllm"]}, OptionError, "preset must be"),
+        ({"preset": "p" * 300}, OptionError, "Unknown preset"),
+        ({"preset": "~no-such-user/preset.yaml"}, OptionError, "Unknown preset"),
+        ({"trust_remote_code": "false"}, OptionError, "trust_remote_code must be True or False"),
+        ({"local_files_only": "false"}, OptionError, "local_files_only must be True or False"),
+        ({"gguf_file": "model.gguf"}, OptionError, "does not read GGUF"),
+        ({"load_in_8bit": True}, OptionError, "Use quant= instead"),
+        ({"adapter": True}, CheckpointError, "needs adapter_config.json"),
         ({"max_memory": {"cpu": "lots"}}, OptionError, "not a size"),
         ({"max_memory": {"cuda:7": 1}}, OptionError, "max_memory names"),
         ({"skip": ["o_prj"]}, OptionError, "'o_prj' matches no linear layer.*o_proj"),
@@ -78,8 +86,14 @@ def test_a_missing_device_becomes_the_cpu_only_on_request(folder):
 
 def test_things_that_are_no_model(tmp_path):
     (tmp_path / "file").touch()
+    (tmp_path / "llama").mkdir()
+    (tmp_path / "llama" / "q4.gguf").write_bytes(b"GGUF")
     cases = {
         tmp_path: "no config.json",
+        tmp_path / "llama": "holds GGUF files",
+        tmp_path / "llama" / "q4.gguf": "is a GGUF file",
+        "a" * 300: "neither",
+        "~no-such-user/model": "neither",
         tmp_path / "file": "is a file",
         tmp_path / "gone": "neither a folder",
         "a/b": "neither",
@@ -226,6 +240,74 @@ def test_a_config_cannot_cause_a_huge_allocation(tmp_path, change, message):
     edit_json(folder / "config.json", lambda config: config.update(change))
     with pytest.raises(CheckpointError, match=message):
         qbackend.load(folder, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("t5", {"num_decoder_layers": 10**9}, "num_decoder_layers=1000000000. The limit"),
+        ("gpt2", {"n_layer": 10**9}, "n_layer=1000000000. The limit"),
+        ("llama", {"vision_config": {"depth": 10**9}}, "depth=1000000000. The limit"),
+        ("mixtral", {"num_hidden_layers": 2000, "num_local_experts": 2000}, "experts in all"),
+        ("mixtral", {"num_local_experts": 0}, "but 0 experts"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok=5, but 4 experts"),
+        ("llama", {"architectures": ["BertModel"]}, "cannot build"),
+        ("llama", {"text_config": {}}, "Cannot read the config"),
+        ("llama", {"sliding_window": "wide"}, "sliding_window='wide'"),
+    ],
+    ids=str,
+)
+def test_impossible_configs_are_refused_before_the_weights_are_looked_for(tmp_path, kind, change, message):
+    tiny_model(kind).config.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(change))
+    with pytest.raises(CheckpointError, match=message):
+        qbackend.plan(tmp_path, "nf4", "cpu")
+
+
+def test_a_shape_for_random_weights_has_the_same_limits(folder):
+    edit_json(folder / "config.json", lambda config: config.update(num_hidden_layers=10**9))
+    with pytest.raises(CheckpointError, match="The limit"):
+        RandomWeights(folder / "config.json", torch.device("cpu"))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "config.json"])
+def test_a_git_lfs_pointer_is_named(folder, name):
+    (folder / "model.safetensors").unlink()
+    (folder / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 99\n")
+    with pytest.raises(CheckpointError, match=f"{name} is a Git LFS pointer"):
+        qbackend.load(folder, "nf4", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('quant: {name: fp8, activations: "false"}', "activations.*True or False"),
+        ('quant: {name: nf4, double_quant: "no"}', "double_quant.*True or False"),
+        ("quant: {name: int8, group_size: 64.0}", "group_size.*whole number"),
+        ('quantize_head: "false"', "quantize_head must be"),
+        ("context: 2031-14-01", "Cannot read the preset"),
+    ],
+)
+def test_bad_presets(folder, text, message):
+    (folder / "preset.yaml").write_text(text)
+    with pytest.raises(OptionError, match=message):
+        qbackend.plan(folder, preset=folder / "preset.yaml")
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "name", "value"),
+    [
+        (qbackend.FP8, "activations", "false"),
+        (qbackend.NF4, "double_quant", "false"),
+        (qbackend.NF4, "block_size", 64.0),
+        (qbackend.Int8GPTQ, "activation_order", "false"),
+        (qbackend.Int8GPTQ, "group_size", 64.0),
+        (qbackend.Int8GPTQ, "damping", True),
+    ],
+)
+def test_wrongly_typed_settings_of_quantizers(quantizer, name, value):
+    with pytest.raises(OptionError, match=f"{name} must be"):
+        quantizer(**{name: value})
 
 
 DAMAGE = [
