@@ -1,8 +1,9 @@
 """Turns what users give as `calibration=` into one batch of model inputs."""
 
+import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from qbackend.errors import CheckpointError, OptionError, first_line
 from qbackend.sources import Source
 from qbackend.taps import POSITIONAL, Batch
+from qbackend.text import Conversation, content_text, render_chat, require_unicode
 from qbackend.weights import ceil_div
 
 WINDOW = 512  # tokens in a sequence
@@ -27,25 +29,33 @@ def is_text_model(model: nn.Module) -> bool:
 def read_texts(path: Path) -> list[Any]:
     """A text file's content, or a JSONL file's texts and conversations."""
     try:
-        if path.stat().st_size > MOST_FILE_BYTES:
-            raise OptionError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB. Give a sample of it.")
-        content = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        # A pipe has no size to ask for.
+        with path.open("rb") as file:
+            data = file.read(MOST_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
         raise OptionError(f"Cannot read {str(path)[:200]!r} as a UTF-8 text file: {first_line(error)}") from error
+    if len(data) > MOST_FILE_BYTES:
+        raise OptionError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB. Give a sample of it.")
+    try:
+        content = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise OptionError(f"Cannot read {str(path)!r} as a UTF-8 text file: {first_line(error)}") from error
     if "\0" in content:
         raise OptionError(f"{path} is not UTF-8 text: it holds null bytes.")
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return [content]
     records = []
     for number, line in enumerate(content.split("\n"), 1):
+        if not line.strip():
+            continue
         try:
-            records += [_text_of(json.loads(line))] if line.strip() else []
-        except ValueError as error:
+            records.append(_text_of(json.loads(line)))
+        except (RecursionError, ValueError) as error:
             raise OptionError(f"Line {number} of {path} is not a JSONL record of text: {first_line(error)}") from error
     return records
 
 
-def _text_of(record: Any) -> str | list[Mapping[str, Any]]:
+def _text_of(record: Any) -> str | Conversation:
     if isinstance(record, Mapping):
         record = record.get("messages", record.get("text"))
     if isinstance(record, str) or _is_conversation(record):
@@ -58,27 +68,64 @@ def _is_conversation(item: Any) -> bool:
     return is_list and all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in item)
 
 
-def _token_runs(item: Any, source: Source) -> Iterator[Tensor]:
+def _is_ids(item: Any) -> bool:
+    """Whether this is an array, or a list that starts with a number at any depth."""
+    while isinstance(item, list | tuple) and item:
+        item = item[0]
+    return isinstance(item, int | float) or hasattr(item, "__array__")
+
+
+def _is_row(item: object) -> bool:
+    return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+
+
+def _flat(values: Any) -> Tensor:
+    """Token ids or a mask, with the rows laid end to end. The rows may differ in length."""
+    if isinstance(values, list | tuple) and not values:
+        return torch.empty(0, dtype=torch.int64, device="cpu")
+    if isinstance(values, list | tuple) and _is_row(values[0]):
+        return torch.cat([_flat(row) for row in values])
+    try:
+        flat = torch.as_tensor(values, device="cpu").flatten()
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise OptionError(f"Token ids and masks must be integers, or rows of them: {first_line(error)}") from error
+    # Token files often hold uint16, with which torch can do little.
+    return flat if flat.is_floating_point() else flat.long()
+
+
+def _token_run(item: Any, source: Source) -> Tensor:
     if isinstance(item, Mapping) and "input_ids" in item:
-        ids = torch.as_tensor(item["input_ids"])
-        yield ids[torch.as_tensor(item.get("attention_mask", torch.ones_like(ids))).bool()]
-    elif isinstance(item, Tensor) or (isinstance(item, list) and item and isinstance(item[0], int)):
-        yield torch.as_tensor(item).flatten()
-    elif text := _text_of(item):
-        try:
-            tokenizer = source.tokenizer
-        except CheckpointError as error:
-            raise OptionError(f"{error} Give token ids in place of text.") from error
-        if not isinstance(text, str):
-            has_template = getattr(tokenizer, "chat_template", None)
-            plain = "\n".join(str(turn["content"]) for turn in text)
-            text = tokenizer.apply_chat_template(text, tokenize=False) if has_template else plain
-        yield torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
+        ids = _flat(item["input_ids"])
+        if item.get("attention_mask") is None:
+            return ids
+        mask = _flat(item["attention_mask"])
+        if len(mask) != len(ids):
+            raise OptionError(f"The data has {len(ids)} input_ids, and an attention_mask for {len(mask)}.")
+        return ids[mask.bool()]
+    if _is_ids(item):
+        return _flat(item)
+    text = _text_of(item)
+    return _flat(_tokenize(text, source) if text else [])
+
+
+def _tokenize(text: str | Conversation, source: Source) -> Sequence[int]:
+    try:
+        tokenizer = source.tokenizer
+    except CheckpointError as error:
+        raise OptionError(f"{error} Give token ids in place of text.") from error
+    if isinstance(text, str):
+        rendered = text
+    elif getattr(tokenizer, "chat_template", None):
+        rendered = render_chat(tokenizer, text)
+    else:
+        rendered = "\n".join(content_text(turn["content"]) for turn in text)
+    require_unicode(rendered, "The data")
+    return tokenizer(rendered, verbose=False)["input_ids"]
 
 
 def _items(data: Any) -> Iterable[Any]:
     if isinstance(data, str | os.PathLike):
-        return read_texts(Path(data).expanduser())
+        return read_texts(Path(os.path.expanduser(data)))
     if isinstance(data, Tensor | Mapping):
         return [data]
     if not isinstance(data, Iterable):
@@ -89,16 +136,22 @@ def _items(data: Any) -> Iterable[Any]:
 def token_windows(data: Any, source: Source) -> Tensor:
     """The data's tokens, laid end to end and cut into equal sequences, so that no padding is counted."""
     model: Any = source.skeleton
-    runs, count = [], 0
-    for run in (run for item in _items(data) for run in _token_runs(item, source)):
-        runs.append(run.cpu())
-        if (count := count + len(run)) > MOST_TOKENS:
+    runs = []
+    count = 0
+    for item in _items(data):
+        runs.append(_token_run(item, source))
+        count += len(runs[-1])
+        if count > MOST_TOKENS:
             raise OptionError(f"The data has more than {MOST_TOKENS} tokens, the most that is taken. Give a sample.")
     if count < FEWEST_TOKENS:
         raise OptionError(f"The data has {count} tokens. Give at least {FEWEST_TOKENS}, and better several thousand.")
-    tokens, vocabulary = torch.cat(runs), model.get_input_embeddings().weight.shape[0]
+    tokens = torch.cat(runs)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
     if tokens.is_floating_point() or tokens.min() < 0 or tokens.max() >= vocabulary:
-        raise OptionError(f"Token ids must be integers from 0 to {vocabulary - 1}.")
+        raise OptionError(
+            f"Token ids must be integers from 0 to {vocabulary - 1}, and the data's run from "
+            f"{tokens.min().item()} to {tokens.max().item()}."
+        )
     sequences = ceil_div(count, longest_window(model))
     return tokens[: count // sequences * sequences].view(sequences, -1).long()
 
