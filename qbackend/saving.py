@@ -2,65 +2,146 @@
 
 import json
 import os
-import re
-import tempfile
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from qbackend import compat
-from qbackend.contract import Written
-from qbackend.errors import CheckpointError, OptionError, first_line
+from qbackend.contract import Format, Written
+from qbackend.errors import CheckpointError, OptionError
+from qbackend.files import ADAPTER_CONFIG
+from qbackend.layer import QuantizedLinear
 from qbackend.registry import registry
+from qbackend.staging import replace_files
 from qbackend.structure import linear_layers, quantized_layers, routers
+from qbackend.tolerances import dtype_name
+from qbackend.weights import QuantizedWeight, WeightSpec
 
-# What an earlier save may have left, and a reader would prefer to the new files or mix with them.
-STALE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|quant(ize)?_config\.json")
+# Where PEFT keeps a module that it has wrapped.
+WRAPPED_BY_PEFT = ("base_layer", "original_module")
 
 
-def save(model: Any, stock_save: Callable[..., None], directory: str | os.PathLike[str], **options: Any) -> None:
+class CompatibilityWarning(UserWarning):
+    """A checkpoint is right, but a tool that might be expected to open it is known not to."""
+
+
+def save(
+    model: PreTrainedModel, stock_save: Callable[..., None], directory: str | os.PathLike[str], **options: Any
+) -> None:
     if hasattr(model, "_qbackend_sharing"):
         raise CheckpointError("A tensor-parallel model is one rank's share. Save from a single process.")
     if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves the adapter alone
-        return stock_save(model, directory, **options)
-    for name in ("push_to_hub", "state_dict", "variant"):
+        stock_save(model, directory, **options)
+        return
+    for name in ("push_to_hub", "variant", "distributed_checkpoint"):
         if options.get(name):
             raise OptionError(f"save_pretrained does not take {name}= here. Save to a folder, and work from that.")
     if not options.get("is_main_process", True):
-        return None
-    layers, tensors = quantized_layers(model), model.state_dict()
-    written = _write_layers(model) if layers else Written({}, {})
-    tensors = {
-        key: tensor for key, tensor in tensors.items() if key.rpartition(".")[0] not in layers or key.endswith(".bias")
-    }
+        return
+    if any(name.rpartition(".")[2] in WRAPPED_BY_PEFT for name, _ in model.named_modules()):
+        raise CheckpointError("This model has adapters. Save them with the PEFT model, or unload them first.")
+
+    layers = quantized_layers(model)
+    dtypes = stored_dtypes(model)
+    dtype = dtypes.get("", model.dtype)
+    tensors = _in_dtypes(_dense_tensors(model, layers, options.pop("state_dict", None)), dtypes)
+    written = _write_layers(model, layers, dtype) if layers else Written({}, {})
     tensors |= {key: tensor.contiguous() for key, tensor in written.tensors.items()}
 
     def write(folder: Path) -> None:
         with compat.quiet():
             stock_save(model, folder, state_dict=tensors, **options)
         config = json.loads((folder / "config.json").read_bytes())
-        described = {"config.json": {**config, "quantization_config": written.config}} if layers else {}
-        for name, content in {**described, **written.files}.items():
+        _set_dtype(config, dtype)
+        if layers:
+            config["quantization_config"] = written.config
+        for name, content in {"config.json": config, **written.files}.items():
             (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
-    return replace_files(Path(directory), write)
-
-
-def _write_layers(model: Any) -> Written:
-    layers = quantized_layers(model)
-    dense = [name for name in linear_layers(model) | routers(model) if name not in layers]
-    if any(name.endswith(".base_layer") for name in layers):
-        raise CheckpointError("This model has adapters. Save them with the PEFT model, or unload them first.")
-    on_disk = compat.names_on_disk(model, [*layers, *dense])
-    if None in (on_disk[name] for name in layers):
-        raise CheckpointError(
-            "This architecture's checkpoints split or merge its layers, which quantized ones cannot be."
+    replace_files(Path(directory), write)
+    for caveat in written.caveats:
+        warnings.warn(caveat, CompatibilityWarning, stacklevel=3)
+    if Path(directory, ADAPTER_CONFIG).exists():
+        warnings.warn(
+            f"{os.fspath(directory)!r} also holds an adapter, which will be applied when this checkpoint is loaded. "
+            f"Remove {ADAPTER_CONFIG} if it belongs to another model.",
+            stacklevel=3,
         )
-    weights = {on_disk[name] or name: layer.quantized_weight().to("cpu") for name, layer in layers.items()}
-    refusals, in_memory = [], dict(zip(weights, layers, strict=True))
+
+
+def stored_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
+    """The dtype that each tensor had in the source, by its name without adapters. Under "" is the model's own."""
+    recorded: dict[str, torch.dtype] = getattr(model, "_qbackend_stored_dtypes", {})
+    return {
+        ".".join(part for part in name.split(".") if part not in WRAPPED_BY_PEFT): dtype
+        for name, dtype in recorded.items()
+    }
+
+
+def _is_quantized_part(key: str, layers: Collection[str]) -> bool:
+    """Whether an entry of a state dict describes the weight of one of these quantized layers."""
+    layer, _, part = key.rpartition(".")
+    return layer in layers and part != "bias"
+
+
+def _dense_tensors(
+    model: nn.Module, layers: dict[str, QuantizedLinear], given: Mapping[str, Tensor] | None
+) -> dict[str, Tensor]:
+    """The unquantized tensors to write: those of the given state dict, or else the model's."""
+    state = model.state_dict()
+    if given is not None:
+        for key in sorted(state.keys() | given.keys()):
+            if _is_quantized_part(key, layers) and not _same_tensor(state.get(key), given.get(key)):
+                raise OptionError(
+                    f"state_dict= must hold the quantized layers as model.state_dict() gives them, and {key!r} is "
+                    "missing, extra or different. To save other quantized weights, call load_state_dict first."
+                )
+        state = dict(given)
+    return {key: tensor for key, tensor in state.items() if not _is_quantized_part(key, layers)}
+
+
+def _same_tensor(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is not None and second is not None and torch.equal(first.cpu(), second.cpu())
+
+
+def _in_dtypes(tensors: dict[str, Tensor], dtypes: dict[str, torch.dtype]) -> dict[str, Tensor]:
+    """Cast each tensor to its dtype in `dtypes`, unless that would round it, as it would one that was trained."""
+    # transformers tells tied tensors by their memory, so each must be cast only once.
+    cast: dict[tuple[object, ...], Tensor] = {}
+    places = {}
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            continue
+        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        places[key] = place
+        if place not in cast and dtypes.get(key, tensor.dtype) != tensor.dtype:
+            current = tensor.detach().cpu()
+            stored = current.to(dtypes[key])
+            if torch.equal(stored.to(current.dtype), current):
+                cast[place] = stored
+    return tensors | {key: cast[place] for key, place in places.items() if place in cast}
+
+
+def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
+    """Replace the compute dtype, which transformers notes in a config and in those of the model's parts."""
+    for key, value in config.items():
+        if key in ("dtype", "torch_dtype") and value is not None:
+            config[key] = dtype_name(dtype)
+        elif isinstance(value, dict) and "model_type" in value:
+            _set_dtype(value, dtype)
+
+
+def _write_layers(model: nn.Module, layers: dict[str, QuantizedLinear], dtype: torch.dtype) -> Written:
+    dense = [name for name in linear_layers(model) | routers(model) if name not in layers]
+    on_disk = names_on_disk(model, layers, dense)
+    weights = {on_disk[name]: layer.quantized_weight().to("cpu") for name, layer in layers.items()}
+    in_memory = {on_disk[name]: name for name in layers}
 
     def renamed(key: str) -> str:
         layer = key
@@ -68,44 +149,41 @@ def _write_layers(model: Any) -> Written:
             layer = layer[: layer.rindex(".")]
         return in_memory[layer] + key[len(layer) :]
 
+    # Some tools match skipped layers by their names in memory, and some by their names on disk.
+    skipped = sorted({*dense, *(on_disk[name] for name in dense)})
+    written = _choose_format(weights).write(weights, skipped, dtype)
+    # transformers renames tensors for the disk itself.
+    return replace(written, tensors={renamed(key): tensor for key, tensor in written.tensors.items()})
+
+
+def names_on_disk(model: nn.Module, quantized: Collection[str], dense: Collection[str] = ()) -> dict[str, str]:
+    """What a checkpoint calls each layer. Raises if one of the quantized ones has no name of its own there."""
+    names = compat.names_on_disk(model, [*quantized, *dense])
+    if any(names[name] is None for name in quantized):
+        raise CheckpointError(
+            "This architecture's checkpoints split or merge its layers, which quantized ones cannot be."
+        )
+    return {name: on_disk or name for name, on_disk in names.items()}
+
+
+def _choose_format(weights: Mapping[str, QuantizedWeight]) -> Format:
+    refusals = []
     for writer in sorted(registry().formats.values(), key=lambda writer: -writer.priority):
-        if reason := writer.refusal(weights):
-            refusals.append(f"{writer.name} {reason}")
-            continue
-        # Some tools match skipped layers by their names in memory, and some by their names on disk.
-        written = writer.write(weights, sorted({*dense, *(on_disk[name] or name for name in dense)}), model.dtype)
-        # transformers renames tensors for the disk itself.
-        return replace(written, tensors={renamed(key): tensor for key, tensor in written.tensors.items()})
+        reason = writer.refusal(weights)
+        if not reason:
+            return writer
+        refusals.append(f"{writer.name} {reason}")
     raise CheckpointError(f"No standard format holds these weights exactly: {'; '.join(refusals)}.")
 
 
-def replace_files(directory: Path, write: Callable[[Path], None]) -> None:
-    """Have `write` fill a new folder, then move its files into `directory`. A failure leaves that as it was."""
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=directory) as staging:
-            new, old = Path(staging, "new"), Path(staging, "old")
-            new.mkdir()
-            old.mkdir()
-            write(new)
-            names = sorted(path.name for path in new.iterdir())
-            for path in filter(Path.is_file, new.iterdir()):
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-            replaced = [path for path in directory.iterdir() if path.name in names or STALE.fullmatch(path.name)]
-            _move_all(
-                [*((path, old / path.name) for path in replaced), *((new / name, directory / name) for name in names)]
-            )
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"Cannot save to {str(directory)!r}, which is unchanged: {first_line(error)}") from error
+def require_format(specs: Mapping[str, WeightSpec]) -> None:
+    """Raise if no format could hold layers of these kinds, whatever their values."""
+    _choose_format({name: _stand_in(spec) for name, spec in specs.items()})
 
 
-def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    try:
-        for source, target in moves:
-            source.replace(target)
-    except BaseException:
-        for source, target in reversed(moves):
-            if os.path.lexists(target) and not os.path.lexists(source):
-                target.replace(source)
-        raise
+def _stand_in(spec: WeightSpec) -> QuantizedWeight:
+    """A weight of zeros that takes no memory."""
+    codes = torch.zeros((), dtype=torch.uint8, device="cpu").expand(spec.code_shape)
+    scales = torch.ones((), dtype=torch.float32, device="cpu").expand(spec.scale_shape)
+    zeros = torch.zeros((), dtype=torch.int8, device="cpu").expand(spec.scale_shape)
+    return QuantizedWeight(spec, codes, scales, zeros if spec.has_zeros else None)
