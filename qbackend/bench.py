@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 from rich.table import Table
+from torch import Tensor
 
 from qbackend.bandwidth import device_read_rate
+from qbackend.chat import ONE_STREAM, explained_failures, overrides
 from qbackend.errors import OptionError
 from qbackend.hardware import list_devices
 from qbackend.registry import registry
 from qbackend.tables import Result, size_text, table
 from qbackend.tolerances import dtype_name
+from qbackend.traffic import bytes_per_step
+
+WATCHED_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -26,17 +31,38 @@ class Speed:
     overall: float  # new tokens, over the whole call
 
 
+def require_timeable(model: Any, batch: int, prompt: int, new: int) -> None:
+    """Refuse a benchmark that the model cannot run. That may be a skeleton without weights."""
+    if not hasattr(model, "generate") or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        raise OptionError(f"bench times causal language models, and {type(model).__name__} is not one.")
+    if min(batch, prompt, new - 1) < 1:
+        raise OptionError("A benchmark needs at least one sequence, one prompt token and two new tokens.")
+    config = model.config.get_text_config()
+    # Rotary positions go on past the length that a model was trained for, where a table of them ends.
+    is_rotary = hasattr(config, "rope_parameters") or hasattr(config, "rope_theta")
+    longest = getattr(config, "max_position_embeddings", None)
+    if longest and not is_rotary and prompt + new > longest:
+        raise OptionError(f"This model takes {longest} tokens in all, not {prompt} + {new}.")
+
+
+def _inputs(model: Any, batch: int, prompt: int) -> tuple[Tensor, dict[str, Any]]:
+    """Seeded prompts, and the settings for greedy decoding that never stops early."""
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    ids = torch.randint(vocabulary, (batch, prompt), generator=torch.Generator().manual_seed(0))
+    padding = torch.arange(batch)[:, None] * prompt // (2 * batch)
+    mask = (torch.arange(prompt) >= padding).long().to(model.device)
+    settings = {"attention_mask": mask, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    return ids.to(model.device), settings | overrides(model, ONE_STREAM | {"stop_strings": None, "max_time": None})
+
+
 def time_generation(model: Any, batch: int, prompt: int, new: int, repeats: int = 3, **options: Any) -> Speed:
     """Works on any causal transformers model. In a batch, the prompts are from half to all of `prompt` long."""
-    if min(batch, prompt, new - 1, repeats) < 1:
-        raise OptionError("A benchmark needs at least one sequence, one prompt token and two new tokens.")
-    longest = getattr(model.config, "n_positions", None)
-    if longest and prompt + new > longest:
-        raise OptionError(f"This model takes {longest} tokens in all, not {prompt} + {new}.")
-    vocabulary, generator = model.get_input_embeddings().weight.shape[0], torch.Generator().manual_seed(0)
-    ids = torch.randint(vocabulary, (batch, prompt), generator=generator).to(model.device)
-    mask = (torch.arange(prompt) >= torch.arange(batch)[:, None] * prompt // (2 * batch)).long().to(model.device)
-    settings = {"attention_mask": mask, "do_sample": False, "eos_token_id": None, "pad_token_id": 0, **options}
+    require_timeable(model, batch, prompt, new)
+    if repeats < 1:
+        raise OptionError("A benchmark needs at least one repeat.")
+    ids, settings = _inputs(model, batch, prompt)
+    prompt_tokens = int(settings["attention_mask"].sum())
+    settings |= options
 
     class Clock:
         """A streamer, so that both times come from one call."""
@@ -58,19 +84,25 @@ def time_generation(model: Any, batch: int, prompt: int, new: int, repeats: int 
 
     run()
     first, whole = map(statistics.median, zip(*(run() for _ in range(repeats)), strict=True))
-    return Speed(int(mask.sum()) / first, batch * (new - 1) / (whole - first), batch * new / whole)
+    return Speed(prompt_tokens / first, batch * (new - 1) / (whole - first), batch * new / whole)
+
+
+def step_bytes(model: Any, batch: int, prompt: int, new: int) -> float:
+    """The bytes of weights that a decoding step reads: of a mixture's experts, only those that the batch chooses."""
+    ids, settings = _inputs(model, batch, prompt)
+    count = min(new, WATCHED_STEPS + 1)
+    return bytes_per_step(model, lambda: model.generate(ids, max_new_tokens=count, **settings))
 
 
 class Benchmark(Result):
     def __init__(self, model: Any, batch: int, prompt: int, new: int) -> None:
-        if not hasattr(model, "generate") or model.config.is_encoder_decoder:
-            raise OptionError(f"bench times causal language models, and {type(model).__name__} is not one.")
-        speed, device = time_generation(model, batch, prompt, new), model.device
+        with explained_failures():
+            speed = time_generation(model, batch, prompt, new)
+            read = step_bytes(model, batch, prompt, new)
         held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        # A step reads every weight once, and of an embedding that is not also the head, only a few rows.
-        embedding = model.get_input_embeddings().weight
-        read = held - (0 if model.get_output_embeddings().weight is embedding else embedding.nbytes)
-        ceiling, record = device_read_rate(device), model._qbackend_record
+        device = model.device
+        ceiling = device_read_rate(device)
+        record = model._qbackend_record
         self._data = {
             "model": record.name,
             "quant": record.placement.quant_name,
@@ -81,6 +113,7 @@ class Benchmark(Result):
             "new_tokens": new,
             "tokens_per_second": asdict(speed),
             "weight_bytes": held,
+            "weight_bytes_per_step": round(read),
             "device_bytes_per_second": ceiling,
             "bandwidth_share": read * speed.decode / batch / ceiling,
         }
@@ -96,6 +129,7 @@ class Benchmark(Result):
             ("tokens", f"batch {data['batch']}, {data['prompt_tokens']} in, {data['new_tokens']} out"),
             *((name, f"{rate:,.1f} tokens/s") for name, rate in data["tokens_per_second"].items()),
             ("memory", f"{size_text(data['weight_bytes'])} of weights"),
+            ("a step reads", size_text(data["weight_bytes_per_step"])),
             (
                 "bandwidth",
                 f"{data['bandwidth_share']:.0%} of the {size_text(data['device_bytes_per_second'])}/s measured",

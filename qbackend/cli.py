@@ -1,6 +1,7 @@
 """The `qbackend` command. Each command imports what it needs, so that `--help` answers at once."""
 
-import json
+import io
+import os
 import sys
 import time
 import warnings
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from qbackend.errors import OptionError, QBackendError
+from qbackend.errors import OptionError, QBackendError, first_line
 
 if TYPE_CHECKING:
     from qbackend.tables import Result
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_QUANT = "nf4"
 DEFAULT_PROMPT = "In three sentences, why is the sky blue?"
+MOST_TOKENS = 2**31 - 1
 
 app = typer.Typer(
     help="Quantized inference for transformers models.",
@@ -39,8 +41,31 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model'
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        try:
+            print(f"qbackend {metadata.version('qbackend')}", flush=True)
+        except metadata.PackageNotFoundError as error:
+            raise QBackendError("This copy of qbackend was not installed, so it has no version.") from error
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 def _show(result: "Result", as_json: bool) -> None:
-    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    from qbackend.tables import json_text
+
+    # Flushed, so that a closed pipe or a full disk is met here and not while Python exits.
+    print(json_text(result.to_dict()) if as_json else result, flush=True)
 
 
 def _open(model: str, trust: bool, shapes: bool = False, **given: Any) -> tuple[Any, dict[str, Any]]:
@@ -57,7 +82,7 @@ def _open(model: str, trust: bool, shapes: bool = False, **given: Any) -> tuple[
     if isinstance(options["device"], str) and "," in options["device"]:
         options["device"] = [name.strip() for name in options["device"].split(",")]
     home = find_devices(options["device"], options.get("fallback")).devices[0]
-    if shapes and Path(model).is_file():
+    if shapes and os.path.isfile(model):
         source: Any = RandomWeights(Path(model), registry().backend(home.type).work_device(home))
     else:
         source = open_source(model, {"trust_remote_code": trust})
@@ -76,35 +101,36 @@ def run(
     skip: Skip = None,
     calibration: Calibration = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     show_report: Annotated[bool, typer.Option("--report", help="Also print what was chosen and checked.")] = False,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Load a model and stream its answer to a prompt."""
     from qbackend import load, report
-    from qbackend.chat import answer
-    from qbackend.tables import printable
+    from qbackend.chat import answer, encode_prompt, sampling_settings
+    from qbackend.tables import json_text, printable
 
+    sampling = sampling_settings(temperature)
     source, options = _open(
         model, trust, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, calibration=calibration
     )
-    tokenizer, loaded = source.tokenizer, load(source, **options)
+    tokenizer = source.tokenizer
+    ids = encode_prompt(source.skeleton, tokenizer, prompt)
+    loaded = load(source, **options)
     found = report(loaded)
     facts = found.to_dict()
     if not as_json:
         summary = f"{facts['model']}: {facts['quant'] or 'dense'}, {facts['dtype']} on {', '.join(facts['devices'])}"
-        print(
-            found if show_report else f"{printable(summary)}{', checked' * facts['check']['passed']}",
-            end="\n\n",
-            file=sys.stderr,
-        )
+        if facts["check"]["passed"]:
+            summary += ", checked"
+        print(found if show_report else printable(summary), end="\n\n", file=sys.stderr)
     started = time.perf_counter()
-    tokens = answer(loaded, tokenizer, prompt, max_new_tokens, temperature, stream=not as_json)
+    tokens = answer(loaded, tokenizer, ids, max_new_tokens, sampling, stream=not as_json)
     rate = len(tokens) / (time.perf_counter() - started)
     if as_json:
         text = tokenizer.decode(tokens, skip_special_tokens=True)
-        print(json.dumps({"text": text, "tokens": len(tokens), "tokens_per_second": rate, "report": facts}, indent=2))
+        print(json_text({"text": text, "tokens": len(tokens), "tokens_per_second": rate, "report": facts}), flush=True)
     else:
         print(f"\n{len(tokens)} tokens, {rate:.1f} tokens/s", file=sys.stderr)
 
@@ -125,7 +151,7 @@ def quantize(
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a model, write it with its tokenizer as a standard checkpoint, and measure what was lost."""
+    """Quantize a model, write it with its side files as a standard checkpoint, and measure what was lost."""
     from qbackend.export import export
 
     source, options = _open(
@@ -172,17 +198,18 @@ def bench(
     device: Device = None,
     dtype: Dtype = None,
     quantize_head: Annotated[bool, typer.Option("--quantize-head", help="Hold the output head in 8 bits.")] = False,
-    batch: Annotated[int, typer.Option(min=1)] = 1,
-    prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
-    new_tokens: Annotated[int, typer.Option(min=2)] = 128,
+    batch: Annotated[int, typer.Option(min=1, max=MOST_TOKENS)] = 1,
+    prompt_tokens: Annotated[int, typer.Option(min=1, max=MOST_TOKENS)] = 128,
+    new_tokens: Annotated[int, typer.Option(min=2, max=MOST_TOKENS)] = 128,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Time generate(): tokens a second, memory, and the share of the device's bandwidth."""
-    from qbackend.bench import Benchmark
+    from qbackend.bench import Benchmark, require_timeable
     from qbackend.loader import load
 
     source, options = _open(model, trust, True, quant=quant, device=device, dtype=dtype, quantize_head=quantize_head)
+    require_timeable(source.skeleton, batch, prompt_tokens, new_tokens)
     # Calibration changes the codes, but not the speed.
     loaded = load(source, **options, calibration=False, context=batch * (prompt_tokens + new_tokens))
     _show(Benchmark(loaded, batch, prompt_tokens, new_tokens), as_json)
@@ -203,7 +230,12 @@ def compare(
     """Compare one set of codes on two devices, block by block. Exits with 1 if they disagree."""
     from qbackend import comparison, load, traces
     from qbackend.hardware import find_devices
+    from qbackend.tables import json_text
 
+    if "" in (trace, save_trace):
+        raise OptionError("The trace has no name. Name a file.")
+    if trace and save_trace:
+        raise OptionError("--save-trace compares nothing, so it cannot go with --trace.")
     names = devices.split(",")[-1 if trace or save_trace else 0 :]
     if len(names) != (1 if trace or save_trace else 2):
         raise OptionError(f"--devices needs two devices with a comma between them, not {devices!r}.")
@@ -212,7 +244,10 @@ def compare(
     source, options = _open(model, trust, quant=quant, device=places[-1], dtype=dtype)
     loaded = load(source, **options)
     if save_trace:
-        return traces.save_trace(loaded, save_trace)
+        traces.save_trace(loaded, save_trace)
+        if as_json:
+            print(json_text({"trace": save_trace}), flush=True)
+        return
     second = traces.Trace.of(loaded, None, first)
     # The same model moves, since calibrating twice could give other codes.
     result = comparison.Comparison(first or traces.Trace.of(loaded.to(places[0]), None, second), second)
@@ -236,6 +271,7 @@ def conformance(
     verdict = run_suite(Selection(device, quant, only, seed))
     if junit:
         junit.write(verdict.junit())
+        junit.flush()
     _show(verdict, as_json)
     raise typer.Exit(not verdict.passed)
 
@@ -247,11 +283,15 @@ def _complain(kind: str, message: object) -> None:
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
         try:
             app()
         except QBackendError as error:
             _complain("error", error)
+            sys.exit(1)
+        except (MemoryError, OSError) as error:
+            _complain("error", f"The system refused a request: {first_line(error)}")
             sys.exit(1)

@@ -1,6 +1,8 @@
 """Results that print as tables."""
 
 import io
+import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,11 +21,31 @@ def printable(text: object, keep: str = "") -> str:
     )
 
 
+def json_text(data: object) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+    return json.dumps(_finite(data), indent=2, allow_nan=False)
+
+
+def _finite(data: object) -> object:
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(value) for value in data]
+    if isinstance(data, float) and not math.isfinite(data):
+        return None
+    return data
+
+
 def size_text(size: float | None) -> str:
     if size is None:
         return "unknown"
-    unit, name = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= pair[0] or pair[0] == 1e3)
-    return f"{size / unit:.{2 if name == 'GB' else 1}f} {name}"
+    if size > 10**18:  # and perhaps too large for a float
+        return "over a billion GB"
+    if size >= 1e9:
+        return f"{size / 1e9:.2f} GB"
+    if size >= 1e6:
+        return f"{size / 1e6:.1f} MB"
+    return f"{size / 1e3:.1f} kB"
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

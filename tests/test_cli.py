@@ -1,14 +1,24 @@
+import errno
+import io
 import json
+import re
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+import torch
+import transformers
 from helpers import tiny_model
 from test_formats import SAMPLES
 
 import qbackend
-from qbackend import cli
+from qbackend import bench, chat, cli
+from qbackend.calibration.data import make_batch
+from qbackend.sources import open_source
+from qbackend.structure import quantized_layers
+from qbackend.tables import json_text
 
 
 @pytest.fixture
@@ -117,6 +127,14 @@ def test_quantize_writes_a_checkpoint_that_runs(command, folder, tmp_path):
         (["run", "MODEL", "-p", ""], "prompt has 0 tokens"),
         (["run", "/no/such\x1b[2J"], "neither a folder"),
         (["quantize", "MODEL", "-o", "MODEL"], "weights would be lost"),
+        (["quantize", "MODEL", "-o", ""], "has no name"),
+        (["quantize", "MODEL", "-o", "~no-such-user/x"], "user who does not exist"),
+        (["quantize", "MODEL", "-o", "a" * 300], "Cannot save to"),
+        (["run", "MODEL", "-p", "caf\udce9"], "not valid UTF-8"),
+        (["run", "MODEL", "--temperature", "inf"], "temperature must be"),
+        (["run", "MODEL", "--temperature", "nan"], "temperature must be"),
+        (["run", "MODEL", "--calibration", "~no-such-user/x"], "Cannot read"),
+        (["compare", "MODEL", "--trace", "a", "--save-trace", "b"], "cannot go with"),
     ],
 )
 def test_errors_are_one_plain_line(command, folder, arguments, message):
@@ -131,3 +149,155 @@ def test_tables_show_names_as_plain_text():
     model = tiny_model("llama")
     model.name_or_path = "[bold]x\x1b[2J"
     assert r"[bold]x\x1b[2J" in str(qbackend.report(qbackend.load(model, "nf4", "cpu")))
+
+
+def test_version(command):
+    assert command("--version") == (0, f"qbackend {metadata.version('qbackend')}\n", "")
+
+
+def answer_of(command, folder, *arguments):
+    code, text, notes = command("run", folder, "--max-new-tokens", 4, "--device", "cpu", "--json", *arguments)
+    assert code == 0, notes
+    return json.loads(text)["text"]
+
+
+def test_a_tiny_temperature_and_a_checkpoints_own_search_give_the_greedy_answer(command, folder):
+    greedy = answer_of(command, folder)
+    assert answer_of(command, folder, "--temperature", 1e-45) == greedy
+    search = {"num_beams": 4, "num_return_sequences": 2, "return_dict_in_generate": True, "stop_strings": ["never"]}
+    (folder / "generation_config.json").write_text(json.dumps(search))
+    assert answer_of(command, folder) == greedy
+    assert command("run", folder, "--max-new-tokens", 2)[0] == 0
+    assert command("bench", folder, "--prompt-tokens", 4, "--new-tokens", 3)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("chat_template.jinja", "{{ raise_exception('system first') }}", "chat template .*: system first"),
+        ("chat_template.jinja", "{% if %}", "chat template"),
+        ("chat_template.jinja", "nothing of the user's", "leaves the messages' text out"),
+        ("generation_config.json", '{"repetition_penalty": -1.0}', "generation_config.json.*penalty"),
+    ],
+)
+def test_a_checkpoints_bad_settings_are_named(command, folder, name, content, message):
+    (folder / name).write_text(content)
+    code, _, notes = command("run", folder, "--max-new-tokens", 2)
+    assert code == 1
+    assert re.match(f"error: .*{message}", notes.splitlines()[-1])
+
+
+def test_a_tokenizer_of_another_model_is_named(command, folder):
+    tiny_model("llama", vocab_size=16).save_pretrained(folder)
+    code, _, notes = command("run", folder)
+    assert code == 1
+    assert "has only 16 tokens" in notes
+
+
+TEMPLATES = {
+    "strings": "{% for turn in messages %}<{{ '' + turn.content }}>{% endfor %}",
+    "parts": "{% for turn in messages %}<{% for part in turn.content %}{{ part.text }}{% endfor %}>{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("takes", TEMPLATES)
+def test_a_template_gets_the_text_in_the_form_that_it_takes(folder, tmp_path, takes):
+    (folder / "chat_template.jinja").write_text(TEMPLATES[takes])
+    source = open_source(folder, {})
+    assert source.tokenizer.decode(chat.encode_prompt(source.skeleton, source.tokenizer, "hello")[0]) == "<hello>"
+    turns = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "hi"}]},
+        {"role": "assistant", "content": None},
+        {"role": "assistant", "content": "ho"},
+    ]
+    (tmp_path / "data.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 32)
+    ids = make_batch(tmp_path / "data.jsonl", source)["input_ids"]
+    assert source.tokenizer.decode(ids.flatten()) == "<hi><><ho>" * 32
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [('{"text": "\\ud83d"}', "not valid UTF-8"), ("[" * 10**5, "Line 1")], ids=["emoji", "depth"]
+)
+def test_calibration_records_that_cannot_be_read(command, folder, tmp_path, line, message):
+    (tmp_path / "data.jsonl").write_text(line)
+    code, _, notes = command("run", folder, "--calibration", tmp_path / "data.jsonl")
+    assert code == 1
+    assert message in notes
+
+
+def test_token_rows_may_differ_in_length(folder):
+    source = open_source(folder, {})
+    rows = [list(range(200)), list(range(100))]
+    forms = [
+        {"input_ids": rows},
+        {"input_ids": [torch.tensor(row) for row in rows]},
+        {"input_ids": [rows[0], [*rows[1], 7]], "attention_mask": [[1] * 200, [1] * 100 + [0]]},
+        [rows],
+        [torch.tensor(row).numpy().astype("uint16") for row in rows],
+    ]
+    for data in forms:
+        assert make_batch(data, source)["input_ids"].flatten().tolist() == rows[0] + rows[1]
+    for data in ({"input_ids": rows, "attention_mask": [1]}, {"input_ids": ["a"]}, [[2**70]], [[1, None]]):
+        with pytest.raises(qbackend.OptionError, match="mask"):
+            make_batch(data, source)
+
+
+def test_json_is_strict(command, folder, tmp_path):
+    assert json.loads(json_text({"a": [(float("nan"), -float("inf"), 1.5)]})) == {"a": [[None, None, 1.5]]}
+    model = tiny_model("llama", vocab_size=256)
+    model.model.norm.weight.data *= 1e4
+    model.save_pretrained(folder)
+    text = command("quantize", folder, "-o", tmp_path / "out", "--json")[1]
+    assert json.loads(text, parse_constant=pytest.fail)["loss"]["perplexity_before"] is None
+
+
+@pytest.mark.parametrize(
+    ("failure", "code", "notes"),
+    [
+        (KeyboardInterrupt(), 130, ""),
+        (BrokenPipeError(errno.EPIPE, "Broken pipe"), 1, ""),
+        (OSError(errno.ENOSPC, "No space"), 1, "error: The system refused a request: [Errno 28] No space\n"),
+    ],
+)
+def test_output_that_cannot_be_written_ends_quietly(command, monkeypatch, failure, code, notes):
+    class Failing(io.StringIO):
+        def flush(self):
+            raise failure
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", Failing())
+        patch.setattr(sys, "stderr", sys.stderr)  # typer replaces it
+        assert command("devices") == (code, "", notes)
+
+
+def packed_bytes(layers):
+    return sum(tensor.nbytes for layer in layers for tensor in layer.packed.values())
+
+
+def test_a_step_reads_only_the_chosen_experts():
+    model = qbackend.load(tiny_model("qwen3moe", tie_word_embeddings=False), "nf4", "cpu")
+    layers = quantized_layers(model)
+    experts = packed_bytes(layer for name, layer in layers.items() if ".experts." in name)
+    dense = sum(tensor.nbytes for tensor in model.parameters()) - model.get_input_embeddings().weight.nbytes
+    others = dense + packed_bytes(layers.values()) - experts
+    share = model.config.num_experts_per_tok / model.config.num_experts
+    assert share < 1
+    assert bench.step_bytes(model, 1, 4, 3) == pytest.approx(others + experts * share)
+    assert others + experts * share < bench.step_bytes(model, 8, 4, 3) <= others + experts
+
+
+def test_a_step_reads_no_vision_tower():
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2, image_size=32
+    )
+    text = tiny_model("llama", tie_word_embeddings=False)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text.config, image_token_index=1)
+    both = qbackend.load(transformers.LlavaForConditionalGeneration(config), "nf4", "cpu")
+    assert bench.step_bytes(both, 1, 4, 3) == bench.step_bytes(qbackend.load(text, "nf4", "cpu"), 1, 4, 3)
+
+
+def test_bench_refuses_more_tokens_than_a_table_of_positions_has(command, tmp_path):
+    tiny_model("opt", max_position_embeddings=64).save_pretrained(tmp_path)
+    code, _, notes = command("bench", tmp_path)
+    assert code == 1
+    assert "takes 64 tokens in all" in notes
