@@ -12,10 +12,17 @@ from qbackend import traced
 from qbackend.check import Checker
 from qbackend.contract import Packed
 from qbackend.errors import OptionError, QBackendError
+from qbackend.registry import registry
 from qbackend.watch import Reporting
 from qbackend.weights import QuantizedWeight
 
 COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def autocast_dtype_on(device_type: str) -> torch.dtype | None:
+    """The dtype that a dense linear layer would give under autocast, or None if that is off."""
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
 
 
 class QuantizedLinear(Reporting, nn.Linear):
@@ -71,41 +78,51 @@ class QuantizedLinear(Reporting, nn.Linear):
         super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dtype != self.dtype or x.device != self.device or x.shape[-1:] != (self.in_features,):
-            x = self._accept(x)
+        autocast_dtype = autocast_dtype_on(self.device.type)
+        # PEFT's prepare_model_for_kbit_training widens every other tensor to float32.
+        is_castable = x.dtype in (self.dtype, torch.float32) or (autocast_dtype and x.is_floating_point())
+        if not is_castable or x.device != self.device or x.shape[-1:] != (self.in_features,):
+            raise OptionError(
+                f"Layer {self.name!r} takes {self.dtype} [..., {self.in_features}] on {self.device}, "
+                f"but got {x.dtype} {list(x.shape)} on {x.device}."
+            )
+        if x.dtype == self.dtype and autocast_dtype is None:
+            return self._matmul(x)
+        return self._matmul(x.to(self.dtype)).to(autocast_dtype or x.dtype)
+
+    def _matmul(self, x: Tensor) -> Tensor:
         bias = self._checked_bias()
-        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
         if torch.compiler.is_compiling():
             return traced.operator(x, bias, list(self.buffers(recurse=False)), self._recipe)
-        if needs_gradient:
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             return traced.Eager.apply(x, bias, list(self.packed.values()), self._recipe)
         return traced.multiply(self.choice.kernel, self.packed, self.spec, x, bias)
 
-    def _accept(self, x: Tensor) -> Tensor:
-        if x.device == self.device and x.shape[-1:] == (self.in_features,) and torch.is_autocast_enabled(x.device.type):
-            return x.to(self.dtype)
-        raise OptionError(
-            f"Layer {self.name!r} takes {self.dtype} [..., {self.in_features}] on {self.device}, "
-            f"but got {x.dtype} {list(x.shape)} on {x.device}."
-        )
-
     def _checked_bias(self) -> Tensor | None:
         """The bias, which users can replace, once it is known to be safe for a kernel to index."""
-        bias = self._parameters["bias"]
+        bias: Tensor | None = self._parameters["bias"]
         if bias is None:
             return None
+        if bias.dtype == torch.float32:
+            bias = bias.to(self.dtype)
         if (bias.dtype, bias.device, bias.shape, bias.stride()) != (self.dtype, self.device, (self.spec.rows,), (1,)):
             raise OptionError(f"Layer {self.name!r} needs a {self.dtype} [{self.spec.rows}] bias on {self.device}.")
         return bias
 
+    def destination(self, convert: Callable[[Tensor], Tensor]) -> tuple[torch.device, torch.dtype]:
+        """The device and dtype that `.to()` or a cast asks for. Raises if the layer cannot compute there."""
+        # The packed tensors must not be converted, so ask an empty one.
+        converted = convert(torch.empty(0, dtype=self.dtype, device=self.device))
+        if converted.dtype not in COMPUTE_DTYPES:
+            raise OptionError(f"Quantized layers compute in bfloat16, float16 or float32, not {converted.dtype}.")
+        registry().backend(converted.device.type)
+        return converted.device, converted.dtype
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
-        # `.to()` and `.half()` end here. They must not touch the packed tensors, so learn their aim from an empty one.
-        aim = fn(torch.empty(0, dtype=self.dtype, device=self.device))
-        if (aim.device, aim.dtype) != (self.device, self.dtype):
-            if aim.dtype not in COMPUTE_DTYPES:
-                raise OptionError(f"Quantized layers compute in bfloat16, float16 or float32, not {aim.dtype}.")
-            bias = None if self.bias is None else fn(self.bias.data)
-            self._hold(self.quantized_weight(), bias, aim.device, aim.dtype)
+        device, dtype = self.destination(fn)
+        if (device, dtype) != (self.device, self.dtype):
+            bias = None if self.bias is None else fn(self.bias.data).to(dtype)
+            self._hold(self.quantized_weight(), bias, device, dtype)
             if bias is not None:
                 self.bias = nn.Parameter(bias, self.bias.requires_grad)
         return self
@@ -116,6 +133,8 @@ class QuantizedLinear(Reporting, nn.Linear):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         _, _, missing_keys, _, error_messages = args
+        if prefix + "weight" in state:  # `strict=False`, as PEFT loads, would drop it without a word
+            error_messages.append(f"{self.name} is quantized, and cannot take a dense weight")
         wanted = ["codes", "scales", *["zeros"] * self.spec.has_zeros, *["order"] * ("order" in self.packed)]
         parts = {part: state[prefix + part].clone() for part in wanted if prefix + part in state}
         missing_keys += [prefix + part for part in wanted if part not in parts]
