@@ -1,4 +1,7 @@
-"""What differs between transformers 4.55 and the releases of transformers 5."""
+"""Every private name of transformers that qbackend uses, and what differs between transformers 4.55 and 5.
+
+tests/test_compat.py holds each of them to what is assumed of it.
+"""
 
 import dataclasses
 import inspect
@@ -9,12 +12,36 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
+VERSION = transformers.__version__
+IS_V5 = int(VERSION.split(".")[0]) >= 5
 DTYPE = "dtype" if IS_V5 else "torch_dtype"
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
 CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+
+SAMPLE_METHOD = "_sample"  # the loop of greedy search and sampling
+# What that loop calls around each forward.
+LOOP_METHODS = ("prepare_inputs_for_generation", "_prefill", "_update_model_kwargs_for_generation")
+ATTENTION_SETTING = "_attn_implementation_internal"
+# Attributes of configs and modules that no fast path depends on, or that each call reads for itself.
+INERT_SETTINGS = frozenset(
+    {
+        *vars(transformers.PretrainedConfig()).keys() - {ATTENTION_SETTING, "add_cross_attention"},
+        "_output_capturing_hooks_installed",
+        "bos_token_id",
+        "dtype",
+        "eos_token_id",
+        "gradient_checkpointing",
+        "max_seq_len_cached",
+        "name_or_path",
+        "output_router_logits",
+        "pad_token_id",
+        "use_cache",
+    }
+)
 
 
 def config_dtype(config: Any) -> torch.dtype | None:
@@ -28,6 +55,52 @@ def new_cache(config: Any) -> Any:
 
 def cached_keys_and_values(cache: Any, layer: int) -> tuple[Tensor, Tensor]:
     return cache.layers[layer].keys, cache.layers[layer].values
+
+
+def cached_tensors(cache: transformers.Cache) -> list[Tensor]:
+    """The keys and then the values of each layer that has any."""
+    tensors = (tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def has_plain_layers(cache: transformers.Cache) -> bool:
+    """Whether a dynamic cache only appends keys and values, and keeps them on their device."""
+    kinds = {type(layer).__name__ for layer in cache.layers}
+    return kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"} and not getattr(cache, "offloading", False)
+
+
+def prefill_cache(cache: transformers.Cache, keys: Tensor, values: Tensor, layer: int) -> None:
+    """Write the first keys and values of one layer, in a dynamic or a static cache."""
+    cache.update(keys, values, layer, {"cache_position": torch.arange(keys.shape[2], device=keys.device)})
+
+
+def mark_users_cache(cache: transformers.Cache) -> None:
+    """Mark a cache that the caller of `generate()` passed in, as only the newest releases do themselves."""
+    vars(cache)["_is_user_defined"] = True
+
+
+def is_users_cache(cache: transformers.Cache | None) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def pad_token(config: transformers.GenerationConfig) -> Tensor:
+    """The token that follows a finished sequence, in a config that `generate()` has prepared."""
+    return vars(config)["_pad_token_tensor"]
+
+
+def attention_name(config: transformers.PretrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def attention_functions(name: str) -> list[object]:
+    """The functions that are registered under a name, for attention and for its mask."""
+    return [table[name] for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in table]
+
+
+def has_own_loop(model: transformers.PreTrainedModel) -> bool:
+    """Whether another library, such as optimum-habana, has replaced the loop of greedy search and sampling."""
+    loop = getattr(model, SAMPLE_METHOD, None)
+    return loop is not None and not loop.__module__.startswith("transformers.")
 
 
 def forward_parameters(model: Any) -> set[str]:

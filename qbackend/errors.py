@@ -28,7 +28,7 @@ class ConsistencyError(QBackendError):
     """A device computed something other than the reference."""
 
 
-class SlowPathWarning(RuntimeWarning):
+class SlowPathWarning(UserWarning):
     """A load or a call will be several times slower than it could be. The message gives the reason."""
 
 

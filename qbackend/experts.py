@@ -44,6 +44,10 @@ class Experts(nn.ModuleList):
             self.append(nn.ModuleDict(dict(zip(names, map(linear_over, (*gate_up.chunk(2), down)), strict=True))))
         self.train(fused.training)
 
+    @property
+    def activation(self) -> nn.Module:
+        return self._activation[0]
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_survey": _Survey()}
 

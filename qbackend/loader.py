@@ -2,36 +2,42 @@
 
 import os
 import time
+import warnings
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from qbackend import compat
-from qbackend.backends.cpu.contention import sharing_cores
 from qbackend.bandwidth import measure_residency
 from qbackend.calibration import automatic
 from qbackend.calibration.data import is_text_model, make_batch
 from qbackend.check import Checker
+from qbackend.contention import sharing_cores
 from qbackend.contract import Quantizer
 from qbackend.conversion import Conversion
 from qbackend.decoding import family
+from qbackend.decoding.calls import CallLog
 from qbackend.decoding.engine import Engine
-from qbackend.errors import OptionError, PlacementError, first_line
+from qbackend.errors import OptionError, PlacementError, SlowPathWarning, first_line
 from qbackend.experts import notes_on_experts
 from qbackend.hardware import DeviceRequest, find_devices, own_device
+from qbackend.layer import COMPUTE_DTYPES
+from qbackend.model import transformers_models
 from qbackend.model_check import check_blocks, check_range, trace_blocks
 from qbackend.options import Options, Preset, gather_options
 from qbackend.parallel.ranks import Ranks
 from qbackend.parallel.sharing import Sharing
-from qbackend.placement import Placement, place
+from qbackend.placement import Placement, float32_patterns, place
+from qbackend.portable import PortableKernel
 from qbackend.progress import working
 from qbackend.registry import registry
 from qbackend.reports import LoadRecord, Plan
 from qbackend.sources import ModuleSource, Source, open_source
 from qbackend.split import probe_links
-from qbackend.structure import snapshot
+from qbackend.structure import matches, quantized_layers, snapshot
 from qbackend.taps import Batch
 
 Model = str | os.PathLike[str] | nn.Module | Source
@@ -121,34 +127,72 @@ def _load(
     options: Options,
     sharing: Sharing | None,
 ) -> nn.Module:
-    started, check, batch_invariant = time.perf_counter(), options.check, options.batch_invariant
+    started = time.perf_counter()
+    check = options.check
     links = sharing.ranks.connect(placement.home, placement.dtype) if sharing else probe_links([*placement.usage])
     conversion = Conversion(source.open(placement.dtype, placement.layers), placement, links, sharing)
     model = conversion.model.eval()
-    record, engine = LoadRecord(source.name, placement, conversion.links), Engine(batch_invariant, bool(check))
+    record = LoadRecord(source.name, placement, conversion.links)
+    stored_dtypes = {name: _stored_dtypes(source, inner) for name, inner in transformers_models(model)}
     ready = {}
     if data is not None:
-        batch = data[0] or {"input_ids": conversion.sample_text(check)}
+        batch, origin = data
+        batch = batch or {"input_ids": conversion.sample_text(check)}
         shape = " x ".join(map(str, next(iter(batch.values())).shape))
-        record.calibration, ready = f"{data[1]} ({shape})", conversion.calibrate(batch)
+        record.calibration = f"{origin} ({shape})"
+        ready = conversion.calibrate(batch)
     weights = sum(spec.rows * spec.columns for spec in placement.layers.values())
     conversion.install(placement.quantizer, ready, Checker.for_model(check, weights))
-    record.notes = source.notes + conversion.notes + notes_on_experts(model)
 
-    checking, trace = time.perf_counter(), None
+    checking = time.perf_counter()
     with working("Checking"):
+        if check:
+            record.bandwidth = measure_residency(model)
+        trace = None
         if check and is_text_model(model):
             trace = trace_blocks(model)
             record.largest_activation = check_range(trace)
             record.block_errors = check_blocks(trace, check == "full", sharing.whole if sharing else None)
-        if check:
-            record.bandwidth = measure_residency(model)
         source.attach_adapter(model)
-        paths = engine.paths_for(model, trace)
-    if batch_invariant and not (paths.step and paths.step.operations.batch_invariant):
-        raise OptionError(f"batch_invariant needs the fused step, which is off: {paths.step_refusal}.")
-    record.check_seconds, record.seconds = time.perf_counter() - checking, time.perf_counter() - started
-    model._qbackend_record, model._qbackend_engine = record, engine  # type: ignore[assignment]
-    if hasattr(model, "config"):
-        setattr(model.config, compat.DTYPE, placement.dtype)
+        engines = {name: Engine(options.batch_invariant, bool(check)) for name in stored_dtypes}
+        for name, inner in transformers_models(model):
+            # The trace is of the model as a whole, and from before any adapter.
+            is_traced = inner is model and "peft_config" not in vars(model)
+            paths = engines[name].paths_for(inner, trace if is_traced else None)
+            if options.batch_invariant and not (paths.step and paths.step.operations.batch_invariant):
+                raise OptionError(f"batch_invariant needs the fused step, which is off: {paths.step_refusal}.")
+    record.check_seconds = time.perf_counter() - checking
+    record.seconds = time.perf_counter() - started
+
+    slow_parts = [*notes_on_experts(model), *notes_on_kernels(model)]
+    record.notes = source.notes + conversion.notes + slow_parts
+    vars(model)["_qbackend_record"] = record
+    for name, inner in transformers_models(model):
+        engines[name].calls = CallLog()
+        vars(inner).update(
+            _qbackend_record=record, _qbackend_engine=engines[name], _qbackend_stored_dtypes=stored_dtypes[name]
+        )
+        setattr(inner.config, compat.DTYPE, placement.dtype)
+    for note in slow_parts:
+        warnings.warn(f"{source.name} will run slower than it could: {note}.", SlowPathWarning, stacklevel=3)
     return model
+
+
+def _stored_dtypes(source: Source, model: PreTrainedModel) -> dict[str, torch.dtype]:
+    """The dtype that each floating-point tensor had in the source, and under "" that of the source as a whole."""
+    tensors = {name: x for name, x in model.state_dict(keep_vars=True).items() if x.is_floating_point()}
+    if isinstance(source, ModuleSource):
+        return {"": source.dtype} | {name: tensor.dtype for name, tensor in tensors.items()}
+    kept_wide = float32_patterns(model, source.dtype) if source.dtype in COMPUTE_DTYPES else []
+    narrow = [name for name in tensors if not any(matches(name, pattern) for pattern in kept_wide)]
+    return dict.fromkeys(tensors, torch.float32) | dict.fromkeys(["", *narrow], source.dtype)
+
+
+def notes_on_kernels(model: nn.Module) -> list[str]:
+    """Why layers run on the portable kernel, if any do."""
+    layers = [layer for layer in quantized_layers(model).values() if layer.choice.kernel.name == PortableKernel.name]
+    if not layers:
+        return []
+    refusals = "; ".join(f"{kernel!r} {reason}" for kernel, reason in layers[0].choice.rejected.items())
+    cause = refusals or f"no other kernel is installed for {layers[0].device.type}"
+    return [f"{len(layers)} layers run on the portable kernel, which is many times slower ({cause})"]

@@ -2,25 +2,28 @@
 
 import functools
 import inspect
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from qbackend.decoding import family
-from qbackend.decoding.engine import FastPaths
-from qbackend.decoding.forward import cache_in, covers, forward
-from qbackend.decoding.generate import generate, prompt_inputs
-from qbackend.decoding.session import Session
-from qbackend.decoding.static import StaticSession
+from qbackend import compat
+from qbackend.adapters import dequantize_trainable_copies, refuse_untrainable_copies
+from qbackend.decoding.arguments import cache_in
+from qbackend.decoding.dispatch import dispatch_forward, dispatch_generate, dispatch_loop
+from qbackend.decoding.engine import Engine
+from qbackend.decoding.generate import Request
 from qbackend.errors import OptionError
-from qbackend.model_check import NOT_INVARIANT
+from qbackend.layer import QuantizedLinear
 from qbackend.saving import save
 from qbackend.split import disconnect_if_whole
-from qbackend.watch import is_watched
+from qbackend.structure import quantized_layers
+
+LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config")
 
 
 def _refuse_flat_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -29,101 +32,152 @@ def _refuse_flat_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise OptionError("input_ids must be [batch, tokens]. For one sequence, pass input_ids[None].")
 
 
-def _paths_for(model: Any, arguments: dict[str, Any]) -> FastPaths:
-    # Until loading ends there is no engine, and the modules serve.
-    engine = vars(model).get("_qbackend_engine")
-    if engine is None or torch.compiler.is_compiling() or torch.jit.is_tracing() or not covers(model.config, arguments):
-        return FastPaths()
-    return engine.paths_for(model)
-
-
-def _fast_sample(
-    model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, arguments: dict[str, Any]
-) -> Any:
-    """The result of the generation, or None if it is one for transformers' own loop."""
-    streamer, cache = arguments.pop("streamer", None), cache_in(arguments)
-    # These loops do not call the model as transformers does, so they would pass over its own hooks.
-    if is_watched([model]):
+def _engine_of(model: nn.Module) -> Engine | None:
+    """None while the model loads, in a private copy, and while torch traces it: then the modules run."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
-    paths = _paths_for(model, arguments)
-    if (paths.step is None and paths.static_refusal) or (inputs := prompt_inputs(ids, config, arguments)) is None:
-        return None
-    keeps_cache = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
-    prompt: Any
-    if (step := paths.step) is not None:
-        prompt = step.rows(*inputs, 0) if config.max_length <= step.longest else None
-        session = model._qbackend_engine.session((step, len(ids)), lambda: Session(step, len(ids)))
-    else:
-        capacity = StaticSession.capacity_for(model, ids.shape[1], config.max_length) or 0
-        prompt = inputs if capacity and not keeps_cache else None
-        session = model._qbackend_engine.session((len(ids), capacity), lambda: StaticSession(model, len(ids), capacity))
-    if prompt is None:
-        return None
-    with session as own:
-        return generate(own, prompt, ids, processors, criteria, config, streamer, cache if keeps_cache else None)
+    return vars(model).get("_qbackend_engine")
 
 
 @functools.cache
-def _subclass(base: Any) -> type:
-    positional = list(inspect.signature(base.forward).parameters)[1:]
-
-    def fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _refuse_flat_ids(args, kwargs)
-        arguments = dict(zip(positional, args, strict=False), **kwargs)
-        step = _paths_for(self, arguments).step if family.in_family(self) else None
-        output = forward(self._qbackend_engine, step, self.config, arguments) if step else None
-        if output is not None:
-            return output
-        if getattr(vars(self).get("_qbackend_engine"), "batch_invariant", False) and not torch.compiler.is_compiling():
-            warnings.warn(NOT_INVARIANT, RuntimeWarning, stacklevel=4)
-        return base.forward(self, *args, **kwargs)
-
-    def checked_generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _refuse_flat_ids(args, kwargs)
-        if (cache := cache_in(kwargs)) is not None:
-            cache._is_user_defined = True  # as the newest transformers marks it
-        sharing = vars(self).get("_qbackend_sharing")
-        with sharing.same_draws(self.device) if sharing else nullcontext():
-            return base.generate(self, *args, **kwargs)
-
-    def sample(
-        self: Any, ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any
-    ) -> Any:
-        loop = ids, logits_processor, stopping_criteria, generation_config
-        result = _fast_sample(self, *loop, dict(kwargs))
-        return base._sample(self, *loop, **kwargs) if result is None else result
-
-    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if engine := vars(self).get("_qbackend_engine"):
-            engine.forget()
-        disconnect_if_whole(base._apply(self, *args, **kwargs))
-        return self
-
-    def save_pretrained(self: Any, save_directory: Any, **kwargs: Any) -> None:
-        save(self, base.save_pretrained, save_directory, **kwargs)
-
-    def reduce(self: Any, _: int) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-        return _blank, (base,), self.__getstate__()
-
-    overrides: dict[str, Any] = {
-        "forward": fused_forward,
-        "generate": checked_generate,
-        "_sample": sample,
-        "_apply": apply,
-        "save_pretrained": save_pretrained,
-    }
-    # transformers reads signatures, and keys several tables by a class's name and module.
-    members: dict[str, Any] = {
-        name: functools.wraps(getattr(base, name))(new) for name, new in overrides.items() if hasattr(base, name)
-    }
-    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__reduce_ex__": reduce}
-    return type(base.__name__, (base,), {**members, "_qbackend_base": base})
+def _positional_names(base: type[PreTrainedModel]) -> list[str]:
+    return list(inspect.signature(base.forward).parameters)[1:]
 
 
-def _blank(base: type) -> Any:
+# Each override takes the model's original class first.
+
+
+def _forward(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    _refuse_flat_ids(args, kwargs)
+    engine = _engine_of(model)
+    if engine is None:
+        return base.forward(model, *args, **kwargs)
+    if model.training:
+        refuse_untrainable_copies(model)
+    by_position = dict(zip(_positional_names(base), args, strict=False))
+    stock = partial(base.forward, model, *args, **kwargs)
+    if len(by_position) < len(args) or by_position.keys() & kwargs.keys():
+        return stock()  # for its TypeError
+    return dispatch_forward(model, engine, by_position | kwargs, stock)
+
+
+def _generate(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    _refuse_flat_ids(args, kwargs)
+    if (cache := cache_in(kwargs)) is not None:
+        compat.mark_users_cache(cache)
+    engine = _engine_of(model)
+    sharing = vars(model).get("_qbackend_sharing")
+    stock = partial(base.generate, model, *args, **kwargs)
+    with sharing.same_draws(model.device) if sharing else nullcontext():
+        return stock() if engine is None else dispatch_generate(model, engine, stock)
+
+
+def _sample(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    engine = _engine_of(model)
+    stock = partial(getattr(base, compat.SAMPLE_METHOD), model, *args, **kwargs)
+    # Called in any other way than is known, transformers' own loop runs, and the load check notices.
+    if engine is None or len(args) != 1 or not kwargs.keys() >= set(LOOP_ARGUMENTS):
+        return stock()
+    request = Request(
+        ids=args[0],
+        processors=kwargs["logits_processor"],
+        criteria=kwargs["stopping_criteria"],
+        config=kwargs["generation_config"],
+        streamer=kwargs.get("streamer"),
+        arguments={name: value for name, value in kwargs.items() if name not in (*LOOP_ARGUMENTS, "streamer")},
+    )
+    return dispatch_loop(model, engine, request, stock)
+
+
+def _apply(base: Any, model: PreTrainedModel, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    """`.to()`, `.half()` and their kin."""
+    # First, so that a cast that is refused changes nothing.
+    for layer in {(layer.device, layer.dtype): layer for layer in quantized_layers(model).values()}.values():
+        layer.destination(convert)
+    if engine := vars(model).get("_qbackend_engine"):
+        engine.forget()
+    disconnect_if_whole(base._apply(model, convert, *args, **kwargs))
+    return model
+
+
+def _save_pretrained(base: Any, model: PreTrainedModel, save_directory: Any, **kwargs: Any) -> None:
+    save(model, base.save_pretrained, save_directory, **kwargs)
+
+
+def _num_parameters(
+    base: Any, model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """Quantized weights count too, though they are held as buffers."""
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    counted = set(model.parameters()) - embeddings if exclude_embeddings else set(model.parameters())
+    if only_trainable:
+        return sum(parameter.numel() for parameter in counted if parameter.requires_grad)
+    quantized = sum(layer.in_features * layer.out_features for layer in quantized_layers(model).values())
+    return quantized + sum(parameter.numel() for parameter in counted)
+
+
+def _tie_weights(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+    """A quantized head stays apart from the embedding that it was made from."""
+    if not isinstance(model.get_output_embeddings(), QuantizedLinear):
+        base.tie_weights(model, *args, **kwargs)
+
+
+def _setattr(base: Any, model: PreTrainedModel, name: str, value: Any) -> None:
+    base.__setattr__(model, name, value)
+    if name == "peft_config":  # PEFT sets this once its adapter is in place
+        dequantize_trainable_copies(model, value)
+
+
+OVERRIDES: dict[str, Callable[..., Any]] = {
+    "forward": _forward,
+    "generate": _generate,
+    compat.SAMPLE_METHOD: _sample,
+    "_apply": _apply,
+    "save_pretrained": _save_pretrained,
+    "num_parameters": _num_parameters,
+    "tie_weights": _tie_weights,
+    "__setattr__": _setattr,
+}
+
+
+def _method(base: type[PreTrainedModel], name: str) -> Callable[..., Any]:
+    override = OVERRIDES[name]
+
+    @functools.wraps(getattr(base, name))  # transformers reads signatures
+    def method(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        return override(base, self, *args, **kwargs)
+
+    return method
+
+
+@functools.cache
+def _subclass(base: type[PreTrainedModel]) -> type[PreTrainedModel]:
+    members: dict[str, object] = {name: _method(base, name) for name in OVERRIDES if hasattr(base, name)}
+    members["__reduce_ex__"] = lambda self, _: (_blank, (base,), self.__getstate__())
+    members["_qbackend_base"] = base
+    # transformers keys several tables by a class's name and module.
+    members["__module__"] = base.__module__
+    members["__qualname__"] = base.__qualname__
+    return type(base.__name__, (base,), members)
+
+
+def _blank(base: type[PreTrainedModel]) -> PreTrainedModel:
     return object.__new__(_subclass(base))
 
 
-def adopt(model: Any) -> None:
-    if hasattr(model, "save_pretrained") and hasattr(model, "base_model_prefix"):
-        model.__class__ = _subclass(getattr(model, "_qbackend_base", model.__class__))
+def transformers_models(module: nn.Module, name: str = "") -> Iterator[tuple[str, PreTrainedModel]]:
+    """The module if it is a transformers model, or else the outermost ones that it wraps, with their names."""
+    if isinstance(module, PreTrainedModel):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from transformers_models(child, f"{name}.{child_name}".lstrip("."))
+
+
+def adopt(module: nn.Module) -> None:
+    """Give qbackend's overrides to a converted model, or to each one inside a wrapper."""
+    for _, model in transformers_models(module):
+        model.__class__ = _subclass(getattr(model, "_qbackend_base", type(model)))
+        bits = {layer.spec.bits for layer in quantized_layers(model).values()}
+        if bits:  # by these, PEFT and Trainer know a quantized model
+            vars(model).update(is_loaded_in_4bit=min(bits) == 4, is_loaded_in_8bit=min(bits) == 8)

@@ -3,19 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.table import Table
 from torch import nn
 
+from qbackend.decoding.calls import CallLog
+from qbackend.decoding.engine import FastPaths
 from qbackend.errors import OptionError
+from qbackend.model import transformers_models
 from qbackend.placement import Placement
 from qbackend.structure import quantized_layers
 from qbackend.tables import Result, size_text, table
 from qbackend.tolerances import dtype_name
-
-if TYPE_CHECKING:
-    from qbackend.decoding.engine import Engine
 
 
 def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
@@ -88,7 +88,7 @@ class LoadRecord:
 
 
 class Report(Result):
-    def __init__(self, model: nn.Module, record: LoadRecord, engine: "Engine") -> None:
+    def __init__(self, model: nn.Module, record: LoadRecord, paths: FastPaths, calls: CallLog) -> None:
         placement, layers = record.placement, quantized_layers(model)
         tensors = [*model.parameters(), *model.buffers()]
         devices = list(dict.fromkeys(str(tensor.device) for tensor in tensors))
@@ -96,8 +96,8 @@ class Report(Result):
         moved = {"device": set(devices) != set(map(str, placement.usage)), "dtype": dtype != placement.dtype}
         measured = [layer.choice.measurement for layer in layers.values() if layer.choice.measurement]
         quantized = sum(layer.in_features * layer.out_features for layer in layers.values())
-        paths = engine.paths_for(model)
         step = paths.step
+        loop_refusal = paths.loop_refusal or (paths.step_refusal if paths.static_refusal else None)
         self._data: dict[str, Any] = {
             "model": record.name,
             "quant": placement.quant_name,
@@ -113,6 +113,8 @@ class Report(Result):
                 "captured": paths.is_captured,
                 "reason": paths.static_refusal,
             },
+            "generation_loop": {"on": loop_refusal is None, "reason": loop_refusal},
+            "calls": calls.to_dict(),
             "batch_invariant": bool(step and step.operations.batch_invariant),
             "layers": {
                 name: {
@@ -145,6 +147,12 @@ class Report(Result):
 
     def to_dict(self) -> dict[str, Any]:
         return self._data
+
+    def _call_facts(self) -> Iterator[tuple[str, str]]:
+        calls = self._data["calls"]
+        yield "calls", f"{calls['fused']} fused, {calls['static']} static, {calls['stock']} stock"
+        if calls["last_fallback"]:
+            yield "last fallback", calls["last_fallback"]
 
     def _check_facts(self) -> Iterator[tuple[str, str]]:
         check = self._data["check"]
@@ -180,6 +188,7 @@ class Report(Result):
                 f"on{', batch-invariant' * data['batch_invariant']}" if fused["on"] else f"off: {fused['reason']}",
             ),
             *[("fixed shapes", "on" + ", captured" * data["fixed_shapes"]["captured"])] * data["fixed_shapes"]["on"],
+            *self._call_facts(),
             *_dense_facts(data["dense_layers"]),
             *self._check_facts(),
             *(("note", note) for note in data["notes"]),
@@ -196,7 +205,15 @@ class Report(Result):
 
 
 def report(model: nn.Module) -> Report:
-    """What was chosen for a model that `load` returned, why, and what the check measured."""
-    if not hasattr(model, "_qbackend_record"):
+    """What was chosen for a model that `load` returned, why, what the check measured, and which paths have run.
+
+    A wrapper, such as a PEFT model, answers for the model inside it. This runs nothing.
+    """
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    record = next((vars(module)["_qbackend_record"] for module in modules if "_qbackend_record" in vars(module)), None)
+    if record is None:
         raise OptionError("report takes a model that qbackend.load returned.")
-    return Report(model, model._qbackend_record, model._qbackend_engine)  # type: ignore[arg-type]
+    for _, inner in transformers_models(model):
+        if engine := vars(inner).get("_qbackend_engine"):
+            return Report(model, record, engine.describe(inner), engine.calls)
+    return Report(model, record, FastPaths.off("the fast paths are for transformers models"), CallLog())

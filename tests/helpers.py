@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import qbackend
 from qbackend.conformance import samples
 from qbackend.conformance.samples import ENCODINGS, TINY, decoded_twin, tokens
 
@@ -30,6 +31,10 @@ def logits(model, ids, **inputs):
         inputs["decoder_input_ids"] = ids
     inputs = {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()}
     return model(ids.to(model.device), **inputs).logits.float().cpu()
+
+
+def calls(model):
+    return qbackend.report(model).to_dict()["calls"]
 
 
 def relative_error(actual, expected):

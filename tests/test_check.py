@@ -13,6 +13,8 @@ from qbackend.backends.cpu import CpuBackend
 from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cpu.operations import CpuOperations
 from qbackend.conformance.samples import tiny_model as unseeded_model
+from qbackend.decoding.architectures import DESCRIBERS
+from qbackend.decoding.step import FusedStep
 from qbackend.layer import QuantizedLinear
 from qbackend.portable import PortableKernel
 from qbackend.structure import quantized_layers
@@ -191,6 +193,43 @@ def test_a_wrong_fused_step_gives_way_to_the_modules(operation, monkeypatch):
         pytest.warns(RuntimeWarning),
     ):
         load(batch_invariant=True)
+
+
+@pytest.mark.parametrize("fault", ["no window", "a cache cut short"])
+def test_fused_attention_that_is_wrong_only_over_a_long_cache(fault, monkeypatch):
+    attend = CpuOperations.attend
+
+    def wrong(self, qkv, attention, cache, rotary, rows):
+        if fault == "no window":
+            attention = replace(attention, window=None)
+        elif rows.visible.max() > 512:
+            rows = rows._replace(visible=rows.visible.clamp(max=512))
+        return attend(self, qkv, attention, cache, rotary, rows)
+
+    monkeypatch.setattr(CpuOperations, "attend", wrong)
+    with pytest.warns(RuntimeWarning, match="fused attention of block .* at position 2047 after 1024 tokens"):
+        qbackend.load(tiny_model("gptneo", window_size=256), "nf4", "cpu", dtype="bfloat16")
+
+
+def test_a_rotation_that_is_wrong_only_at_high_positions(monkeypatch):
+    rotary_rows = FusedStep.rotary_rows
+    monkeypatch.setattr(FusedStep, "rotary_rows", lambda self, positions: rotary_rows(self, positions.bfloat16()))
+    with pytest.warns(RuntimeWarning, match="fused attention of block 0, at position 2047"):
+        load()
+
+
+def test_a_description_that_misses_a_sliding_window(monkeypatch):
+    describe = DESCRIBERS["MistralForCausalLM"]
+    monkeypatch.setitem(DESCRIBERS, "MistralForCausalLM", lambda model: replace(describe(model), longest=None))
+    with pytest.warns(RuntimeWarning, match="fused attention of block 0.* after 1875 tokens"):
+        qbackend.load(tiny_model("mistral", sliding_window=1500), "nf4", "cpu", dtype="bfloat16")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("window", "is_fused"), [(2, False), (4, True), (8, True)])
+def test_a_window_shorter_than_the_probe_is_no_fault(window, is_fused):
+    model = qbackend.load(tiny_model("mistral", sliding_window=window), "nf4", "cpu")
+    assert qbackend.report(model).to_dict()["fused_step"]["on"] == is_fused
 
 
 def test_a_check_that_ran_nothing_does_not_pass():

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import FUSED, MODEL_ERROR, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import FUSED, MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
 
 import qbackend
 from qbackend import compat
@@ -151,33 +151,42 @@ def test_threads_never_mix_their_tokens(device):
     def answer(ids):
         return model.generate(ids, max_new_tokens=24, eos_token_id=None).tolist()
 
+    expected = list(map(answer, prompts))
+    model = copy.deepcopy(model)  # so that the threads also race to build its paths
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(answer, prompts)) == list(map(answer, prompts))
+        assert list(pool.map(answer, prompts)) == expected
+    assert calls(model) == {"fused": 8, "static": 0, "stock": 0, "last_fallback": None}
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "fallback"),
     [
-        {},
-        {"eos_token_id": list(range(40))},
-        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
-        {"do_sample": True, "top_k": 0, "top_p": 0.9, "temperature": 0.7},
-        {"do_sample": True, "top_k": 0, "num_return_sequences": 2},
-        {"num_beams": 3},
-        {"use_cache": False},
-        {"cache_implementation": "static"},
-        {"output_hidden_states": True, "return_dict_in_generate": True},
+        ({}, None),
+        ({"eos_token_id": list(range(40))}, None),
+        ({"repetition_penalty": 1.5, "no_repeat_ngram_size": 2}, None),
+        ({"do_sample": True, "top_k": 0, "top_p": 0.9, "temperature": 0.7}, None),
+        ({"do_sample": True, "top_k": 0, "num_return_sequences": 2}, None),
+        ({"use_cache": False}, None),
+        ({"stopping_criteria": [transformers.MaxLengthCriteria(60)]}, None),
+        ({"num_beams": 3}, "beams"),
+        ({"cache_implementation": "static"}, "StaticCache"),
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
     ],
     ids=str,
 )
-def test_options_mean_what_they_do_in_transformers(pair, options):
+def test_options_mean_what_they_do_in_transformers(pair, options, fallback):
     ids, mask = left_padded()
+    before = calls(pair[0])
     results = []
     for model in pair:
         torch.manual_seed(1)
         result = model.generate(ids, attention_mask=mask, max_new_tokens=16, **options)
         results.append(getattr(result, "sequences", result))
     assert torch.equal(*results)
+    if fallback:
+        assert fallback in calls(pair[0])["last_fallback"]
+    else:
+        assert calls(pair[0]) == before | {"fused": before["fused"] + 1}
 
 
 @pytest.mark.parametrize("top_k", [1, 20, 150])
@@ -199,7 +208,9 @@ def test_a_streamer_gets_the_prompt_then_each_token(device):
 
     seen, ids = Collector(), tokens(1, 4).to(device)
     stop_at_nine = transformers.StoppingCriteriaList([lambda ids, _: ids[:, 0] * 0 + ids.shape[1] >= 9])
-    output = load_fused("llama", device).generate(ids, max_new_tokens=30, streamer=seen, stopping_criteria=stop_at_nine)
+    model = load_fused("llama", device)
+    output = model.generate(ids, max_new_tokens=30, streamer=seen, stopping_criteria=stop_at_nine)
+    assert calls(model) == {"fused": 1, "static": 0, "stock": 0, "last_fallback": None}
     assert seen == [ids[0].tolist(), *([token] for token in output[0, 4:].tolist()), "end"]
     assert output.shape[1] == 9
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import MODEL_ERROR, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
 
 import qbackend
 
@@ -55,9 +55,12 @@ def test_the_whole_model_compiles_without_a_graph_break(pair):
 
 def test_assisted_generation(pair):
     draft, ids = qbackend.load(tiny_model("llama"), "fp8", "cpu"), tokens(1)
-    assert torch.equal(
-        pair[0].generate(ids, assistant_model=draft, max_new_tokens=20), pair[1].generate(ids, max_new_tokens=20)
-    )
+    expected = pair[1].generate(ids, max_new_tokens=20)
+    assert torch.equal(pair[0].generate(ids, assistant_model=draft, max_new_tokens=20), expected)
+    assert torch.equal(pair[0].generate(ids, assistant_early_exit=1, max_new_tokens=20), expected)
+    for model in (pair[0], draft):
+        assert calls(model)["fused"] > 0
+        assert calls(model)["stock"] == 0
 
 
 def test_hidden_states_leave_the_fused_step_on(pair):
@@ -74,6 +77,8 @@ def test_pipelines():
     chat = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")
     turns = chat([{"role": "user", "content": "What is the capital of France?"}], max_new_tokens=12, do_sample=False)
     assert "Paris" in turns[0]["generated_text"][-1]["content"]
+    chat("One, two, three,", max_new_tokens=12, stop_strings=["five"], tokenizer=chat.tokenizer)
+    assert calls(chat.model) == {"fused": 2, "static": 0, "stock": 0, "last_fallback": None}
     classify = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     assert [found["label"] for found in classify(["A joy to watch.", "Dull and long."])] == ["POSITIVE", "NEGATIVE"]
 
@@ -120,5 +125,6 @@ def test_the_evaluation_harness_scores_it_as_it_does_the_decoded_model(tmp_path)
 
 def test_autocast(pair):
     with torch.autocast("cpu"):
-        found = logits(pair[0], tokens(), output_hidden_states=True)
-    assert relative_error(found, logits(pair[1], tokens())) < MODEL_ERROR[torch.bfloat16]
+        ours, stock = (model(tokens()).logits for model in pair)
+    assert ours.dtype == stock.dtype == torch.bfloat16
+    assert relative_error(ours, logits(pair[1], tokens())) < MODEL_ERROR[torch.bfloat16]

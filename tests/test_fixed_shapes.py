@@ -5,14 +5,17 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import MODEL_ERROR, decoded_twin, logits, relative_error, tiny_model, tokens
+import transformers
+from helpers import MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
 from test_ecosystem import with_lora
 
 import qbackend
+from qbackend import compat
 from qbackend.backends.cpu import CpuBackend
 from qbackend.decoding.architectures import DESCRIBERS
 from qbackend.decoding.static import StaticSession
 
+V5_ONLY = [("gpt2", "float16"), ("mixtral", "float32")]  # transformers 4.55 gives these no static cache
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
@@ -22,15 +25,13 @@ def cpu_with_buckets(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("gpt2", "float16"), ("opt", "bfloat16"), ("gemma2", "bfloat16"), ("mixtral", "float32")]
+    ("kind", "dtype"), [("opt", "bfloat16"), ("gemma2", "bfloat16"), *(V5_ONLY if compat.IS_V5 else [])]
 )
 def test_each_step_gives_the_stock_logits(kind, dtype, device, monkeypatch):
     monkeypatch.delitem(DESCRIBERS, "MixtralForCausalLM")  # as for a mixture that the fused step does not cover
     model = qbackend.load(tiny_model(kind), "nf4", device, dtype=dtype)
     twin, facts = decoded_twin(tiny_model(kind), model), qbackend.report(model).to_dict()["fixed_shapes"]
-    if not facts["on"]:
-        pytest.skip(f"with this transformers, {facts['reason']}")
-    assert facts["captured"] or device.type != "cuda"
+    assert facts == {"on": True, "captured": True, "reason": None}
     steps, advance = [], StaticSession.advance
     monkeypatch.setattr(StaticSession, "advance", lambda *args: steps.append(found := advance(*args).clone()) or found)
     for length in (13, 10):  # the second reuses the first one's recording
@@ -40,13 +41,63 @@ def test_each_step_gives_the_stock_logits(kind, dtype, device, monkeypatch):
         text = model.generate(tokens(2, length).to(device), **inputs)
         expected = logits(twin, text[:, :-1], attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
         assert relative_error(torch.stack(steps, dim=1), expected[:, length:]) < MODEL_ERROR[model.dtype]
+    assert calls(model) == {"fused": 0, "static": 2, "stock": 0, "last_fallback": None}
+
+
+def load_with_twin(kind, **changes):
+    model = qbackend.load(tiny_model(kind, **changes), "nf4", "cpu", dtype="float32")
+    assert qbackend.report(model).to_dict()["fixed_shapes"]["on"]
+    return model, decoded_twin(tiny_model(kind, **changes), model)
 
 
 def test_what_does_not_fit_takes_the_ordinary_path():
-    model = qbackend.load(tiny_model("gpt2"), "nf4", "cpu")
-    twin, options = decoded_twin(tiny_model("gpt2"), model), {"max_new_tokens": 9, "eos_token_id": None}
-    assert StaticSession.capacity_for(model, 119, 128) is None
-    assert torch.equal(model.generate(tokens(1, 119), **options), twin.generate(tokens(1, 119), **options))
+    model, twin = load_with_twin("opt", max_position_embeddings=128)
+    options = {"max_new_tokens": 9, "eos_token_id": None}
+    with pytest.warns(qbackend.SlowPathWarning, match="may pass the model's 128 positions"):
+        assert torch.equal(model.generate(tokens(1, 119), **options), twin.generate(tokens(1, 119), **options))
+
+
+def test_the_cache_is_sized_for_the_callers_own_length_criterion():
+    model, twin = load_with_twin("opt")
+    options = {"stopping_criteria": [transformers.MaxLengthCriteria(150)], "eos_token_id": None}
+    assert torch.equal(model.generate(tokens(1), **options), twin.generate(tokens(1), **options))
+    assert calls(model)["static"] == 1
+
+
+@pytest.mark.skipif(not compat.IS_V5, reason="the settings have other names there")
+def test_a_generation_that_crosses_longropes_switch_rebuilds_its_cache():
+    factors = {"short_factor": [1.0] * 24, "long_factor": [8.0] * 24, "factor": 64.0}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.5, **factors}
+    model, twin = load_with_twin("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    for prompt, new, static in ((16, 10, 1), (40, 10, 2), (16, 30, 2)):
+        options = {"max_new_tokens": new, "eos_token_id": None}
+        assert torch.equal(model.generate(tokens(1, prompt), **options), twin.generate(tokens(1, prompt), **options))
+        assert calls(model)["static"] == static
+
+
+@pytest.mark.skipif(not compat.IS_V5, reason="its own cache has no window")
+def test_a_window_that_only_transformers_cache_applies_fails_the_check(monkeypatch):
+    monkeypatch.delitem(DESCRIBERS, "LlamaForCausalLM")
+    with pytest.warns(RuntimeWarning, match="static cache failed its check.*self_attn"):
+        model = qbackend.load(tiny_model("llama", sliding_window=200), "nf4", "cpu")
+    assert not qbackend.report(model).to_dict()["fixed_shapes"]["on"]
+
+
+def test_a_capture_that_replays_nothing_fails_the_check(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "capture", lambda _, __, work: work().clone)
+    with pytest.warns(RuntimeWarning, match="The captured step is off"):
+        model = qbackend.load(tiny_model("opt"), "nf4", "cpu")
+    assert not qbackend.report(model).to_dict()["fixed_shapes"]["on"]
+
+
+@pytest.mark.skipif(not compat.IS_V5, reason="it has no static cache there")
+def test_a_deep_model_with_near_tied_routers_passes_the_check(device):
+    config = transformers.GptOssConfig(
+        vocab_size=203, hidden_size=128, intermediate_size=64, num_hidden_layers=24, num_attention_heads=4,
+        num_key_value_heads=2, head_dim=32, num_local_experts=16, sliding_window=16, initializer_range=0.2,
+    )  # fmt: skip
+    model = qbackend.load(transformers.GptOssForCausalLM(config), "nf4", device, dtype="bfloat16")
+    assert qbackend.report(model).to_dict()["fixed_shapes"]["on"]
 
 
 def test_a_recording_is_not_kept_when_an_adapter_is_switched(device, monkeypatch):

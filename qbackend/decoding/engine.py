@@ -1,142 +1,233 @@
-"""Keeps a model's fast path true to the model, and decides call by call whether it serves."""
+"""Keeps a model's fast paths true to the model: builds them, checks them, and builds them again after an edit."""
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import torch
-from torch import nn
+from transformers import PreTrainedModel
 
+from qbackend import compat
 from qbackend.decoding import family, static
-from qbackend.decoding.architectures import NotCoveredError
+from qbackend.decoding.arguments import config_refusal
+from qbackend.decoding.calls import OTHER_SEARCH, CallLog
+from qbackend.decoding.edits import EditTracker, Fingerprint, Settings
+from qbackend.decoding.operations import NotCoveredError
+from qbackend.decoding.session import DecodeSession
 from qbackend.decoding.step import FusedStep
 from qbackend.decoding.step_check import check_fused_step
-from qbackend.errors import first_line
-from qbackend.experts import Experts, outside_experts
+from qbackend.decoding.verify import bare_copy, check_far_attention, check_static_cache, generate_probe, require_close
+from qbackend.errors import ConsistencyError, first_line
+from qbackend.layer import autocast_dtype_on
 from qbackend.model_check import BlockTrace, trace_blocks
 from qbackend.registry import registry
-from qbackend.watch import fingerprint, is_foreign, is_watched, settings
 
-WATCHED = "the model has hooks, is in training mode, or needs gradients"
+SHORTEST_SEQUENCE = 4  # that the check can run
+KEPT_STATES = 2  # an early-exit assistant switches the config back and forth for every draft
+
+AnySession = TypeVar("AnySession", bound=DecodeSession)
 
 
-@dataclass
+@dataclass(frozen=True)
 class FastPaths:
-    """At most one is on. Each refusal is the reason why one is off."""
+    """At most one of the fused step and the static cache is on. Each refusal is the reason why a path is off."""
 
-    step: FusedStep | None = None
-    step_refusal: str | None = WATCHED
-    static_refusal: str | None = WATCHED
+    step: FusedStep | None
+    step_refusal: str | None
+    static_refusal: str | None
+    loop_refusal: str | None = None  # why `generate()` cannot use qbackend's own loop over either
     is_captured: bool = False
-    error: float | None = None  # what the check measured on the one that is on
+    error: float | None = None  # what the check measured on the path that is on
+
+    @classmethod
+    def off(cls, reason: str) -> "FastPaths":
+        return cls(step=None, step_refusal=reason, static_refusal=reason)
 
 
 class Engine:
+    """The fast paths of one model. It holds no reference to the model, so each method is given it."""
+
     def __init__(self, batch_invariant: bool, check: bool) -> None:
-        self.batch_invariant, self.check = batch_invariant, check
+        self.batch_invariant = batch_invariant
+        self.check = check
+        self.calls = CallLog(warns=False)  # replaced when the load ends, since its own calls are not the user's
+        self._loaded_settings: Settings | None = None
         self._lock = threading.RLock()
         self.forget()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self.batch_invariant, self.check)  # a copy of the model builds its own paths
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of the model builds its own paths, and counts its own calls."""
+        return {"batch_invariant": self.batch_invariant, "check": self.check, "_loaded_settings": self._loaded_settings}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, calls=CallLog(), _lock=threading.RLock())
+        self.forget()
 
     def forget(self) -> None:
-        """Let go of the weights and the cache, which the model may be about to replace."""
-        self._paths = FastPaths()
-        self._modules: list[nn.Module] = []
-        self._foreign: list[nn.Module] = []
-        self._fingerprint: list[int] | None = None
-        self._idle: list[Any] = []
-
-    def _state(self, model: nn.Module) -> tuple[list[int], bool]:
-        """The model's fingerprint, and whether it is watched. Lists of experts answer for their own layers."""
-        surveys = [module.survey() for module in self._modules if isinstance(module, Experts)]
-        marks = fingerprint([model, *self._modules]) + [found.serial for found in surveys]
-        marks.append(hash(settings(self._foreign)))
-        return marks, is_watched(self._modules) or any(found.is_hooked for found in surveys)
-
-    def paths_for(self, model: nn.Module, trace: BlockTrace | None = None) -> FastPaths:
-        """Built and checked again if the model has changed."""
+        """Let go of the weights and the KV cache, which the model may be about to replace."""
         with self._lock:
-            marks, watched = self._state(model)
-            if marks != self._fingerprint:
-                self.forget()
-                # Without the model itself, which this would keep alive.
-                self._modules = list(outside_experts(model))
-                self._foreign = list(filter(is_foreign, self._modules))
-                marks, watched = self._state(model)
-                if watched:
-                    return FastPaths()
-                # Set first, since the check calls the model, which asks here and must get its modules.
-                self._fingerprint = marks
-                try:
-                    with registry().backend(_device(model).type).guard(_device(model)), torch.no_grad():
-                        self._paths = self._build(model, trace)
-                except BaseException:
-                    self.forget()
-                    raise
-            return FastPaths() if watched else self._paths
+            self._tracker: EditTracker | None = None
+            self._built: list[tuple[Fingerprint, FastPaths]] = []
+            self._idle: list[DecodeSession] = []
 
-    def _fused_step(self, model: Any) -> FusedStep:
-        decoder, backend = family.describe(model), registry().backend(model.device.type)
+    def paths_for(self, model: PreTrainedModel, trace: BlockTrace | None = None) -> FastPaths:
+        """The paths that hold for the model as it is now, built and checked if it has changed."""
+        with self._lock:
+            tracker = self._track(model)
+            if reason := tracker.reason_to_call_modules() or config_refusal(model.config):
+                return FastPaths.off(reason)
+            if paths := self._find(tracker.fingerprint):
+                return paths
+            self._idle = []
+            with _plain_inference(model.device):
+                paths = self._plan(model, tracker)
+                if self.check:
+                    paths = self._verify(model, paths, trace)
+            self._built = [(tracker.fingerprint, paths), *self._built][:KEPT_STATES]
+            return paths
+
+    def describe(self, model: PreTrainedModel) -> FastPaths:
+        """Like `paths_for`, but it runs nothing: paths that the next call will build are given unchecked."""
+        with self._lock:
+            tracker = self._track(model)
+            if reason := tracker.reason_to_call_modules() or config_refusal(model.config):
+                return FastPaths.off(reason)
+            return self._find(tracker.fingerprint) or self._plan(model, tracker)
+
+    def _track(self, model: PreTrainedModel) -> EditTracker:
+        if self._tracker is not None and self._tracker.is_current(model):
+            return self._tracker
+        tracker = EditTracker(model)
+        if self._loaded_settings is None:
+            self._loaded_settings = tracker.fingerprint.settings
+        if self._tracker is None or tracker.fingerprint.addresses != self._tracker.fingerprint.addresses:
+            self.forget()
+        self._tracker = tracker
+        return tracker
+
+    def _find(self, fingerprint: Fingerprint) -> FastPaths | None:
+        for index, (built_for, paths) in enumerate(self._built):
+            if built_for is fingerprint or built_for == fingerprint:
+                self._built[index] = (fingerprint, paths)  # so that the next call compares by identity
+                return paths
+        return None
+
+    def _plan(self, model: PreTrainedModel, tracker: EditTracker) -> FastPaths:
+        try:
+            step = self._fused_step(model, tracker)
+        except NotCoveredError as reason:
+            return FastPaths(step=None, step_refusal=str(reason), static_refusal=static.refusal(model))
+        return FastPaths(step=step, step_refusal=None, static_refusal="the fused step is on")
+
+    def _fused_step(self, model: PreTrainedModel, tracker: EditTracker) -> FusedStep:
+        decoder = family.describe(model)
+        family.require_known_edits(self._loaded_settings or {}, tracker.fingerprint.settings)
+        if decoder.longest is not None and decoder.longest < SHORTEST_SEQUENCE:
+            raise NotCoveredError(f"the fused step needs room for {SHORTEST_SEQUENCE} tokens, not {decoder.longest}")
+        backend = registry().backend(model.device.type)
         operations = backend.operations(model.device, model.dtype, self.batch_invariant)
         if operations is None:
-            raise NotCoveredError(f"the {backend.name} backend has none")
+            raise NotCoveredError(f"the {backend.name} backend has no fused decode step")
         if any(decoder.stacks()) and not operations.mixes_experts:
-            raise NotCoveredError(f"the {backend.name} backend's has no experts")
+            raise NotCoveredError(f"the {backend.name} backend's fused step does not support MoE layers")
         if reason := operations.refusal(decoder):
             raise NotCoveredError(reason)
         return FusedStep(decoder, operations)
 
-    def _build(self, model: Any, trace: BlockTrace | None) -> FastPaths:
-        paths = FastPaths(static_refusal="the fused step serves")
-        try:
-            step = self._fused_step(model)
-        except NotCoveredError as reason:
-            paths.step_refusal = str(reason)
-        else:
-            paths.step_refusal = None
-            if self.check:
-                with _turned_off_if_wrong("The fused step", lambda why: setattr(paths, "step_refusal", why)):
-                    paths.error = check_fused_step(step, trace or trace_blocks(model))
-            paths.step = None if paths.step_refusal else step
-        if not paths.step:
-            paths.static_refusal = static.refusal(model)
-            if not paths.static_refusal and self.check:
-                with _turned_off_if_wrong(
-                    "Generation at fixed shapes", lambda why: setattr(paths, "static_refusal", why)
-                ):
-                    paths.error, paths.is_captured = static.check(model, trace or trace_blocks(model))
+    def _verify(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace | None) -> FastPaths:
+        """The paths, with any that fails its check turned off."""
+        if paths.step is None and paths.static_refusal:
+            return paths
+        trace = trace or trace_blocks(model)
+        if paths.step is not None and paths.step.longest < trace.tokens.shape[1]:
+            trace = trace_blocks(model, trace.tokens[:, : paths.step.longest])
+        if paths.step is not None:
+            try:
+                errors = check_fused_step(paths.step, trace), check_far_attention(model, paths.step)
+                paths = replace(paths, error=max(errors))
+            except Exception as error:
+                reason = _report_failure("The fused step", error)
+                paths = FastPaths(step=None, step_refusal=reason, static_refusal=static.refusal(model))
+        if paths.static_refusal is None:
+            try:
+                paths = replace(paths, error=check_static_cache(model, trace))
+            except Exception as error:
+                paths = replace(paths, static_refusal=_report_failure("The static cache", error))
+        if paths.step is not None or paths.static_refusal is None:
+            paths = self._verify_loop(model, paths, trace)
         return paths
 
+    def _verify_loop(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace) -> FastPaths:
+        """Make one real `generate()` call, and see that it reaches qbackend's own loop."""
+        trial = _TrialEngine(paths, self.batch_invariant)
+        twin = bare_copy(model)
+        vars(twin)["_qbackend_engine"] = trial
+        try:
+            last_logits = generate_probe(twin, trace.tokens)
+            if trial.used is None or trial.calls.last_fallback:
+                cause = trial.calls.last_fallback if trial.calls.last_fallback != OTHER_SEARCH else "it is never called"
+                raise ConsistencyError(f"generate() does not use it with transformers {compat.VERSION}: {cause}.")
+            if isinstance(trial.used, static.StaticSession):
+                require_close("The captured step", last_logits, trial.used.run_uncaptured(), model.dtype)
+        except Exception as error:
+            reason = _report_failure("qbackend's generation loop", error)
+            static_refusal = paths.static_refusal or reason
+            return replace(paths, loop_refusal=reason, static_refusal=static_refusal)
+        return replace(paths, is_captured=isinstance(trial.used, static.StaticSession) and trial.used.is_captured)
+
     @contextmanager
-    def session(self, key: object, make: Callable[[], Any]) -> Iterator[Any]:
+    def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:
         """A session that no other thread has. The last one is kept, to save recording its step again."""
         with self._lock:
-            paths, idle, self._idle = self._paths, [kept for kept in self._idle if kept.key == key], []
-        session = idle.pop() if idle else make()
+            built = self._built
+            reusable = [kept for kept in self._idle if kept.key == key]
+            self._idle = []
+        session = cast(AnySession, reusable.pop()) if reusable else make()
         with registry().backend(session.device.type).guard(session.device):
             yield session
-        if paths is self._paths:
-            self._idle = [session]
+        with self._lock:
+            if built is self._built:
+                self._idle = [session]
 
 
-def _device(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+class _TrialEngine(Engine):
+    """Offers paths that are still being checked, and keeps the session that a generation used."""
+
+    def __init__(self, paths: FastPaths, batch_invariant: bool) -> None:
+        super().__init__(batch_invariant, check=False)
+        self._paths = paths
+        self.used: DecodeSession | None = None
+
+    def paths_for(self, model: PreTrainedModel, trace: BlockTrace | None = None) -> FastPaths:
+        return self._paths
+
+    def describe(self, model: PreTrainedModel) -> FastPaths:
+        return self._paths
+
+    @contextmanager
+    def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:
+        session = make()
+        yield session
+        self.used = session
 
 
 @contextmanager
-def _turned_off_if_wrong(name: str, turn_off: Callable[[str], None]) -> Iterator[None]:
-    try:
+def _plain_inference(device: torch.device) -> Iterator[None]:
+    """On the model's device, and free of the modes that the call which asked for the paths may be in."""
+    no_autocast = torch.autocast(device.type, enabled=False) if autocast_dtype_on(device.type) else nullcontext()
+    with registry().backend(device.type).guard(device), torch.inference_mode(False), torch.no_grad(), no_autocast:
         yield
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # the modules can serve in its place
-        turn_off(f"it failed its check: {first_line(error)}")
-        warnings.warn(
-            f"{name} failed its check and is off, so generation is slower: {first_line(error)}", RuntimeWarning, 2
-        )
+
+
+def _report_failure(subject: str, error: Exception) -> str:
+    """Warn that a path failed its check, and return the reason for the report. The modules run in its place."""
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    if isinstance(error, NotCoveredError):  # even the check's few tokens are more than the path takes
+        return str(error)
+    message = f"{subject} failed its check and is off, so generation is slower: {first_line(error)}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return f"{subject[0].lower()}{subject[1:]} failed its check: {first_line(error).rstrip('.')}"

@@ -1,43 +1,103 @@
 """Recognizes the models that the fused step computes exactly as their modules do."""
 
-from typing import Any
+import inspect
+import sys
+from collections.abc import Mapping
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from qbackend.decoding.architectures import DESCRIBERS, NotCoveredError
-from qbackend.decoding.operations import Block, Decoder, Norm, Routed
-from qbackend.experts import Experts
+from qbackend import compat
+from qbackend.decoding.architectures import DESCRIBERS
+from qbackend.decoding.operations import Block, Decoder, Norm, NotCoveredError, Routed
+from qbackend.experts import Experts, outside_experts
 from qbackend.layer import QuantizedLinear
+from qbackend.structure import quantized_layers
+from qbackend.watch import is_stock
 
 PLAIN_MODULES = (
     QuantizedLinear, Experts, nn.Linear, nn.Embedding, nn.ModuleList, nn.ModuleDict, nn.Dropout, nn.LayerNorm, nn.SiLU,
 )  # fmt: skip
+# The settings that a description reads afresh, or that are checked on each call. Any other must stay as it loaded.
+FOLLOWED_SETTINGS = frozenset(
+    {
+        "attention_scaling",
+        "eps",
+        "in_features",
+        "inv_freq",
+        "is_causal",
+        "max_position_embeddings",
+        "norm_topk_prob",
+        "num_embeddings",
+        "num_hidden_layers",
+        "out_features",
+        "scaling",
+        "sliding_window",
+        "top_k",
+        "variance_epsilon",
+        "vocab_size",
+        compat.ATTENTION_SETTING,
+    }
+)
 
 
 def in_family(model: nn.Module) -> bool:
+    """Whether the fused step has a description for the model's class."""
     return type(model).__name__ in DESCRIBERS and type(model).__module__.startswith("transformers.models.")
 
 
-def describe(model: Any) -> Decoder:
-    """Raises `NotCoveredError`, with the reason, unless the fused step computes what the modules do."""
+def require_family(model: nn.Module) -> None:
     if not in_family(model):
-        raise NotCoveredError(f"it does not cover {type(model).__name__}")
+        raise NotCoveredError(f"the fused step does not support {type(model).__name__}")
+
+
+def describe(model: PreTrainedModel) -> Decoder:
+    """Raises `NotCoveredError`, with the reason, unless the fused step computes what the modules do."""
+    require_family(model)
+    _require_stock_modules(model)
+    _require_stock_code(model)
+    layers = quantized_layers(model).values()
+    places = {(tensor.device, tensor.dtype, tensor.is_contiguous()) for tensor in model.parameters()}
+    places |= {(layer.device, layer.dtype, True) for layer in layers}
+    if places != {(model.device, model.dtype, True)}:
+        raise NotCoveredError("the weights are not all contiguous, of one dtype, and on one device")
+    if any(layer.spec.fp8_inputs for layer in layers):
+        raise NotCoveredError("the fused step does not support FP8 activations")
+    if any(getattr(part, "is_causal", True) is False for part in (model.config, *outside_experts(model))):
+        raise NotCoveredError("the fused step supports only causal attention")
+    try:
+        decoder = DESCRIBERS[type(model).__name__](model)
+    except AttributeError as error:
+        raise NotCoveredError(f"a module was taken out or replaced ({error})") from error
+    if not _shapes_agree(decoder):
+        raise NotCoveredError("the shapes of the model's weights are not those that its config implies")
+    return decoder
+
+
+def require_known_edits(loaded: Mapping[str, object], current: Mapping[str, object]) -> None:
+    """Raise `NotCoveredError` if a setting that the description does not read has changed since the load."""
+    for name in sorted(loaded.keys() & current.keys()):
+        if loaded[name] != current[name] and name.rpartition(".")[2] not in FOLLOWED_SETTINGS:
+            raise NotCoveredError(f"{name} was changed after loading")
+
+
+def _require_stock_modules(model: PreTrainedModel) -> None:
     for name, module in model.named_modules():
         kind = type(module)
         if kind not in PLAIN_MODULES and kind.__module__ not in (type(model).__module__, "transformers.activations"):
             raise NotCoveredError(f"{name} is a {kind.__module__}.{kind.__name__}")
-    layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
-    places = {(tensor.device, tensor.dtype, tensor.is_contiguous()) for tensor in model.parameters()}
-    if places | {(layer.device, layer.dtype, True) for layer in layers} != {(model.device, model.dtype, True)}:
-        raise NotCoveredError("the weights are not all contiguous, of one dtype, and on one device")
-    if any(layer.spec.fp8_inputs for layer in layers) or not getattr(model.config, "is_causal", True):
-        raise NotCoveredError("it covers causal attention, and activations that are not rounded to FP8")
-    try:
-        if _shapes_agree(decoder := DESCRIBERS[type(model).__name__](model)):
-            return decoder
-    except AttributeError:  # a module was taken out, or replaced by another kind
-        pass
-    raise NotCoveredError("the model's parts are not the ones that its config implies")
+        if isinstance(module, nn.Embedding) and module.max_norm is not None:
+            raise NotCoveredError(f"{name} has a max_norm")
+
+
+def _require_stock_code(model: PreTrainedModel) -> None:
+    """Libraries patch transformers' classes, and the functions beside them, for the whole process."""
+    for kind in {type(model).__mro__[1], *map(type, model.modules())}:
+        if "forward" in vars(kind) and not is_stock(kind.forward):
+            raise NotCoveredError(f"{kind.__name__}.forward is patched")
+    for name, value in list(vars(sys.modules[type(model).__module__]).items()):
+        if inspect.isfunction(value) and not is_stock(value):
+            raise NotCoveredError(f"{type(model).__module__}.{name} is patched")
 
 
 def _shapes_agree(decoder: Decoder) -> bool:

@@ -1,67 +1,49 @@
 """`model(...)` through the fused step, reading and extending an ordinary transformers cache."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import transformers
 from torch import Tensor
+from transformers import Cache, PretrainedConfig
 from transformers.modeling_outputs import (
     CausalLMOutputWithCrossAttentions,
     CausalLMOutputWithPast,
     MoeCausalLMOutputWithPast,
 )
+from transformers.utils import ModelOutput
 
 from qbackend import compat
+from qbackend.decoding.arguments import Arguments, cache_in, require_usual_cache_position
 from qbackend.decoding.engine import Engine
+from qbackend.decoding.operations import NotCoveredError, Rows
 from qbackend.decoding.session import Session
 from qbackend.decoding.step import CacheBridge, FusedStep
 from qbackend.registry import registry
 
-# What the fused step reads, and what it may ignore. Any other argument that is set goes to the modules.
-UNDERSTOOD = (
-    "attention_mask", "cache", "cache_position", "input_ids", "logits_to_keep", "past_key_values", "position_ids",
-    "return_dict", "use_cache",
-)  # fmt: skip
-EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 MOST_REPLAYED_BYTES = 2**29  # of cache: a recorded step needs a second copy of all of it, and not of one block's
-OUTPUT_CLASSES = {
+OUTPUT_CLASSES: dict[str, type[ModelOutput]] = {
     "gpt2": CausalLMOutputWithCrossAttentions,
     "mixtral": MoeCausalLMOutputWithPast,
     "qwen3_moe": MoeCausalLMOutputWithPast,
 }
 
 
-def covers(config: Any, arguments: dict[str, Any]) -> bool:
-    if any(getattr(config, name, False) for name in EXTRA_OUTPUTS):
-        return False
-    if any(value is not None and value is not False and name not in UNDERSTOOD for name, value in arguments.items()):
-        return False
+def forward(
+    engine: Engine, step: FusedStep, config: PretrainedConfig, arguments: Arguments
+) -> ModelOutput | tuple[object, ...]:
+    """The model's output. Raises `NotCoveredError`, before it changes anything, for inputs that need the modules."""
+    tokens = arguments.get("input_ids")
+    mask = arguments.get("attention_mask")
+    keep = arguments.get("logits_to_keep", 0)
     cache = cache_in(arguments)
-    return cache is None or (type(cache) is transformers.DynamicCache and not getattr(cache, "offloading", False))
-
-
-def cache_in(arguments: dict[str, Any]) -> Any:
-    return next((arguments[name] for name in ("cache", "past_key_values") if arguments.get(name) is not None), None)
-
-
-def forward(engine: Engine, step: FusedStep, config: Any, arguments: dict[str, Any]) -> Any:
-    """The model's output, or None if the call is one for the modules."""
-    tokens, mask, positions = (arguments.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
-    cache, keep = cache_in(arguments), arguments.get("logits_to_keep", 0)
-    if not isinstance(tokens, Tensor) or not isinstance(keep, int) or keep < 0:
-        return None
+    if not isinstance(tokens, Tensor):
+        raise NotCoveredError("the call has no input_ids")
+    if not isinstance(keep, int) or keep < 0:
+        raise NotCoveredError("logits_to_keep is not a count")
     past = 0 if cache is None else int(cache.get_seq_length())
-    if positions is None and arguments.get("cache_position") is not None:
-        positions = arguments["cache_position"][None]
-    if (found := step.rows(tokens, mask, positions, past)) is None:
-        return None
-    rows, span = found
-    (sequences, count), attention = tokens.shape, step.decoder.blocks[0].attention
-    earlier = [compat.cached_keys_and_values(cache, index) for index in range(len(step.decoder.blocks) if past else 0)]
-    if any(keys.shape != (sequences, attention.kv_heads, past, attention.head_size) for keys, _ in earlier):
-        return None
-    is_replayed = count == 1 and 0 < sum(2 * keys.nbytes for keys, _ in earlier) <= MOST_REPLAYED_BYTES
-    del earlier  # so that each block's is freed as it is replaced
+    rows, span = step.rows(tokens, mask, arguments.get("position_ids"), past)
+    sequences, count = tokens.shape
+    require_usual_cache_position(arguments, past, count)
+    cache_bytes = _cache_bytes(step, cache, sequences, past) if cache is not None and past else 0
 
     def setting(name: str) -> bool:
         return getattr(config, name) if arguments.get(name) is None else arguments[name]
@@ -69,27 +51,55 @@ def forward(engine: Engine, step: FusedStep, config: Any, arguments: dict[str, A
     if cache is None and setting("use_cache"):
         cache = compat.new_cache(config)
     bridge = CacheBridge(rows.slots, mask, past)
-
-    def one_at_a_time(work: Tensor) -> Iterator[Tensor]:
-        for index in range(len(step.decoder.blocks)):
-            if past:
-                bridge.fill(work, *compat.cached_keys_and_values(cache, index))
-            yield work
-            if cache is not None:
-                cache.update(*bridge.new_entries(work), index)
-
-    if is_replayed:
+    if cache is not None and count == 1 and 0 < cache_bytes <= MOST_REPLAYED_BYTES:
         with engine.session((step, sequences), lambda: Session(step, sequences)) as session:
             session.resume(rows, span, past)
-            for index, work in enumerate(session.caches):
-                bridge.fill(work, *compat.cached_keys_and_values(cache, index))
-            logits = session.replay()[:, None].clone()
-            for index, work in enumerate(session.caches):
-                cache.update(*bridge.new_entries(work), index)
-            registry().backend(step.device.type).fetch(logits[:1, 0, :1])()  # its next user may be on another stream
+            logits = _replay_step(session, cache, bridge)
     else:
         with step.guard():
-            caches = one_at_a_time(step.new_cache(sequences, past + count))
-            logits = step.last_logits(step.hidden(rows, caches, step.rotary(span)), sequences, keep)
-    output = OUTPUT_CLASSES.get(config.model_type, CausalLMOutputWithPast)(logits=logits, **{compat.CACHE: cache})
+            logits = _run_step(step, rows, span, past, cache, bridge, keep)
+
+    output_class = OUTPUT_CLASSES.get(config.model_type, CausalLMOutputWithPast)
+    output = output_class(logits=logits, **{compat.CACHE: cache if setting("use_cache") else None})
     return output if setting("return_dict") else output.to_tuple()
+
+
+def _cache_bytes(step: FusedStep, cache: Cache, sequences: int, past: int) -> int:
+    """The size of a cache, which must hold all `past` tokens of every block, as the step would have written them."""
+    attention = step.decoder.blocks[0].attention
+    expected = ((sequences, attention.kv_heads, past, attention.head_size), step.dtype, step.device)
+    tensors = compat.cached_tensors(cache)[: 2 * len(step.decoder.blocks)]
+    fitting = [tensor for tensor in tensors if (tensor.shape, tensor.dtype, tensor.device) == expected]
+    if len(fitting) < 2 * len(step.decoder.blocks):
+        raise NotCoveredError("the KV cache does not hold every token of every block in the model's dtype")
+    return sum(tensor.nbytes for tensor in fitting)
+
+
+def _replay_step(session: Session, cache: Cache, bridge: CacheBridge) -> Tensor:
+    """Decode one token with the recorded step, over a copy of the whole cache."""
+    for index, block_cache in enumerate(session.caches):
+        bridge.fill(block_cache, *compat.cached_keys_and_values(cache, index))
+    logits = session.replay()[:, None].clone()
+    for index, block_cache in enumerate(session.caches):
+        cache.update(*bridge.new_entries(block_cache), index)
+    # Wait for the device, since the session's next user may be on another stream.
+    registry().backend(session.device.type).fetch(logits[:1, 0, :1])()
+    return logits
+
+
+def _run_step(
+    step: FusedStep, rows: Rows, span: int, past: int, cache: Cache | None, bridge: CacheBridge, keep: int
+) -> Tensor:
+    """Run the step unrecorded. The blocks take turns in one block's worth of cache."""
+    sequences, count = rows.tokens.shape
+    block_cache = step.new_cache(sequences, past + count)
+
+    def caches() -> Iterator[Tensor]:
+        for index in range(len(step.decoder.blocks)):
+            if cache is not None and past:
+                bridge.fill(block_cache, *compat.cached_keys_and_values(cache, index))
+            yield block_cache
+            if cache is not None:
+                cache.update(*bridge.new_entries(block_cache), index)
+
+    return step.last_logits(step.hidden(rows, caches(), step.rotary(span)), sequences, keep)

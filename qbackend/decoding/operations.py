@@ -13,6 +13,10 @@ from qbackend.contract import Stack
 Activation = Literal["swiglu", "gelu"]
 
 
+class NotCoveredError(Exception):
+    """A fast path does not compute what a model or a call asks for. The message is the reason, as a clause."""
+
+
 class Norm(NamedTuple):
     """RMS normalization, or with a bias, layer normalization."""
 

@@ -1,7 +1,8 @@
 """The KV cache and the recorded step of one batch of sequences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +17,24 @@ SHORTEST_BUCKET = 16
 ROOM_AHEAD = 1024  # slots reserved past the prompt; a longer answer makes the cache grow
 
 
+class DecodeSession(Protocol):
+    """What the generation loop needs of a session once its prompt is in."""
+
+    device: torch.device
+    key: Hashable  # equal for sessions that can stand in for each other
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """Append a token to each sequence. The logits are valid until the next call."""
+
+
 class Session:
     """Serves one generation at a time, and can serve another of the same batch size without recording again."""
 
     def __init__(self, step: FusedStep, sequences: int) -> None:
-        self.step, self.sequences, self.device, self.key = step, sequences, step.device, (step, sequences)
+        self.step = step
+        self.sequences = sequences
+        self.device = step.device
+        self.key: Hashable = (step, sequences)
         self.caches: list[Tensor] = []
         # Made outside inference mode, so that a later call can update it from either side.
         with torch.inference_mode(False):
@@ -49,9 +63,9 @@ class Session:
         if len(self._rotary) < positions:
             self._replay, self._prompts, self._rotary = None, {}, self.step.rotary(positions)
 
-    def prefill(self, prompt: tuple[Rows, int], limit: int) -> Tensor:
+    def prefill(self, rows: Rows, span: int, limit: int) -> Tensor:
         """Start on new prompts, which may grow to `limit` tokens, and return their next-token logits."""
-        rows, self._span = prompt
+        self._span = span
         self._length, self._limit = rows.tokens.shape[1], max(limit, rows.tokens.shape[1])
         self._reserve(0)
         stacked, bucket = torch.stack(rows), max(SHORTEST_BUCKET, 1 << (self._length - 1).bit_length())

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.decoding.operations import Block, Decoder, Operations, Routed, Rows
+from qbackend.decoding.operations import Block, Decoder, NotCoveredError, Operations, Routed, Rows
 from qbackend.registry import registry
 from qbackend.weights import ceil_div
 
 CAPACITY_STEP = 128
 ROTARY_STEP = 1024
+INDEX_DTYPES = (torch.int64, torch.int32)
 MOST_POSITIONS = 2**20  # the rotary table has a row for each
 
 Reroute = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # from a router's input and logits to choices and weights
@@ -31,15 +32,25 @@ class FusedStep:
     def guard(self) -> AbstractContextManager[object]:
         return registry().backend(self.device.type).guard(self.device)
 
+    def rotary_rows(self, positions: Tensor) -> Tensor:
+        """The rotary table's rows for some positions, which are given on the host."""
+        # Float32 angles as in the modules; float64 functions, so that the table's length cannot show in its bits.
+        angles = (positions[:, None].float() * self.decoder.frequencies.float().cpu()).double()
+        rows = torch.cat([angles.cos(), angles.sin()], dim=1) * self.decoder.rotary_gain
+        return rows.to(self.device, torch.float32)
+
     def rotary(self, positions: int) -> Tensor:
         """A table of at least so many positions."""
         table = self._rotary
         if len(table) < positions:
             indices = torch.arange(ceil_div(positions, ROTARY_STEP) * ROTARY_STEP, device="cpu")
-            # Float32 angles as in the modules; float64 functions, so that the table's length cannot show in its bits.
-            angles = (indices[:, None].float() * self.decoder.frequencies.float().cpu()).double()
-            table = torch.cat([angles.cos(), angles.sin()], dim=1) * self.decoder.rotary_gain
-            table = self._rotary = table.to(self.device, torch.float32)
+            shape = (len(indices), 2 * len(self.decoder.frequencies))
+            with torch.inference_mode(False):
+                table = torch.empty(shape, dtype=torch.float32, device=self.device)
+            # A part at a time, since the float64 temporaries are seven times as large as the table.
+            for rows, part in zip(table.split(8 * ROTARY_STEP), indices.split(8 * ROTARY_STEP), strict=True):
+                rows.copy_(self.rotary_rows(part))
+            self._rotary = table
         return table
 
     def new_cache(self, sequences: int, tokens: int) -> Tensor:
@@ -79,31 +90,50 @@ class FusedStep:
         kept = hidden.view(sequences, -1, hidden.shape[1])[:, -count:].flatten(0, 1).contiguous()
         return self.logits(kept).view(sequences, -1, self.decoder.head.out_features)
 
-    def rows(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int) -> tuple[Rows, int] | None:
-        """Rows for new tokens and the positions that they span, or None for inputs that only the modules can judge."""
-        if tokens.ndim != 2 or tokens.numel() == 0 or tokens.dtype not in (torch.int64, torch.int32):
-            return None
+    def require_length(self, tokens: int) -> None:
+        """Raise `NotCoveredError` if a sequence of so many tokens is past what the step computes."""
+        if tokens > self.longest:
+            raise NotCoveredError(
+                f"the sequence may pass {self.longest} tokens, where a sliding window starts or positions are rescaled"
+            )
+
+    def rows(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int) -> tuple[Rows, int]:
+        """Rows for tokens that follow `past` others, and the number of positions that they span.
+
+        Raises `NotCoveredError` for inputs that only the modules can judge.
+        """
+        self._require_usual_inputs(tokens, mask, positions, past)
         sequences, count = tokens.shape
-        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (sequences, past + count)):
-            return None
-        if positions is not None and positions.shape not in ((1, count), (sequences, count)):
-            return None
-        # Without a mask, transformers reads a jump in the positions as the start of another, packed sequence.
-        if mask is None and positions is not None and count > 1 and (positions.diff() != 1).any():
-            return None
-        # transformers' windows count padding too, which comes to the same unless it lies between tokens.
-        if self._has_windows and mask is not None and (F.pad((mask != 0).long(), (1, 0)).diff() == 1).sum(1).max() > 1:
-            return None
         device = self.device
         real = torch.ones(sequences, past + count, device=device) if mask is None else mask.to(device)
         visible = (real != 0).cumsum(1)[:, past:]
         slots = (visible - 1).masked_fill(real[:, past:] == 0, -1)
-        positions = torch.arange(past, past + count, device=device) if positions is None else positions
+        if positions is None:
+            positions = torch.arange(past, past + count, device=device)
         stacked = torch.stack([tokens.to(visible), positions.to(visible).expand_as(visible), slots, visible])
-        lowest, highest = torch.stack(stacked[:2].flatten(1).aminmax(dim=1)).tolist()
-        if min(lowest) < 0 or highest[0] >= len(self.decoder.embedding):
-            return None
-        return (Rows(*stacked), highest[1] + 1) if max(highest[1] + 1, past + count) <= self.longest else None
+        lowest, (highest_token, highest_position) = torch.stack(stacked[:2].flatten(1).aminmax(dim=1)).tolist()
+        if min(lowest) < 0 or highest_token >= len(self.decoder.embedding):
+            raise NotCoveredError("a token id or a position is out of range")
+        self.require_length(max(highest_position + 1, past + count))
+        return Rows(*stacked), highest_position + 1
+
+    def _require_usual_inputs(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int) -> None:
+        if tokens.ndim != 2 or tokens.numel() == 0 or tokens.dtype not in INDEX_DTYPES:
+            raise NotCoveredError("input_ids is not a [batch, tokens] tensor of integers")
+        sequences, count = tokens.shape
+        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (sequences, past + count)):
+            raise NotCoveredError("attention_mask is not one number for each token")
+        if positions is not None:
+            if positions.shape not in ((1, count), (sequences, count)) or positions.dtype not in INDEX_DTYPES:
+                raise NotCoveredError("position_ids is not one integer for each token")
+            # Without a mask, transformers reads a jump in the positions as the start of another sequence.
+            if mask is None and count > 1 and (positions.diff() != 1).any():
+                raise NotCoveredError("position_ids packs several sequences into one")
+        # transformers' windows count padding too, which comes to the same unless it lies between tokens.
+        if self._has_windows and mask is not None:
+            run_starts = F.pad((mask != 0).long(), (1, 0)).diff() == 1
+            if run_starts.sum(1).max() > 1:
+                raise NotCoveredError("padding lies between tokens, inside an attention window")
 
 
 class CacheBridge:

@@ -38,10 +38,8 @@ def _route_as_traced(
 def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
     """Every fused block against the modules, as a prompt and then as one more token; then the recording."""
     sequences, count = trace.tokens.shape
-    found = step.rows(trace.tokens, None, None, 0)
-    if found is None:
-        raise ConsistencyError(f"It cannot take {count} tokens.")
-    prompt, last = (Rows(*part.contiguous()) for part in torch.stack(found[0]).split(count - 1, dim=2))
+    whole, _ = step.rows(trace.tokens, None, None, 0)
+    prompt, last = (Rows(*part.contiguous()) for part in torch.stack(whole).split(count - 1, dim=2))
     rotary, limit, calls = step.rotary(count), tolerance("block", step.dtype), trace.calls()
 
     def rehearsal() -> None:
@@ -61,7 +59,7 @@ def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
         errors.append(error if error <= limit else call.judge(output, "Fused block"))
 
     ends = {
-        "embedding": distance(step.embed(found[0]), calls[0].given),
+        "embedding": distance(step.embed(whole), calls[0].given),
         "output head": distance(step.last_logits(calls[-1].output.flatten(0, 1), sequences, 1), trace.output[:, -1:]),
     }
     for name, error in ends.items():
@@ -70,7 +68,7 @@ def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
 
     # Two replays, since a launch that escapes the recording still ran once while it was made.
     session = Session(step, sequences)
-    session.prefill((Rows(*torch.stack(prompt)[:, :, :-1].contiguous()), count - 2), count)
+    session.prefill(Rows(*torch.stack(prompt)[:, :, :-1].contiguous()), count - 2, count)
     session.advance(prompt.tokens[:, -1])
     replayed = session.advance(last.tokens[:, 0]).clone()
     if not torch.equal(replayed, step.logits(step.hidden(last, session.caches, rotary))):

@@ -1,0 +1,39 @@
+"""Counts a model's calls by the path that ran them, and warns once of each reason for a slow one."""
+
+import threading
+import warnings
+from typing import Literal
+
+from qbackend.errors import SlowPathWarning
+
+Path = Literal["fused", "static", "stock"]
+
+OTHER_SEARCH = "searches with beams or an assistant run in transformers' own loop"
+
+
+class CallLog:
+    """A `generate()` in qbackend's own loop is one call. In transformers' loop, each forward is one."""
+
+    def __init__(self, warns: bool = True) -> None:
+        self.warns = warns
+        self._lock = threading.Lock()
+        self._counts: dict[str, int] = {"fused": 0, "static": 0, "stock": 0}
+        self.last_fallback: str | None = None
+        self._warned: set[str] = set()
+
+    def count(self, path: Path) -> None:
+        with self._lock:
+            self._counts[path] += 1
+
+    def note_fallback(self, reason: str, warn: bool) -> None:
+        """Record why a call left the fast paths."""
+        with self._lock:
+            self.last_fallback = reason
+            if not (warn and self.warns) or reason in self._warned:
+                return
+            self._warned.add(reason)
+        warnings.warn(f"This call takes a slower path, because {reason}.", SlowPathWarning, stacklevel=2)
+
+    def to_dict(self) -> dict[str, int | str | None]:
+        with self._lock:
+            return {**self._counts, "last_fallback": self.last_fallback}
