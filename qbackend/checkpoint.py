@@ -141,7 +141,7 @@ class Checkpoint(Source):
                     reference, self.name, **self._code_options, **self.files.hub_options
                 )
         named_classes = [getattr(transformers, name, None) for name in saved_as]
-        by_task = [getattr(transformers, auto)._model_mapping.get(type(self.config), None) for auto in AUTO_CLASSES]
+        by_task = [compat.class_for_task(auto, self.config) for auto in AUTO_CLASSES]
         for found in named_classes + by_task:
             if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
                 return found

@@ -3,8 +3,11 @@
 tests/test_compat.py holds each of them to what is assumed of it.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,9 +15,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 VERSION = transformers.__version__
 IS_V5 = int(VERSION.split(".")[0]) >= 5
@@ -94,6 +95,10 @@ def attention_name(config: transformers.PretrainedConfig) -> str | None:
 
 def attention_functions(name: str) -> list[object]:
     """The functions that are registered under a name, for attention and for its mask."""
+    # Here, since they import Triton, which listing the plugins must not.
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
     return [table[name] for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in table]
 
 
@@ -149,6 +154,66 @@ def expert_layer_names(model: Any) -> tuple[str, str, str]:
 
     patterns = (pattern for rule in get_model_conversion_mapping(model) for pattern in rule.source_patterns)
     return ("w1", "w3", "w2") if any("w1" in pattern for pattern in patterns) else ("gate_proj", "up_proj", "down_proj")
+
+
+def saves_adapter_alone(model: transformers.PreTrainedModel) -> bool:
+    """Whether transformers itself added an adapter to the model, in which case `save_pretrained` writes only that."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def tensor_parallel_plan(model: transformers.PreTrainedModel) -> dict[str, str]:
+    """How the layers outside the base model are sharded, by pattern."""
+    return getattr(model, "_tp_plan", None) or {}
+
+
+def float32_patterns(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:
+    """The modules that an architecture keeps in float32 when it computes in `dtype`."""
+    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for_range = getattr(model, "_keep_in_fp32_modules", None) or ()
+    return {torch.float32: [], torch.bfloat16: [*always], torch.float16: [*always, *for_range]}[dtype]
+
+
+def class_for_task(auto_class: str, config: transformers.PretrainedConfig) -> object:
+    """The class that an Auto class would build for a config, or None."""
+    return getattr(transformers, auto_class)._model_mapping.get(type(config), None)
+
+
+def cached_file(name: str, filename: str, is_required: bool, hub_options: dict[str, Any]) -> str | None:
+    """The path of a folder's or a hub model's file. One that is absent gives None, unless it is required."""
+    return transformers.utils.cached_file(
+        name, filename, _raise_exceptions_for_missing_entries=is_required, **hub_options
+    )
+
+
+class KeyConversions:
+    """How transformers changes a checkpoint's tensors as it loads them."""
+
+    def __init__(self, model: torch.nn.Module, key_mapping: dict[str, str] | None) -> None:
+        self._patterns: dict[str, str] = {}
+        self._renamings: list[Any] = []
+        self._converters: list[Any] = []
+        if not IS_V5:
+            self._patterns = key_mapping or getattr(model, "_checkpoint_conversion_mapping", {})
+            return
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter
+
+        rules = get_model_conversion_mapping(model, key_mapping)
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+
+    def renamed(self, key: str) -> str:
+        for pattern, replacement in self._patterns.items():
+            if re.search(pattern, key):
+                return re.sub(pattern, replacement, key)
+        for rule in self._renamings:
+            key = rule.rename_source_key(key)[0]
+        return key
+
+    def rearranges(self, key: str) -> bool:
+        """Whether the tensor is split, merged or permuted."""
+        renamed = self.renamed(key)
+        return any(rule.rename_source_key(renamed)[1] is not None for rule in self._converters)
 
 
 def names_on_disk(model: Any, layers: list[str]) -> dict[str, str | None]:

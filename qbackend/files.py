@@ -12,8 +12,8 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import cached_file
 
+from qbackend import compat
 from qbackend.errors import CheckpointError, first_line
 from qbackend.zero_fill import unwritten_tensor
 
@@ -43,9 +43,7 @@ class Files:
         # Of a hub model's config, so that the reason for a failed download is not swallowed.
         is_required = filename == "config.json" and not self.is_local
         try:
-            path = cached_file(
-                self.name, filename, _raise_exceptions_for_missing_entries=is_required, **self.hub_options
-            )
+            path = compat.cached_file(self.name, filename, is_required, self.hub_options)
         except Exception as error:  # the HTTP client's errors come through as they are
             if not is_required:
                 raise CheckpointError(f"Cannot fetch {filename} of {self.name!r}: {first_line(error)}") from error

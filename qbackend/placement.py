@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import torch
-from torch import nn
 
+from qbackend.compat import float32_patterns
 from qbackend.contract import Quantizer
 from qbackend.errors import OptionError, PlacementError
 from qbackend.footprint import Footprint, Usage
@@ -53,13 +53,6 @@ class Placement:
         while name and name not in self.blocks:
             name = name.rpartition(".")[0]
         return self.blocks.get(name, self.home)
-
-
-def float32_patterns(model: nn.Module, dtype: torch.dtype) -> list[str]:
-    """The modules that an architecture keeps in float32 when it computes in `dtype`."""
-    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for_range = getattr(model, "_keep_in_fp32_modules", None) or ()
-    return {torch.float32: [], torch.bfloat16: [*always], torch.float16: [*always, *for_range]}[dtype]
 
 
 def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbackend import compat
 from qbackend.errors import OptionError
 from qbackend.experts import Experts
 from qbackend.structure import linear_layers
@@ -57,7 +58,7 @@ def _from_plan(model: Any) -> dict[str, Share]:
     if not base:
         raise OptionError(f"transformers has no tensor-parallel plan for {type(model).__name__}.")
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-    plan = {prefix + pattern: style for pattern, style in base.items()} | (getattr(model, "_tp_plan", None) or {})
+    plan = {prefix + pattern: style for pattern, style in base.items()} | compat.tensor_parallel_plan(model)
     modules, shares = dict(model.named_modules()), {}
     lists = {name: module for name, module in modules.items() if isinstance(module, Experts)}
     for name in (*modules, *dict(model.named_parameters())):
