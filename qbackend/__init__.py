@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from qbackend.errors import (
     BackendUnavailableError,
     CheckpointError,
+    CompatibilityWarning,
     ConsistencyError,
     OptionError,
     PlacementError,
@@ -27,6 +28,7 @@ __all__ = [
     "NF4",
     "BackendUnavailableError",
     "CheckpointError",
+    "CompatibilityWarning",
     "ConsistencyError",
     "Int8GPTQ",
     "OptionError",

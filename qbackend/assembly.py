@@ -131,7 +131,17 @@ class Assembly:
                 weights[name] = self.stored[key].read
             else:
                 model.get_submodule(name).weight = nn.Parameter(self.tensors[key], False)
-        return Opened(model, weights)
+        return Opened(model, weights, self._stored_dtypes(set(landed.values())))
+
+    def _stored_dtypes(self, streamed: set[str]) -> dict[str, torch.dtype]:
+        """The file's dtype for each floating-point tensor that stays dense, by the model's name for it."""
+        dtypes = {}
+        for key in self.tensors.keys() - streamed:
+            owner, _, leaf = key.rpartition(".")
+            module = self._names.in_memory(owner)
+            if module is not None and self.tensors[key].is_floating_point():
+                dtypes[f"{module}.{leaf}".lstrip(".")] = self.tensors[key].dtype
+        return dtypes
 
     def _scale_activations(self, model: nn.Module) -> None:
         for key, scales in self._activation_scales.items():

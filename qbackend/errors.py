@@ -32,6 +32,10 @@ class SlowPathWarning(UserWarning):
     """A load or a call will be several times slower than it could be. The message gives the reason."""
 
 
+class CompatibilityWarning(UserWarning):
+    """A checkpoint is right, but a tool that might be expected to open it is known not to."""
+
+
 def unknown_choice(kind: str, name: object, choices: Iterable[str]) -> OptionError:
     choices = sorted(choices)
     close = difflib.get_close_matches(str(name), choices, n=1)

@@ -17,13 +17,13 @@ from transformers import GenerationConfig, PreTrainedModel
 from qbackend.calibration import automatic
 from qbackend.calibration.data import token_windows
 from qbackend.checkpoint import Checkpoint
-from qbackend.errors import CheckpointError, OptionError
+from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
 from qbackend.files import ADAPTER_CONFIG
 from qbackend.loader import load, plan
 from qbackend.loss import measure_loss
 from qbackend.progress import working
 from qbackend.reports import report
-from qbackend.saving import CompatibilityWarning, names_on_disk, require_format, stored_dtypes
+from qbackend.saving import names_on_disk, require_format, stored_dtypes
 from qbackend.side_files import SideFiles
 from qbackend.staging import Moves, replace_files, require_writable
 from qbackend.structure import quantized_layers

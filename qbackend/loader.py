@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from qbackend import compat
 from qbackend.bandwidth import measure_residency
+from qbackend.building import BUILD_LOCK
 from qbackend.calibration import automatic
 from qbackend.calibration.data import is_text_model, make_batch
 from qbackend.check import Checker
@@ -24,20 +25,19 @@ from qbackend.decoding.engine import Engine
 from qbackend.errors import OptionError, PlacementError, SlowPathWarning, first_line
 from qbackend.experts import notes_on_experts
 from qbackend.hardware import DeviceRequest, find_devices, own_device
-from qbackend.layer import COMPUTE_DTYPES
 from qbackend.model import transformers_models
 from qbackend.model_check import check_blocks, check_range, trace_blocks
 from qbackend.options import Options, Preset, gather_options
 from qbackend.parallel.ranks import Ranks
 from qbackend.parallel.sharing import Sharing
-from qbackend.placement import Placement, float32_patterns, place
+from qbackend.placement import Placement, place
 from qbackend.portable import PortableKernel
 from qbackend.progress import working
 from qbackend.registry import registry
 from qbackend.reports import LoadRecord, Plan
-from qbackend.sources import ModuleSource, Source, open_source
+from qbackend.sources import ModuleSource, Opened, Source, open_source
 from qbackend.split import probe_links
-from qbackend.structure import matches, quantized_layers, snapshot
+from qbackend.structure import quantized_layers, snapshot
 from qbackend.taps import Batch
 
 Model = str | os.PathLike[str] | nn.Module | Source
@@ -71,7 +71,7 @@ def load(
             sharing = Sharing(ranks, placement.shares) if ranks else None
             guard = registry().backend(placement.home.type).guard(placement.home)
             try:
-                with sharing_cores(), guard, torch.inference_mode(False), torch.no_grad():
+                with BUILD_LOCK, sharing_cores(), guard, torch.inference_mode(False), torch.no_grad():
                     loaded = _load(source, placement, data, chosen, sharing)
             except torch.OutOfMemoryError as error:
                 raise PlacementError(f"Ran out of memory while loading {source.name}: {first_line(error)}") from error
@@ -133,7 +133,9 @@ def _load(
     conversion = Conversion(source.open(placement.dtype, placement.layers), placement, links, sharing)
     model = conversion.model.eval()
     record = LoadRecord(source.name, placement, conversion.links)
-    stored_dtypes = {name: _stored_dtypes(source, inner) for name, inner in transformers_models(model)}
+    stored_dtypes = {
+        name: _stored_dtypes(inner, name, conversion.opened, source.dtype) for name, inner in transformers_models(model)
+    }
     ready = {}
     if data is not None:
         batch, origin = data
@@ -178,14 +180,15 @@ def _load(
     return model
 
 
-def _stored_dtypes(source: Source, model: PreTrainedModel) -> dict[str, torch.dtype]:
-    """The dtype that each floating-point tensor had in the source, and under "" that of the source as a whole."""
+def _stored_dtypes(model: PreTrainedModel, prefix: str, opened: Opened, usual: torch.dtype) -> dict[str, torch.dtype]:
+    """The dtype that each floating-point tensor had in the source, and under "" the one that its config names."""
     tensors = {name: x for name, x in model.state_dict(keep_vars=True).items() if x.is_floating_point()}
-    if isinstance(source, ModuleSource):
-        return {"": source.dtype} | {name: tensor.dtype for name, tensor in tensors.items()}
-    kept_wide = float32_patterns(model, source.dtype) if source.dtype in COMPUTE_DTYPES else []
-    narrow = [name for name in tensors if not any(matches(name, pattern) for pattern in kept_wide)]
-    return dict.fromkeys(tensors, torch.float32) | dict.fromkeys(["", *narrow], source.dtype)
+    # By tensor, since a file holds tied ones under a single name.
+    known = {}
+    for name, tensor in tensors.items():
+        if dtype := opened.stored_dtypes.get(f"{prefix}.{name}".lstrip(".")):
+            known[tensor] = dtype
+    return {"": usual} | {name: known.get(tensor, usual) for name, tensor in tensors.items()}
 
 
 def notes_on_kernels(model: nn.Module) -> list[str]:

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qbackend import compat
+from qbackend.building import building
 from qbackend.contract import Format, Written
-from qbackend.errors import CheckpointError, OptionError
+from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
 from qbackend.files import ADAPTER_CONFIG
 from qbackend.layer import QuantizedLinear
 from qbackend.registry import registry
+from qbackend.scaled_activation import ScaledActivation
 from qbackend.staging import replace_files
 from qbackend.structure import linear_layers, quantized_layers, routers
 from qbackend.tolerances import dtype_name
@@ -27,16 +29,12 @@ from qbackend.weights import QuantizedWeight, WeightSpec
 WRAPPED_BY_PEFT = ("base_layer", "original_module")
 
 
-class CompatibilityWarning(UserWarning):
-    """A checkpoint is right, but a tool that might be expected to open it is known not to."""
-
-
 def save(
     model: PreTrainedModel, stock_save: Callable[..., None], directory: str | os.PathLike[str], **options: Any
 ) -> None:
     if hasattr(model, "_qbackend_sharing"):
         raise CheckpointError("A tensor-parallel model is one rank's share. Save from a single process.")
-    if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves the adapter alone
+    if compat.saves_adapter_alone(model):
         stock_save(model, directory, **options)
         return
     for name in ("push_to_hub", "variant", "distributed_checkpoint"):
@@ -46,6 +44,8 @@ def save(
         return
     if any(name.rpartition(".")[2] in WRAPPED_BY_PEFT for name, _ in model.named_modules()):
         raise CheckpointError("This model has adapters. Save them with the PEFT model, or unload them first.")
+    if any(isinstance(module, ScaledActivation) for module in model.modules()):
+        raise CheckpointError("This model has AWQ's activation scales, which no format that qbackend writes can hold.")
 
     layers = quantized_layers(model)
     dtypes = stored_dtypes(model)
@@ -55,7 +55,7 @@ def save(
     tensors |= {key: tensor.contiguous() for key, tensor in written.tensors.items()}
 
     def write(folder: Path) -> None:
-        with compat.quiet():
+        with building():
             stock_save(model, folder, state_dict=tensors, **options)
         config = json.loads((folder / "config.json").read_bytes())
         _set_dtype(config, dtype)

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Opened:
 
     model: nn.Module
     weights: dict[str, Callable[[], Tensor | QuantizedWeight]]
+    stored_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of the other tensors, by name, where known
 
 
 def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
@@ -87,7 +88,9 @@ class ModuleSource(Source):
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
         model = split_experts(self.module)
-        return Opened(model, {name: partial(dense_weight, model.get_submodule(name)) for name in layers})
+        weights = {name: partial(dense_weight, model.get_submodule(name)) for name in layers}
+        tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        return Opened(model, dict(weights), {name: tensor.dtype for name, tensor in tensors})
 
 
 def open_source(model: object, options: dict[str, Any]) -> Source:

@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 from test_formats import SAMPLES
 
 import qbackend
-from qbackend import export
+from qbackend import CompatibilityWarning, export
 from qbackend.formats.bitsandbytes import BitsAndBytesFormat
-from qbackend.saving import CompatibilityWarning
 from qbackend.sources import open_source
 
 NORM = "model.norm.weight"
@@ -60,6 +59,22 @@ def test_the_files_do_not_depend_on_a_wider_compute_dtype(tmp_path, tied):
         qbackend.load(source, "nf4", "cpu", dtype=dtype).save_pretrained(tmp_path / dtype)
     assert contents(tmp_path / "float32") == contents(tmp_path / "bfloat16")
     assert b"float32" not in contents(tmp_path / "float32")["config.json"]
+
+
+@pytest.mark.parametrize("config_dtype", ["bfloat16", None])
+def test_each_tensor_keeps_the_dtype_that_its_file_gave_it(tmp_path, config_dtype):
+    dense = tiny_model("llama").bfloat16()
+    dense.model.norm.float()
+    dense.save_pretrained(tmp_path / "dense")
+    config = json.loads((tmp_path / "dense" / "config.json").read_text())
+    config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, config_dtype)
+    (tmp_path / "dense" / "config.json").write_text(json.dumps(config))
+    for dtype in ("bfloat16", "float32"):
+        qbackend.load(tmp_path / "dense", "nf4", "cpu", dtype=dtype).save_pretrained(tmp_path / dtype)
+        saved = load_file(tmp_path / dtype / "model.safetensors")
+        assert saved["model.norm.weight"].dtype == torch.float32
+        assert saved["model.embed_tokens.weight"].dtype == torch.bfloat16
+        assert "lm_head.weight" not in saved
 
 
 def test_the_configs_of_a_models_parts_name_the_stored_dtype(tmp_path):
