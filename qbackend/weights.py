@@ -198,7 +198,9 @@ class QuantizedWeight:
         """The float32 weight, or some rows of it. Every kernel is held to this."""
         spec, device = self.spec, self.codes.device
         indices = torch.arange(spec.rows, device=device)[rows]
-        values = _look_up(self.codes[rows], spec)
+        # Indexing with a tensor would copy a byte at a time.
+        packed = self.codes[rows] if isinstance(rows, slice) else self.codes.index_select(0, indices)
+        values = _look_up(packed, spec)
         scales = _per_run(self.scales, spec, indices)
         runs = values.unflatten(1, (scales.shape[1], -1))
         if self.zeros is not None:
@@ -222,4 +224,4 @@ def _per_run(per_block: Tensor, spec: WeightSpec, rows: Tensor) -> Tensor:
     """Scales or zero points as `[rows, runs, 1]`, for equal runs of columns: whole blocks, or else single columns."""
     if spec.wraps or spec.columns % min(spec.block[1], spec.columns):
         return spec.spread(per_block, rows)[:, :, None]
-    return per_block[rows // spec.block[0]][:, :, None]
+    return per_block.index_select(0, rows // spec.block[0])[:, :, None]
