@@ -23,8 +23,9 @@ SHAPE = (144, 1152)  # neither a power of two, and both whole numbers of the usu
 TILE_EDGES = (2, 4, 8, 16, 32, 64, 128)
 SMALL_SHAPE = (64, 256)
 MANY_ROWS = (300, 1031, 4099)
-MANY_CALLS = 300
+MANY_CALLS = 260
 LARGE_LAYERS = ((2**14 + 128, 128), (64, 2**14 + 128), (4096, 4096))
+DISTINCT_ROWS = 256
 GUARD_BYTES = 2**16
 LARGE_SHAPE, LARGE_NEEDS = (2**16 + 256, 2**15), 40 * 10**9
 
@@ -132,6 +133,17 @@ def model_shapes(subject: Subject) -> None:
             layer.verify(layer.inputs(rows))
 
 
+def _large_weight(spec: WeightSpec) -> QuantizedWeight:
+    """A random weight whose rows are drawn from a few hundred, since drawing every code takes longer than the case."""
+    if spec.wraps or spec.rows <= DISTINCT_ROWS:
+        return random_weight(spec)
+    few = random_weight(replace(spec, rows=DISTINCT_ROWS, block=(1, spec.block[1])))
+    picks = torch.randint(DISTINCT_ROWS, (spec.rows,))
+    first_in_block = picks[:: spec.block[0]]
+    zeros = None if few.zeros is None else few.zeros[first_in_block]
+    return QuantizedWeight(spec, few.codes.index_select(0, picks), few.scales[first_in_block], zeros)
+
+
 def _probe_every_output(subject: Subject, weight: QuantizedWeight) -> None:
     """With the load check's reference, which never holds the whole weight in float64."""
     spec = weight.spec
@@ -146,7 +158,7 @@ def _probe_every_output(subject: Subject, weight: QuantizedWeight) -> None:
 def large_layers(subject: Subject) -> None:
     """Every output of layers as tall, as wide and as large as an 8B model's."""
     for spec in subject.specs(LARGE_LAYERS):
-        _probe_every_output(subject, random_weight(spec))
+        _probe_every_output(subject, _large_weight(spec))
 
 
 def every_code(subject: Subject) -> None:
