@@ -57,7 +57,7 @@ def compile_task(name: str, dtype: torch.dtype, form: tuple[object, ...]) -> Any
         # What `numba.cfunc` does, with another cache.
         compiled = CFunc(task, ((numba.int64,), numba.void), locals={}, options={})
         with suppress(RuntimeError):  # Numba found no folder that it can write to
-            compiled._cache = CheckedCache(task)
+            compiled._cache = CheckedCache(task)  # type: ignore[attr-defined]
         compiled.compile()
     _keep_alive.append(compiled)
     return compiled
