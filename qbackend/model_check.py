@@ -11,17 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from qbackend.errors import ConsistencyError
+from qbackend.errors import ConsistencyError, OptionError, first_line
 from qbackend.experts import outside_experts
 from qbackend.layer import QuantizedLinear
 from qbackend.private_run import map_tensors, private_copy, rounding_layers
-from qbackend.structure import block_lists, convert_tensors, routers, shallow_copy
+from qbackend.structure import block_lists, convert_tensors, linear_layers, quantized_layers, routers, shallow_copy
 from qbackend.taps import run_inputs
 from qbackend.tolerances import dtype_name, limits, tolerance
 from qbackend.weights import QuantizedWeight, round_inputs
 
 PROBE_SHAPE = (2, 12)  # sequences and tokens
-NOT_INVARIANT = "This call needs the model's own modules, so batch_invariant does not hold for it"
+
+
+class NeedsOtherInputsError(OptionError):
+    """A model cannot be traced, because it turns token ids down before its first block: it also wants an image, say."""
 
 
 def first_tensor(values: Any) -> Tensor:
@@ -144,9 +147,23 @@ class BlockTrace:
         return [call for stack in self.stacks for call in stack]
 
 
+def token_embedding(model: Any) -> Tensor:
+    """The table that the model looks token ids up in."""
+    weight = getattr(model.get_input_embeddings(), "weight", None)
+    if weight is None:
+        raise NeedsOtherInputsError(f"{type(model).__name__} has no single table of token embeddings.")
+    return weight
+
+
+def compute_dtype(model: Any) -> torch.dtype:
+    """The dtype of the quantized layers, or else of the first linear one. Some models keep their embeddings wider."""
+    layers = quantized_layers(model) or linear_layers(model)
+    return next(iter(layers.values())).weight.dtype if layers else token_embedding(model).dtype
+
+
 def probe_tokens(model: Any) -> Tensor:
     """Seeded random tokens, between the special ones that start and end a text."""
-    vocabulary = len(model.get_input_embeddings().weight)
+    vocabulary = len(token_embedding(model))
     tokens = torch.randint(vocabulary, PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
     # A classifier looks for the end of each text, and the first token draws the largest activations.
     for place, name in ((0, "bos_token_id"), (-1, "eos_token_id")):
@@ -192,18 +209,29 @@ def trace_blocks(
 
     `prepare` may add hooks to the copy. Other threads can go on calling the model meanwhile.
     """
-    embedding = model.get_input_embeddings().weight
-    tokens = (probe_tokens(model) if tokens is None else tokens).to(embedding.device)
+    device = token_embedding(model).device
+    tokens = (probe_tokens(model) if tokens is None else tokens).to(device)
+    dtype = compute_dtype(model)
     twin = private_copy(model)
     if prepare:
         prepare(twin)
     stacks: list[list[BlockCall]] = []
+    entered: list[nn.Module] = []
     with ExitStack() as hooks, torch.no_grad():
         for stack in block_lists(twin):
             stacks.append([])
             for name, block in stack.items():
-                _record(name, block, embedding.dtype, stacks[-1], hooks)
-        return BlockTrace(tokens, stacks, first_tensor(run_inputs(twin, {"input_ids": tokens})))
+                hooks.enter_context(block.register_forward_pre_hook(lambda module, _: entered.append(module)))
+                _record(name, block, dtype, stacks[-1], hooks)
+        try:
+            output = run_inputs(twin, {"input_ids": tokens})
+        except (AttributeError, TypeError, ValueError) as error:
+            if entered or not stacks:
+                raise
+            raise NeedsOtherInputsError(
+                f"{type(model).__name__} does not run on token ids alone: {first_line(error)}"
+            ) from error
+    return BlockTrace(tokens, stacks, first_tensor(output))
 
 
 def _is_constant(trace: BlockTrace) -> bool:

@@ -18,7 +18,17 @@ from torch.utils._pytree import tree_leaves
 from qbackend import steering
 from qbackend.calibration.data import is_text_model
 from qbackend.errors import CheckpointError, OptionError, first_line
-from qbackend.model_check import BlockCall, BlockTrace, distance, first_tensor, probe_tokens, token_errors, trace_blocks
+from qbackend.model_check import (
+    BlockCall,
+    BlockTrace,
+    compute_dtype,
+    distance,
+    first_tensor,
+    probe_tokens,
+    token_embedding,
+    token_errors,
+    trace_blocks,
+)
 from qbackend.sources import load_tokenizer
 from qbackend.structure import quantized_layers
 from qbackend.taps import run_inputs
@@ -76,7 +86,7 @@ class Trace:
     def _from_run(cls, model: Any, run: BlockTrace, served: Tensor) -> "Trace":
         calls = run.calls()
         facts = {
-            "dtype": dtype_name(model.dtype),
+            "dtype": dtype_name(compute_dtype(model)),
             "quant": sorted({layer.spec.label for layer in quantized_layers(model).values()}),
             "devices": {call.name: str(call.output.device) for call in calls},
         }
@@ -139,7 +149,7 @@ def _tokens_for(model: Any, tokens: Tensor | None) -> Tensor:
     """The tokens given, or the default text's, or seeded random ones, on the device that the model reads from."""
     if not is_text_model(model):
         raise OptionError(f"compare takes transformers models that read text, not {type(model).__name__}.")
-    embedding = model.get_input_embeddings().weight
+    embedding = token_embedding(model)
     if tokens is None:
         tokens = probe_tokens(model)
         with suppress(CheckpointError):

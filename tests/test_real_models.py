@@ -47,3 +47,11 @@ def test_nf4_logits_are_those_of_transformers_with_bitsandbytes(tmp_path):
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     for source, options in [(name, {"quantization_config": settings}), (tmp_path, {})]:
         assert relative_error(logits(ours, ids), logits(open_with_bitsandbytes(source, **options), ids)) < 1e-4
+
+
+def test_bfloat16_rounding_is_no_fault_although_block_14_magnifies_it():
+    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    exact, rounded = (qbackend.load(name, "nf4", "cpu", dtype=dtype) for dtype in ("float32", "bfloat16"))
+    found = qbackend.compare(exact, rounded).to_dict()
+    assert found["agree"]
+    assert max(block["error"] for block in found["blocks"]) < 0.02
