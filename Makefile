@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 # setuptools warns about any editable install that maps a folder, as this one does for configs/.
 export PYTHONWARNINGS ?= ignore:Editable installation
 
-.PHONY: run test lint test-transformers-4
+.PHONY: run test sweep lint test-transformers-4
 
 run: $(VENV)/.installed
 	$(BIN)/qbackend run $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/sweep $(ARGS)
+
+# Every text-generating class of transformers, at a tiny size.
+sweep: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -rsx tests/sweep $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -21,7 +25,7 @@ lint: $(VENV)/.installed-dev
 OLD := $(VENV)-transformers-4
 OLD_PYTHON ?= $(shell python3.10 -c pass 2>/dev/null && echo python3.10 || echo $(PYTHON))
 test-transformers-4: $(OLD)/.installed
-	$(OLD)/bin/pytest $(addprefix tests/test_,$(addsuffix .py,models decoding fixed_shapes formats bad_input check))
+	$(OLD)/bin/pytest $(addprefix tests/test_,$(addsuffix .py,models decoding fixed_shapes formats bad_input check model_check))
 	$(OLD)/bin/pytest tests/test_simulated_devices.py -k optimum
 
 $(OLD)/.installed: pyproject.toml constraints.txt
