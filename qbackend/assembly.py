@@ -203,14 +203,30 @@ class Assembly:
             for key in (*self.tensors, *self.stored):
                 if found := EXPERT_KEY.fullmatch(key):
                     groups[found[1]].add(key)
-        return groups
+        return {prefix: keys for prefix, keys in groups.items() if not self._is_regrouped(prefix, keys)}
+
+    def _template(self, prefix: str) -> Experts:
+        """The list that the experts under `prefix` belong to, or else the model's first."""
+        lists = {name: module for name, module in self.skeleton.named_modules() if isinstance(module, Experts)}
+        return lists.get(self._names.in_memory(prefix) or "", next(iter(lists.values())))
+
+    def _is_regrouped(self, prefix: str, keys: set[str]) -> bool:
+        """Whether only transformers can place these experts: they have other names, or fill several lists."""
+        if not keys <= self.tensors.keys() or not all(
+            self._names.is_rearranged(x.removesuffix(".weight")) for x in keys
+        ):
+            return False
+        template = self._template(prefix)
+        has_other_names = not {key.split(".")[-2] for key in keys} <= set(template.names)
+        is_dealt_out = self._names.in_memory(prefix) is None and len(keys) > len(template) * len(template.names)
+        return has_other_names or is_dealt_out
 
     def _attempt(self, dtype: torch.dtype, held_back: set[str]) -> tuple[nn.Module, dict[str, str]]:
         groups = self._expert_groups()
         of_experts = set().union(*groups.values())
         shapes = {key: self._shape(key) for key in held_back - of_experts}
         for prefix in groups:
-            template = next(module for module in self.skeleton.modules() if isinstance(module, Experts))
+            template = self._template(prefix)
             if not template:
                 raise self._fault(min(groups[prefix]), "has no place in the model that the config describes")
             hidden, inner = template[0][template.names[2]].weight.shape  # type: ignore[index]

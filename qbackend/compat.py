@@ -224,7 +224,7 @@ def names_on_disk(model: Any, layers: list[str]) -> dict[str, str | None]:
 
     weights = {name: torch.empty(model.get_submodule(name).weight.shape, device="meta") for name in layers}
     saved = revert_weight_conversion(model, {f"{name}.weight": weight for name, weight in weights.items()})
-    keys = {id(weight): key.removesuffix(".weight") for key, weight in saved.items()}
+    keys = {id(weight): key.removesuffix(".weight") for key, weight in saved.items() if key.endswith(".weight")}
     return {name: keys.get(id(weight)) for name, weight in weights.items()}
 
 

@@ -83,11 +83,14 @@ class Conversion:
     def _move_dense_tensors(self, device_of: Callable[[str], torch.device], dtype: torch.dtype) -> None:
         model = self.model
         in_float32, saved = float32_patterns(model, dtype), model.state_dict(keep_vars=True)
+        own_dtype = next((parameter.dtype for parameter in model.parameters()), dtype)
 
         def convert(name: str, tensor: Tensor) -> Tensor:
             wanted = torch.float32 if any(matches(name, pattern) for pattern in in_float32) else dtype
             # Buffers that a model computes for itself, such as rotary frequencies, keep their precision.
-            wanted = wanted if tensor.is_floating_point() and name in saved else tensor.dtype
+            # Its tables of positions and its masks meet the activations, so they change dtype with the weights.
+            is_table = tensor.ndim > 1 and tensor.dtype == own_dtype
+            wanted = wanted if tensor.is_floating_point() and (name in saved or is_table) else tensor.dtype
             # A copy, so that the model does not change, or crash, when its file is overwritten.
             moved = tensor.to(device_of(name), wanted, copy=True, memory_format=torch.contiguous_format)
             if isinstance(saved.get(name), nn.Parameter):

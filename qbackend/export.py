@@ -23,7 +23,7 @@ from qbackend.loader import load, plan
 from qbackend.loss import measure_loss
 from qbackend.progress import working
 from qbackend.reports import report
-from qbackend.saving import names_on_disk, require_format, stored_dtypes
+from qbackend.saving import keeps_original_names, require_format, stored_dtypes
 from qbackend.side_files import SideFiles
 from qbackend.staging import Moves, replace_files, require_writable
 from qbackend.structure import quantized_layers
@@ -148,7 +148,7 @@ def _require_saveable(source: Checkpoint, options: dict[str, Any]) -> None:
         remedy = " Without quantize_head, the layers would all be of one kind." if placement.head else ""
         raise CheckpointError(f"{error}{remedy}") from error
     # How layers are named on disk is known only once transformers has seen the source's keys.
-    names_on_disk(source.open(placement.dtype, placement.layers).model, placement.layers)
+    keeps_original_names(source.open(placement.dtype, placement.layers).model, placement.layers)
 
 
 def _save(model: PreTrainedModel, source: Checkpoint, folder: Path) -> list[str]:

@@ -26,7 +26,7 @@ from qbackend.errors import OptionError, PlacementError, SlowPathWarning, first_
 from qbackend.experts import notes_on_experts
 from qbackend.hardware import DeviceRequest, find_devices, own_device
 from qbackend.model import transformers_models
-from qbackend.model_check import check_blocks, check_range, trace_blocks
+from qbackend.model_check import NeedsOtherInputsError, check_blocks, check_range, trace_blocks
 from qbackend.options import Options, Preset, gather_options
 from qbackend.parallel.ranks import Ranks
 from qbackend.parallel.sharing import Sharing
@@ -37,7 +37,7 @@ from qbackend.registry import registry
 from qbackend.reports import LoadRecord, Plan
 from qbackend.sources import ModuleSource, Opened, Source, open_source
 from qbackend.split import probe_links
-from qbackend.structure import quantized_layers, snapshot
+from qbackend.structure import quantized_layers, snapshot, stop_weight_rescaling
 from qbackend.taps import Batch
 
 Model = str | os.PathLike[str] | nn.Module | Source
@@ -132,6 +132,7 @@ def _load(
     links = sharing.ranks.connect(placement.home, placement.dtype) if sharing else probe_links([*placement.usage])
     conversion = Conversion(source.open(placement.dtype, placement.layers), placement, links, sharing)
     model = conversion.model.eval()
+    stop_weight_rescaling(model)
     record = LoadRecord(source.name, placement, conversion.links)
     stored_dtypes = {
         name: _stored_dtypes(inner, name, conversion.opened, source.dtype) for name, inner in transformers_models(model)
@@ -152,7 +153,11 @@ def _load(
             record.bandwidth = measure_residency(model)
         trace = None
         if check and is_text_model(model):
-            trace = trace_blocks(model)
+            try:
+                trace = trace_blocks(model)
+            except NeedsOtherInputsError as reason:
+                conversion.notes.append(f"its blocks were not checked, only its layers: {reason}")
+        if trace is not None:
             record.largest_activation = check_range(trace)
             record.block_errors = check_blocks(trace, check == "full", sharing.whole if sharing else None)
         source.attach_adapter(model)

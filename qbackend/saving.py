@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qbackend import compat
+from qbackend.assembly import EXPERT_KEY
 from qbackend.building import building
 from qbackend.contract import Format, Written
 from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
@@ -27,6 +28,10 @@ from qbackend.weights import QuantizedWeight, WeightSpec
 
 # Where PEFT keeps a module that it has wrapped.
 WRAPPED_BY_PEFT = ("base_layer", "original_module")
+OWN_NAMES = (
+    "This checkpoint names its layers as transformers 5 does in memory, and not as the original one did. "
+    "Tools that expect the original names, such as vLLM, may not open it."
+)
 
 
 def save(
@@ -51,7 +56,10 @@ def save(
     dtypes = stored_dtypes(model)
     dtype = dtypes.get("", model.dtype)
     tensors = _in_dtypes(_dense_tensors(model, layers, options.pop("state_dict", None)), dtypes)
-    written = _write_layers(model, layers, dtype) if layers else Written({}, {})
+    if not keeps_original_names(model, layers):
+        options["save_original_format"] = False
+    is_renamed = options.get("save_original_format", True)
+    written = _write_layers(model, layers, dtype, is_renamed) if layers else Written({}, {})
     tensors |= {key: tensor.contiguous() for key, tensor in written.tensors.items()}
 
     def write(folder: Path) -> None:
@@ -137,9 +145,13 @@ def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
             _set_dtype(value, dtype)
 
 
-def _write_layers(model: nn.Module, layers: dict[str, QuantizedLinear], dtype: torch.dtype) -> Written:
-    dense = [name for name in linear_layers(model) | routers(model) if name not in layers]
-    on_disk = names_on_disk(model, layers, dense)
+def _write_layers(
+    model: nn.Module, layers: dict[str, QuantizedLinear], dtype: torch.dtype, is_renamed: bool
+) -> Written:
+    weighted_routers = {name: router for name, router in routers(model).items() if hasattr(router, "weight")}
+    dense = [name for name in linear_layers(model) | weighted_routers if name not in layers]
+    names = compat.names_on_disk(model, [*layers, *dense]) if is_renamed else {}
+    on_disk = {name: names.get(name) or name for name in (*layers, *dense)}
     weights = {on_disk[name]: layer.quantized_weight().to("cpu") for name, layer in layers.items()}
     in_memory = {on_disk[name]: name for name in layers}
 
@@ -152,18 +164,26 @@ def _write_layers(model: nn.Module, layers: dict[str, QuantizedLinear], dtype: t
     # Some tools match skipped layers by their names in memory, and some by their names on disk.
     skipped = sorted({*dense, *(on_disk[name] for name in dense)})
     written = _choose_format(weights).write(weights, skipped, dtype)
+    if any(name != layer for layer, name in compat.names_on_disk(model, list(layers)).items()) and not is_renamed:
+        written = replace(written, caveats=(*written.caveats, OWN_NAMES))
     # transformers renames tensors for the disk itself.
     return replace(written, tensors={renamed(key): tensor for key, tensor in written.tensors.items()})
 
 
-def names_on_disk(model: nn.Module, quantized: Collection[str], dense: Collection[str] = ()) -> dict[str, str]:
-    """What a checkpoint calls each layer. Raises if one of the quantized ones has no name of its own there."""
-    names = compat.names_on_disk(model, [*quantized, *dense])
-    if any(names[name] is None for name in quantized):
+def keeps_original_names(model: nn.Module, quantized: Collection[str]) -> bool:
+    """Whether each quantized layer has a name of its own in this architecture's original checkpoints.
+
+    If not, the names in memory serve. Raises if transformers would rearrange a tensor saved under one of those.
+    """
+    if None not in compat.names_on_disk(model, list(quantized)).values():
+        return True
+    conversions = compat.KeyConversions(model, None)
+    keys = [*(f"{name}.weight" for name in quantized), *dict(model.named_parameters())]
+    if any(conversions.rearranges(key) for key in keys if not EXPERT_KEY.fullmatch(key)):
         raise CheckpointError(
             "This architecture's checkpoints split or merge its layers, which quantized ones cannot be."
         )
-    return {name: on_disk or name for name, on_disk in names.items()}
+    return False
 
 
 def _choose_format(weights: Mapping[str, QuantizedWeight]) -> Format:
