@@ -52,7 +52,8 @@ def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: I
             examples = ", ".join(list(dict.fromkeys(name.rpartition(".")[2] for name in layers))[:8])
             raise OptionError(f"The skip pattern {pattern!r} matches no linear layer. Layer names end in: {examples}.")
     owners = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
-    body, routing = set(getattr(model, "base_model", model).modules()), routers(model)
+    body = set(getattr(model, "base_model", model).modules())
+    routing = {part for router in routers(model).values() for part in router.modules()}
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
 
     def reason(name: str, layer: nn.Linear) -> str | None:
@@ -62,7 +63,7 @@ def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: I
             return "output head"
         if owners[id(layer.weight)] > 1:
             return "tied to another weight"
-        if name in routing:
+        if layer in routing:
             return "router"
         if matches(name, "lora_*"):
             return "adapter"
