@@ -61,7 +61,7 @@ def _llama(model: Any) -> Decoder:
             Attention(*heads, attention.head_dim, attention.scaling, *head_norms),
             attention.o_proj,
             norm(module.post_attention_layernorm),
-            *_mlp(module.mlp),
+            *_mlp(module.block_sparse_moe if hasattr(module, "block_sparse_moe") else module.mlp),
         )
 
     # Beyond these, transformers' cache starts to drop tokens, or the rotary embedding to rescale.
