@@ -172,7 +172,7 @@ def test_threads_never_mix_their_tokens(device):
         ({"cache_implementation": "static"}, "StaticCache"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
     ],
-    ids=str,
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else str(value),
 )
 def test_options_mean_what_they_do_in_transformers(pair, options, fallback):
     ids, mask = left_padded()
