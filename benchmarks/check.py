@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import qbackend
-from qbackend.tolerances import tolerance
+from qbackend.checks.tolerances import tolerance
 
 
 def main() -> None:

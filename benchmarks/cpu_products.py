@@ -18,7 +18,7 @@ import torch
 from shapes import block_shapes
 
 from qbackend.backends.cpu.isa import BEST_FIRST, instruction_set
-from qbackend.registry import registry
+from qbackend.core.registry import registry
 
 PROCESSORS = {"avx512": "skylake-avx512", "avx2": "haswell", "ssse3": "core2", "generic": "x86-64"}
 ROWS = {1: 6, 256: 1}  # and the copies of the weights for each

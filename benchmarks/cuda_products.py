@@ -24,8 +24,8 @@ from qbackend.backends.cuda.graphs import capture
 from qbackend.backends.cuda.kernel import FP8ProductKernel
 from qbackend.backends.cuda.operands import operand
 from qbackend.backends.cuda.products import multiply
+from qbackend.core.registry import registry
 from qbackend.quantizers import FP8
-from qbackend.registry import registry
 
 COPIES = 6
 Product = Callable[[Tensor], Any]

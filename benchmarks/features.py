@@ -24,7 +24,7 @@ from generate import dense_model
 
 import qbackend
 from qbackend.cli import DEFAULT_MODEL
-from qbackend.compat import CACHE
+from qbackend.utils.compat import CACHE
 
 
 def seconds(work: Callable[[], Any], warm: bool = True) -> float:

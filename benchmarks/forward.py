@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from qbackend import load
-from qbackend.taps import run_inputs
+from qbackend.nn.inputs import run_inputs
 
 ROWS = (1, 8, 64, 512)
 

@@ -23,9 +23,9 @@ import transformers
 from torch import nn
 
 from qbackend import load
-from qbackend.bench import time_generation
-from qbackend.structure import linear_layers, replace_modules
-from qbackend.synthetic import RandomWeights
+from qbackend.checkpoints.random_init import RandomWeights
+from qbackend.nn.tree import linear_layers, replace_modules
+from qbackend.tools.speed import time_generation
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import qbackend
-from qbackend.bench import time_generation
-from qbackend.synthetic import RandomWeights
+from qbackend.checkpoints.random_init import RandomWeights
+from qbackend.tools.speed import time_generation
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ import transformers
 
 import qbackend
 from qbackend.calibration.automatic import sample_from_model
-from qbackend.loss import compare_predictions
+from qbackend.tools.quality import compare_predictions
 
 
 @cache

@@ -15,13 +15,13 @@ from qbackend.errors import (
 )
 
 if TYPE_CHECKING:
-    from qbackend.comparison import compare
-    from qbackend.inventory import devices
-    from qbackend.loader import load, plan
+    from qbackend.core.registry import register
+    from qbackend.loading.load import load, plan
+    from qbackend.loading.report import report
     from qbackend.quantizers import FP8, NF4, Int8GPTQ
-    from qbackend.registry import register
-    from qbackend.reports import report
-    from qbackend.traces import save_trace
+    from qbackend.tools.compare import compare
+    from qbackend.tools.inventory import devices
+    from qbackend.tools.trace_file import save_trace
 
 __all__ = [
     "FP8",
@@ -49,13 +49,13 @@ _HOMES = {
     "FP8": "quantizers",
     "NF4": "quantizers",
     "Int8GPTQ": "quantizers",
-    "compare": "comparison",
-    "save_trace": "traces",
-    "devices": "inventory",
-    "load": "loader",
-    "plan": "loader",
-    "register": "registry",
-    "report": "reports",
+    "compare": "tools.compare",
+    "save_trace": "tools.trace_file",
+    "devices": "tools.inventory",
+    "load": "loading.load",
+    "plan": "loading.load",
+    "register": "core.registry",
+    "report": "loading.report",
 }
 
 

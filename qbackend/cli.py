@@ -12,7 +12,7 @@ import typer
 from qbackend.errors import OptionError, QBackendError, first_line
 
 if TYPE_CHECKING:
-    from qbackend.tables import Result
+    from qbackend.utils.tables import Result
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_QUANT = "nf4"
@@ -62,7 +62,7 @@ def _common_options(
 
 
 def _show(result: "Result", as_json: bool) -> None:
-    from qbackend.tables import json_text
+    from qbackend.utils.tables import json_text
 
     # Flushed, so that a closed pipe or a full disk is met here and not while Python exits.
     print(json_text(result.to_dict()) if as_json else result, flush=True)
@@ -72,11 +72,11 @@ def _open(model: str, trust: bool, shapes: bool = False, **given: Any) -> tuple[
     """The model and the options for `load`. With `shapes`, the model may be a config file."""
     from pathlib import Path
 
-    from qbackend.hardware import find_devices
-    from qbackend.options import with_preset
-    from qbackend.registry import registry
-    from qbackend.sources import open_source
-    from qbackend.synthetic import RandomWeights
+    from qbackend.checkpoints.pretrained import open_source
+    from qbackend.checkpoints.random_init import RandomWeights
+    from qbackend.core.devices import find_devices
+    from qbackend.core.registry import registry
+    from qbackend.loading.options import with_preset
 
     options = {"device": "auto"} | with_preset(given.pop("preset", None), given)
     if isinstance(options["device"], str) and "," in options["device"]:
@@ -108,8 +108,8 @@ def run(
 ) -> None:
     """Load a model and stream its answer to a prompt."""
     from qbackend import load, report
-    from qbackend.chat import answer, encode_prompt, sampling_settings
-    from qbackend.tables import json_text, printable
+    from qbackend.tools.chat import answer, encode_prompt, sampling_settings
+    from qbackend.utils.tables import json_text, printable
 
     sampling = sampling_settings(temperature)
     source, options = _open(
@@ -152,7 +152,7 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model, write it with its side files as a standard checkpoint, and measure what was lost."""
-    from qbackend.export import export
+    from qbackend.tools.quantize import export
 
     source, options = _open(
         model, trust, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, calibration=calibration
@@ -173,7 +173,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what would go where, and the memory that it would take, without reading any weight."""
-    from qbackend import loader
+    from qbackend.loading import load as loader
 
     source, options = _open(
         model, trust, True, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, context=context
@@ -184,7 +184,7 @@ def plan(
 @app.command()
 def devices(as_json: Json = False) -> None:
     """List the devices that can be used, and why others cannot."""
-    from qbackend import inventory
+    from qbackend.tools import inventory
 
     _show(inventory.devices(), as_json)
 
@@ -205,8 +205,8 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time generate(): tokens a second, memory, and the share of the device's bandwidth."""
-    from qbackend.bench import Benchmark, require_timeable
-    from qbackend.loader import load
+    from qbackend.loading.load import load
+    from qbackend.tools.speed import Benchmark, require_timeable
 
     source, options = _open(model, trust, True, quant=quant, device=device, dtype=dtype, quantize_head=quantize_head)
     require_timeable(source.skeleton, batch, prompt_tokens, new_tokens)
@@ -228,9 +228,11 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compare one set of codes on two devices, block by block. Exits with 1 if they disagree."""
-    from qbackend import comparison, load, traces
-    from qbackend.hardware import find_devices
-    from qbackend.tables import json_text
+    from qbackend import load
+    from qbackend.core.devices import find_devices
+    from qbackend.tools import compare as comparison
+    from qbackend.tools import trace_file as traces
+    from qbackend.utils.tables import json_text
 
     if "" in (trace, save_trace):
         raise OptionError("The trace has no name. Name a file.")
@@ -277,7 +279,7 @@ def conformance(
 
 
 def _complain(kind: str, message: object) -> None:
-    from qbackend.tables import printable
+    from qbackend.utils.tables import printable
 
     print(f"{kind}: {printable(message)}", file=sys.stderr)
 

@@ -1,26 +1,18 @@
 """Everything that a plugin may import. The built-in plugins use nothing else."""
 
-from qbackend.contract import Backend, Config, DeviceInfo, Format, Kernel, Packed, Quantizer, Stack, Written
-from qbackend.decoding.operations import Activation, Attention, Block, Decoder, Norm, Operations, Routed, Rows
+from qbackend.core.backend import Backend, DeviceInfo
+from qbackend.core.format import SCALE_DTYPES, Config, Format, LayerTensors, StoredWeight, Written
+from qbackend.core.fused_ops import Activation, Attention, Block, Decoder, Norm, Operations, Routed, Rows
+from qbackend.core.kernel import Kernel, Packed, Stack
+from qbackend.core.packing import centred, pack_codes, pack_fields, uncentred, unpack_codes, unpack_fields
+from qbackend.core.quantizer import Quantizer
+from qbackend.core.registry import hookimpl
+from qbackend.core.rounding import Hessian, block_absmax, round_weight
+from qbackend.core.scale_search import refit_scales, search_scales
+from qbackend.core.weights import E4M3_MAX, NF4_VALUES, QuantizedWeight, WeightSpec, ceil_div, code_values, input_scales
 from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError, first_line
-from qbackend.fields import centred, pack_fields, uncentred, unpack_fields
-from qbackend.fitting import refit_scales, search_scales
-from qbackend.layer import QuantizedLinear
-from qbackend.progress import working
-from qbackend.registry import hookimpl
-from qbackend.rounding import Hessian, block_absmax, round_weight
-from qbackend.stored import SCALE_DTYPES, LayerTensors, StoredWeight
-from qbackend.weights import (
-    E4M3_MAX,
-    NF4_VALUES,
-    QuantizedWeight,
-    WeightSpec,
-    ceil_div,
-    code_values,
-    input_scales,
-    pack_codes,
-    unpack_codes,
-)
+from qbackend.nn.linear import QuantizedLinear
+from qbackend.utils.progress import working
 
 __all__ = [
     "E4M3_MAX",

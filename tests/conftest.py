@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qbackend.registry import registry
+from qbackend.core.registry import registry
 
 DEVICES = ["cpu", *(["cuda:0"] if torch.cuda.is_available() else [])]
 

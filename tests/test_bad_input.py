@@ -14,7 +14,7 @@ from test_formats import NAMES, SAMPLES, load_sample
 
 import qbackend
 from qbackend import BackendUnavailableError, CheckpointError, OptionError
-from qbackend.synthetic import RandomWeights
+from qbackend.checkpoints.random_init import RandomWeights
 
 
 @pytest.fixture

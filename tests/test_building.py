@@ -11,7 +11,7 @@ from helpers import logits, tiny_model, tokens
 from torch import nn
 
 import qbackend
-from qbackend import compat
+from qbackend.utils import compat
 
 
 def process_wide_state():

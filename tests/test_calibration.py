@@ -10,8 +10,8 @@ import qbackend
 from qbackend.calibration import sequential
 from qbackend.calibration.data import make_batch
 from qbackend.calibration.sequential import Calibration, measure_hessian
+from qbackend.checkpoints.source import ModuleSource
 from qbackend.plugin import Hessian
-from qbackend.sources import ModuleSource
 
 LINES = [f"Line {number}: naïve café text, long enough to count." for number in range(10)]
 

@@ -8,16 +8,18 @@ import torch
 from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 
 import qbackend
-from qbackend import bandwidth, compat, split
 from qbackend.backends.cpu import CpuBackend
 from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cpu.operations import CpuOperations
+from qbackend.backends.portable import PortableKernel
+from qbackend.checks import bandwidth
 from qbackend.conformance.samples import tiny_model as unseeded_model
-from qbackend.decoding.architectures import DESCRIBERS
-from qbackend.decoding.step import FusedStep
-from qbackend.layer import QuantizedLinear
-from qbackend.portable import PortableKernel
-from qbackend.structure import quantized_layers
+from qbackend.generation.architectures import DESCRIBERS
+from qbackend.generation.fused_step import FusedStep
+from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.tree import quantized_layers
+from qbackend.parallel import device_map as split
+from qbackend.utils import compat
 
 FIRST, DEEP = "model.layers.0.self_attn.q_proj", "model.layers.5.mlp.down_proj"
 
@@ -238,7 +240,7 @@ def test_a_check_that_ran_nothing_does_not_pass():
 
 
 def test_a_large_model_has_a_share_of_outputs_compared_unless_the_check_is_full(monkeypatch):
-    monkeypatch.setitem(qbackend.tolerances.limits(), "reference_weights", 250_000)
+    monkeypatch.setitem(qbackend.checks.tolerances.limits(), "reference_weights", 250_000)
     shares = [qbackend.report(load(check=check)).to_dict()["check"]["outputs_share"] for check in (True, "full")]
     assert shares == [pytest.approx(0.26, abs=0.02), 1]
 

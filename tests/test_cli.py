@@ -14,11 +14,13 @@ from helpers import tiny_model
 from test_formats import SAMPLES
 
 import qbackend
-from qbackend import bench, chat, cli
+from qbackend import cli
 from qbackend.calibration.data import make_batch
-from qbackend.sources import open_source
-from qbackend.structure import quantized_layers
-from qbackend.tables import json_text
+from qbackend.checkpoints.pretrained import open_source
+from qbackend.nn.tree import quantized_layers
+from qbackend.tools import chat
+from qbackend.tools import speed as bench
+from qbackend.utils.tables import json_text
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import qbackend
 from qbackend.backends.cpu.operations import CpuOperations
-from qbackend.comparison import Comparison
-from qbackend.traces import TRACE_FORMAT, Trace
+from qbackend.tools.compare import Comparison
+from qbackend.tools.trace_file import TRACE_FORMAT, Trace
 
 
 def load(device="cpu", dtype="float32"):

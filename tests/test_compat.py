@@ -10,7 +10,7 @@ import transformers
 from helpers import tiny_model, tokens
 
 import qbackend
-from qbackend import compat
+from qbackend.utils import compat
 
 only_v5 = pytest.mark.skipif(not compat.IS_V5, reason="transformers 4.55 does not have it")
 

@@ -18,8 +18,8 @@ import qbackend
 from qbackend.backends.cpu import isa, program
 from qbackend.backends.cpu.tasks import quantized
 from qbackend.backends.cpu.vectors import I64, Emitter, Value
+from qbackend.core.registry import registry
 from qbackend.plugin import NF4_VALUES
-from qbackend.registry import registry
 
 TESTS = Path(__file__).parent
 FORMS = {form.name: form for form in isa.BEST_FIRST}

@@ -13,9 +13,9 @@ import torch
 from helpers import tiny_model, tokens
 
 import qbackend
-from qbackend import contention
 from qbackend.backends.cpu import cgroups, compiler, program
-from qbackend.threads import limited_threads
+from qbackend.loading import contention
+from qbackend.utils.threads import limited_threads
 
 MB = 10**6
 HOST = 1000 * MB

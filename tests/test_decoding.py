@@ -14,8 +14,8 @@ import transformers
 from helpers import FUSED, MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
 
 import qbackend
-from qbackend import compat
-from qbackend.decoding import session
+from qbackend.generation import session
+from qbackend.utils import compat
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 SCORED = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True, "eos_token_id": None}

@@ -8,14 +8,14 @@ import torch
 from helpers import ENCODINGS, MODEL_ERROR, ROUTED, decoded_twin, logits, relative_error, tiny_model, tokens
 
 import qbackend
-from qbackend import compat
 from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cpu.operations import CpuOperations
 from qbackend.conformance.groups import CAPACITIES, Experts
 from qbackend.conformance.kernels import Subject
-from qbackend.experts import stack_experts
-from qbackend.registry import registry
-from qbackend.structure import quantized_layers
+from qbackend.core.registry import registry
+from qbackend.nn.experts import stack_experts
+from qbackend.nn.tree import quantized_layers
+from qbackend.utils import compat
 
 pytestmark = pytest.mark.skipif(not compat.IS_V5, reason="earlier releases do not fuse experts")
 SAME = MODEL_ERROR[torch.float32]

@@ -14,9 +14,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.mistral import modeling_mistral
 
 import qbackend
-from qbackend import compat
 from qbackend.backends.cpu.kernel import VectorKernel
-from qbackend.decoding import engine
+from qbackend.generation import engine
+from qbackend.utils import compat
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::qbackend.SlowPathWarning")
 SAME = MODEL_ERROR[torch.float32]

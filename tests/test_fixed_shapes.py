@@ -10,10 +10,10 @@ from helpers import MODEL_ERROR, calls, decoded_twin, logits, relative_error, ti
 from test_ecosystem import with_lora
 
 import qbackend
-from qbackend import compat
 from qbackend.backends.cpu import CpuBackend
-from qbackend.decoding.architectures import DESCRIBERS
-from qbackend.decoding.static import StaticSession
+from qbackend.generation.architectures import DESCRIBERS
+from qbackend.generation.static_graph import StaticSession
+from qbackend.utils import compat
 
 V5_ONLY = [("gpt2", "float16"), ("mixtral", "float32")]  # transformers 4.55 gives these no static cache
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -9,8 +9,8 @@ from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 from safetensors.torch import load_file
 
 import qbackend
-from qbackend import compat
-from qbackend.structure import quantized_layers
+from qbackend.nn.tree import quantized_layers
+from qbackend.utils import compat
 
 SAMPLES = Path(__file__).parent / "checkpoints"
 NAMES = sorted(path.name for path in SAMPLES.iterdir() if path.is_dir())

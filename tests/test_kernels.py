@@ -4,9 +4,9 @@ import pytest
 import torch
 from helpers import ENCODINGS, needs_gpu, random_weight, relative_error
 
+from qbackend.checks.tolerances import output_error, tolerance
 from qbackend.conformance.testing import conformance_test
-from qbackend.registry import registry
-from qbackend.tolerances import output_error, tolerance
+from qbackend.core.registry import registry
 
 test_conformance = conformance_test()
 

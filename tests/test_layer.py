@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from helpers import random_weight, relative_error
 
 import qbackend
-from qbackend.check import Checker
+from qbackend.checks.kernels import Checker
+from qbackend.core.weights import input_scales, round_inputs
 from qbackend.plugin import QuantizedLinear
-from qbackend.weights import input_scales, round_inputs
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ import transformers
 from helpers import logits, tiny_model, tokens
 
 import qbackend
-from qbackend.layer import QuantizedLinear
-from qbackend.model_check import check_blocks, trace_blocks
-from qbackend.private_run import map_tensors
-from qbackend.structure import quantized_layers
+from qbackend.checks.blocks import check_blocks, trace_blocks
+from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.private_copy import map_tensors
+from qbackend.nn.tree import quantized_layers
 
 FP8_ACTIVATIONS = qbackend.FP8(activations=True)
 

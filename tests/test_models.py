@@ -20,8 +20,8 @@ from helpers import (
 )
 
 import qbackend
-from qbackend import compat
-from qbackend.structure import quantized_layers
+from qbackend.nn.tree import quantized_layers
+from qbackend.utils import compat
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

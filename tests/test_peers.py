@@ -12,7 +12,7 @@ from test_bad_input import edit_json, edit_tensors
 from test_formats import SAMPLES, assert_same_weights, load_sample
 
 import qbackend
-from qbackend.structure import quantized_layers
+from qbackend.nn.tree import quantized_layers
 
 
 def saved(folder, quant, kind="llama"):

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import qbackend
-from qbackend import inventory, plugin
-from qbackend.registry import BUILT_INS, registry
+from qbackend import plugin
+from qbackend.core.registry import BUILT_INS, registry
+from qbackend.tools import inventory
 
 ROOT = Path(__file__).parents[1]
 HEADER = "import qbackend\nfrom qbackend.plugin import hookimpl\nqbackend_api = 1\n"

@@ -13,10 +13,11 @@ from safetensors.torch import load_file
 from test_bad_input import edit_json, edit_tensors
 
 import qbackend
-from qbackend import CheckpointError, OptionError, compat
-from qbackend.checkpoint import Checkpoint
+from qbackend import CheckpointError, OptionError
+from qbackend.checkpoints.pretrained import Checkpoint
+from qbackend.nn.tree import quantized_layers
 from qbackend.plugin import pack_fields
-from qbackend.structure import quantized_layers
+from qbackend.utils import compat
 
 needs_version_5 = pytest.mark.skipif(not compat.IS_V5, reason="needs transformers 5")
 ERROR = MODEL_ERROR[torch.float32]
@@ -97,7 +98,7 @@ def test_an_adapter_that_does_not_fit_is_refused(folder, change, message):
 
 def test_an_adapter_needs_peft_and_a_base_model(folder, monkeypatch):
     (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "some/base"}')
-    monkeypatch.setattr("qbackend.adapter_files.find_spec", lambda name: None)
+    monkeypatch.setattr("qbackend.checkpoints.adapter.find_spec", lambda name: None)
     with pytest.raises(CheckpointError, match="pip install peft"):
         load(folder, "nf4")
     for name in ("model.safetensors", "config.json"):

@@ -7,7 +7,7 @@ from helpers import QUANTS, decoded_twin, logits, relative_error
 from test_peers import open_with_bitsandbytes
 
 import qbackend
-from qbackend.chat import answer
+from qbackend.tools.chat import answer
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error::RuntimeWarning")]
 TEXT = "The committee met on Tuesday, and agreed that the old bridge should be repaired before the winter floods."

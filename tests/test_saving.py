@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from test_formats import SAMPLES
 
 import qbackend
-from qbackend import CompatibilityWarning, export
+from qbackend import CompatibilityWarning
+from qbackend.checkpoints.pretrained import open_source
 from qbackend.formats.bitsandbytes import BitsAndBytesFormat
-from qbackend.sources import open_source
+from qbackend.tools import quantize as export
 
 NORM = "model.norm.weight"
 

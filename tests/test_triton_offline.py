@@ -19,8 +19,8 @@ from qbackend.backends.cuda import layout
 from qbackend.backends.cuda.kernel import TritonKernel
 from qbackend.backends.cuda.launch import Card
 from qbackend.backends.cuda.operands import operand
-from qbackend.decoding import family
-from qbackend.decoding.step import FusedStep
+from qbackend.generation import coverage as family
+from qbackend.generation.fused_step import FusedStep
 
 pytest.importorskip("triton")
 

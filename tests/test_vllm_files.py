@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from qbackend.checkpoints.files import Files
+from qbackend.checkpoints.quantized import take_layers
 from qbackend.conformance.samples import random_weight
-from qbackend.files import Files
+from qbackend.core.registry import registry
 from qbackend.plugin import NF4_VALUES, WeightSpec
-from qbackend.quantized_files import take_layers
-from qbackend.registry import registry
 
 LAYER = "layers.0.mlp.up_proj"
 

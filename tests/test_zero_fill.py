@@ -6,8 +6,8 @@ from helpers import tiny_model
 
 import qbackend
 from qbackend import CheckpointError
-from qbackend.files import Files
-from qbackend.zero_fill import unwritten_tensor
+from qbackend.checkpoints.files import Files
+from qbackend.checkpoints.zero_fill import unwritten_tensor
 
 PAGE = 4096
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from qbackend.calibration.data import longest_window, token_windows
+from qbackend.checkpoints.source import Source
 from qbackend.errors import OptionError
-from qbackend.progress import working
-from qbackend.sources import Source
+from qbackend.utils.progress import working
 
 SEQUENCES, LENGTH = 32, 256
 SEED = 0

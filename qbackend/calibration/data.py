@@ -8,22 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from qbackend.checkpoints.source import Source
+from qbackend.core.weights import ceil_div
 from qbackend.errors import CheckpointError, OptionError, first_line
-from qbackend.sources import Source
-from qbackend.taps import POSITIONAL, Batch
-from qbackend.text import Conversation, content_text, render_chat, require_unicode
-from qbackend.weights import ceil_div
+from qbackend.nn.inputs import POSITIONAL, Batch, is_text_model
+from qbackend.utils.text import Conversation, content_text, render_chat, require_unicode
 
 WINDOW = 512  # tokens in a sequence
 FEWEST_TOKENS = 256
 MOST_TOKENS = 2**18  # all go through a layer at once
 MOST_FILE_BYTES = 2**24
-
-
-def is_text_model(model: nn.Module) -> bool:
-    return getattr(model, "main_input_name", None) == "input_ids"
 
 
 def read_texts(path: Path) -> list[Any]:

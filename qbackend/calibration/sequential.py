@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qbackend.core.registry import registry
+from qbackend.core.rounding import Hessian
+from qbackend.core.weights import QuantizedWeight, ceil_div
 from qbackend.errors import OptionError, QBackendError, first_line
-from qbackend.registry import registry
-from qbackend.rounding import Hessian
-from qbackend.taps import Batch, run_inputs
-from qbackend.weights import QuantizedWeight, ceil_div
+from qbackend.nn.inputs import Batch, run_inputs
 
 HESSIAN_ROWS = 4096  # in one product
 HESSIAN_BANDS = 8  # of columns; with more, more of the symmetric half is saved, but products get small

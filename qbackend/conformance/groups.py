@@ -5,8 +5,8 @@ from torch import Tensor
 
 from qbackend.conformance.case import NotRunError, require
 from qbackend.conformance.kernels import Subject, guarded, same_bits
-from qbackend.contract import Kernel, Stack
-from qbackend.traced import multiply_groups
+from qbackend.core.kernel import Kernel, Stack
+from qbackend.nn.functional import multiply_groups
 
 SHAPES = ((80, 256), (33, 330))
 COUNT = 6

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qbackend import traced
+from qbackend.checks.probe import Probe
+from qbackend.checks.tolerances import output_error, tolerance
 from qbackend.conformance.case import NotRunError, require
 from qbackend.conformance.samples import SpecFor, random_weight
-from qbackend.contract import Backend, Kernel, Packed
-from qbackend.hardware import list_devices
-from qbackend.probe import Probe
-from qbackend.registry import registry
-from qbackend.tolerances import output_error, tolerance
-from qbackend.weights import QuantizedWeight, WeightSpec, pack_codes, round_inputs
+from qbackend.core.backend import Backend
+from qbackend.core.devices import list_devices
+from qbackend.core.kernel import Kernel, Packed
+from qbackend.core.packing import pack_codes
+from qbackend.core.registry import registry
+from qbackend.core.weights import QuantizedWeight, WeightSpec, round_inputs
+from qbackend.nn import custom_op, functional
 
 SHAPE = (144, 1152)  # neither a power of two, and both whole numbers of the usual groups
 TILE_EDGES = (2, 4, 8, 16, 32, 64, 128)
@@ -82,7 +84,7 @@ class Layer:
         return torch.randn(self.weight.spec.rows).to(self.subject.dtype).to(self.subject.device)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return traced.multiply(self.subject.kernel, self.packed, self.weight.spec, x, bias)
+        return functional.multiply(self.subject.kernel, self.packed, self.weight.spec, x, bias)
 
     def verify(self, x: Tensor, bias: Tensor | None = None, result: Tensor | None = None) -> None:
         spec, result = self.weight.spec, self(x, bias) if result is None else result
@@ -150,7 +152,7 @@ def _probe_every_output(subject: Subject, weight: QuantizedWeight) -> None:
     packed = subject.prepare(weight)
     probe = Probe(weight, None, subject.dtype, stride=1)
     try:
-        probe.require(lambda x: traced.multiply(subject.kernel, packed, spec, x.to(subject.device), None), [1, 19])
+        probe.require(lambda x: functional.multiply(subject.kernel, packed, spec, x.to(subject.device), None), [1, 19])
     except ValueError as error:
         raise AssertionError(f"for a layer of {spec.rows} x {spec.columns}, {error}") from error
 
@@ -295,12 +297,12 @@ def side_stream(subject: Subject) -> None:
 
 def graph_replay(subject: Subject) -> None:
     layer = subject.layer()
-    recipe = traced.write_recipe(subject.kernel, layer.packed, layer.weight.spec)
+    recipe = custom_op.write_recipe(subject.kernel, layer.packed, layer.weight.spec)
     for rows in (2, 40):
         x = layer.inputs(rows)
 
         def work(x: Tensor = x) -> Tensor:
-            return traced.operator(x, None, list(layer.packed.values()), recipe)
+            return custom_op.operator(x, None, list(layer.packed.values()), recipe)
 
         with subject.backend.guard(subject.device):
             replay = subject.backend.capture(subject.device, work)
@@ -326,12 +328,12 @@ def past_two_to_the_31(subject: Subject) -> None:
     packed = subject.prepare(replace(head.weight, spec=spec, **parts))
     for rows in (1, 19):
         x = head.inputs(rows)
-        tail.verify(x, result=traced.multiply(subject.kernel, packed, spec, x, None)[:, -256:])
+        tail.verify(x, result=functional.multiply(subject.kernel, packed, spec, x, None)[:, -256:])
 
 
 def exact_unpacking(subject: Subject) -> None:
     for layer in subject.layers([SHAPE, (1, 1), (64, 128), (130, 201), (7, 1000)]):
-        restored, given = traced.restore(subject.kernel, layer.packed, layer.weight.spec), layer.weight.tensors()
+        restored, given = functional.restore(subject.kernel, layer.packed, layer.weight.spec), layer.weight.tensors()
         restored.validate()
         require(
             all(same_bits(part, given[name]) for name, part in restored.tensors().items()),
@@ -343,7 +345,7 @@ def exact_decoding(subject: Subject) -> None:
     if type(subject.kernel).to_dense is Kernel.to_dense:
         raise NotRunError("the kernel has no decoder of its own")
     for layer in subject.layers([SHAPE, (1, 1), (130, 201)]):
-        dense = traced.to_dense(subject.kernel, layer.packed, layer.weight.spec, subject.dtype)
+        dense = functional.to_dense(subject.kernel, layer.packed, layer.weight.spec, subject.dtype)
         require(torch.equal(dense.cpu(), layer.dense.to(subject.dtype)), "to_dense is not the reference's")
 
 

@@ -14,8 +14,8 @@ from rich.table import Table
 
 from qbackend.conformance.case import Outcome
 from qbackend.errors import ConsistencyError, QBackendError
-from qbackend.progress import working
-from qbackend.tables import Result, printable, table
+from qbackend.utils.progress import working
+from qbackend.utils.tables import Result, printable, table
 
 CASE_SECONDS = 600
 
@@ -31,7 +31,7 @@ class Selection:
 def _work(pipe: Connection, selection: Selection, start: int) -> None:
     # Only here, since a card may serve one process at a time.
     from qbackend.conformance.suite import cases, chosen_quantizers
-    from qbackend.registry import registry
+    from qbackend.core.registry import registry
 
     try:
         chosen = cases(selection.device, selection.quant, selection.only)

@@ -8,9 +8,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from qbackend.experts import split_experts
-from qbackend.structure import dense_weight, quantized_layers, shallow_copy
-from qbackend.weights import NF4_VALUES, QuantizedWeight, WeightSpec, pack_codes
+from qbackend.core.packing import pack_codes
+from qbackend.core.weights import NF4_VALUES, QuantizedWeight, WeightSpec
+from qbackend.nn.experts import split_experts
+from qbackend.nn.tree import dense_weight, quantized_layers, shallow_copy
 
 SpecFor = Callable[[int, int], WeightSpec]
 

@@ -9,16 +9,15 @@ from functools import partial
 
 import torch
 
-from qbackend.comparison import compare
 from qbackend.conformance import groups, kernels, samples, weights
 from qbackend.conformance.case import Case, require
-from qbackend.contract import Quantizer
+from qbackend.core.devices import find_devices, list_devices
+from qbackend.core.quantizer import Quantizer
+from qbackend.core.registry import registry
 from qbackend.errors import BackendUnavailableError
-from qbackend.hardware import find_devices, list_devices
-from qbackend.layer import COMPUTE_DTYPES
-from qbackend.loader import load
-from qbackend.registry import registry
-from qbackend.tolerances import dtype_name
+from qbackend.loading.load import load
+from qbackend.tools.compare import compare
+from qbackend.utils.dtypes import COMPUTE_DTYPES, dtype_name
 
 MODELS = ("llama", "qwen3", "opt", "bert", "t5", "qwen3moe")
 

@@ -8,16 +8,17 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from qbackend.calibration.sequential import measure_hessian
+from qbackend.checkpoints.files import Files
+from qbackend.checkpoints.quantized import take_layers
+from qbackend.checks.tolerances import limits
 from qbackend.conformance.case import NotRunError, require
 from qbackend.conformance.kernels import same_bits
 from qbackend.conformance.samples import SpecFor, random_weight
-from qbackend.contract import Format, Quantizer
-from qbackend.files import Files
-from qbackend.quantized_files import take_layers
-from qbackend.registry import registry
-from qbackend.rounding import Hessian
-from qbackend.tolerances import limits
-from qbackend.weights import QuantizedWeight
+from qbackend.core.format import Format
+from qbackend.core.quantizer import Quantizer
+from qbackend.core.registry import registry
+from qbackend.core.rounding import Hessian
+from qbackend.core.weights import QuantizedWeight
 
 SHAPES = ((64, 256), (1, 1), (33, 77), (130, 960))
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError, OptionError, QBackendError, first_line
-from qbackend.registry import registry
 
 PROBE_SIZES = (3, 2**21)  # libraries route small and large messages differently
 

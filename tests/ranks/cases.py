@@ -13,7 +13,7 @@ from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 
 import qbackend
 from qbackend.parallel.ranks import Ranks
-from qbackend.parallel.sharing import Sharing
+from qbackend.parallel.tensor_parallel import Sharing
 
 RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")

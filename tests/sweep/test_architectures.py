@@ -9,8 +9,8 @@ from helpers import decoded_twin, relative_error
 from tiny_configs import CLASSES, LAYERS, prompt, tiny_stock_model
 
 import qbackend
-from qbackend.structure import quantized_layers
-from qbackend.tolerances import limits
+from qbackend.checks.tolerances import limits
+from qbackend.nn.tree import quantized_layers
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:qbackend")
 LOGIT_ERROR = 1e-4  # float32 rounding, through four blocks

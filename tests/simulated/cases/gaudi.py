@@ -17,7 +17,7 @@ import qbackend
 from qbackend.backends import hpu
 from qbackend.backends.hpu import bridge, kernels
 from qbackend.conformance.suite import cases
-from qbackend.structure import quantized_layers
+from qbackend.nn.tree import quantized_layers
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -1,0 +1,1 @@
+"""Reading models from folders, the hub and memory, and saving them."""

@@ -1,0 +1,79 @@
+"""A PEFT adapter that lies beside a checkpoint's weights."""
+
+from importlib.util import find_spec
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from qbackend.checkpoints.files import ADAPTER_CONFIG, Files
+from qbackend.errors import CheckpointError, first_line
+from qbackend.utils.building import building
+
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+class Adapter:
+    """Raises as it is made, so before the model is quantized, if the adapter cannot be read."""
+
+    def __init__(self, files: Files) -> None:
+        self._name = files.name
+        if find_spec("peft") is None:
+            raise CheckpointError(
+                f"{files.name!r} holds an adapter beside its weights, which needs peft. "
+                "Run `pip install peft`, or pass adapter=False to leave the adapter out."
+            )
+        path = next(filter(None, map(files.find, WEIGHT_FILES)), None)
+        if path is None:
+            raise CheckpointError(
+                f"{files.name!r} has {ADAPTER_CONFIG}, but {WEIGHT_FILES[0]} {files.absence(WEIGHT_FILES[0])}. "
+                "Pass adapter=False to leave the adapter out."
+            )
+        self._folder = path.parent
+        # Copies, so that the model does not change when the file is overwritten.
+        self._tensors = {key: tensor.clone() for key, tensor in files.read_tensors(path).items()}
+
+    def attach(self, model: Any) -> None:
+        try:
+            with building():
+                info = model.load_adapter(str(self._folder), adapter_state_dict=self._tensors)
+        except Exception as error:  # each kind of adapter fails in its own way
+            raise CheckpointError(f"Cannot add the adapter in {self._name!r}: {first_line(error)}") from error
+        # transformers only logs these, and before version 5 does not return them.
+        if unplaced := getattr(info, "unexpected_keys", None):
+            raise CheckpointError(
+                f"Tensor {min(unplaced)!r} of the adapter in {self._name!r} has no place in the model."
+            )
+        if missing := getattr(info, "missing_keys", None):
+            raise CheckpointError(f"The adapter in {self._name!r} lacks tensor {min(missing)!r}.")
+        _move_beside_base_layers(model)
+
+
+def _move_beside_base_layers(model: nn.Module) -> None:
+    """transformers puts the whole adapter on the first device of a split model."""
+    for module in model.modules():
+        children = dict(module.named_children())
+        base = children.pop("base_layer", None)
+        if base is not None:
+            device = next(chain(base.parameters(), base.buffers())).device
+            for child in children.values():
+                child.to(device)
+
+
+def find_adapter(files: Files, wanted: bool | None) -> Adapter | None:
+    """`wanted` is the `adapter` option. None takes an adapter that is plainly meant for these weights."""
+    if wanted is False:
+        return None
+    settings = files.read_json(ADAPTER_CONFIG)
+    if settings is None:
+        if wanted:
+            raise CheckpointError(f"adapter=True needs {ADAPTER_CONFIG}, and {files.name!r} has none.")
+        return None
+    base = settings.get("base_model_name_or_path") or files.name
+    # transformers passes over the weights of such a repository, which often have the adapter merged in already.
+    if wanted is None and not files.is_local and base != files.name:
+        raise CheckpointError(
+            f"{files.name!r} holds weights, and also an adapter for {base!r}. Pass adapter=False if the weights "
+            "have it merged in, or adapter=True to add it to them."
+        )
+    return Adapter(files)

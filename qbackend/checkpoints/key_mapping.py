@@ -1,0 +1,24 @@
+"""What a model calls the modules that its checkpoint names, since transformers renames some as it loads them."""
+
+from torch import nn
+
+from qbackend.utils import compat
+
+
+class KeyNames:
+    def __init__(self, skeleton: nn.Module, key_mapping: dict[str, str] | None) -> None:
+        self._modules = {name for name, _ in skeleton.named_modules(remove_duplicate=False)}
+        self._prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
+        self._conversions = compat.KeyConversions(skeleton, key_mapping)
+
+    def in_memory(self, name: str) -> str | None:
+        """The model's name for a module of the checkpoint, or None if it has no such module."""
+        renamed = self._conversions.renamed(f"{name}.weight").removesuffix(".weight")
+        candidates = (
+            x for base in (renamed, name) for x in (base, self._prefix + base, base.removeprefix(self._prefix))
+        )
+        return next((candidate for candidate in candidates if candidate in self._modules), None)
+
+    def is_rearranged(self, name: str) -> bool:
+        """Whether transformers splits, merges or permutes this module's weight."""
+        return self._conversions.rearranges(f"{name}.weight")

@@ -1,0 +1,144 @@
+"""The files beside a model's weights: which of a source's to carry over, and which of an earlier model's to clear."""
+
+import filecmp
+import json
+import os
+import re
+import shutil
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+
+from qbackend.checkpoints.files import Files, refuse_lfs_pointer
+from qbackend.checkpoints.staging import STALE, Moves
+from qbackend.errors import CheckpointError, first_line
+
+WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|gguf|tflite|mlmodel|keras|nemo|distcp)"
+    r"(\.index(\.\w+)?\.json)?"
+)
+# Saving writes these itself, or they describe weights that are not carried over.
+OF_THE_WEIGHTS = re.compile(r"(config|generation_config|quant(ize)?_config|hf_quant_config|params|recipe)\.(json|yaml)")
+# What transformers, PEFT, sentence-transformers and vLLM open without being told its name.
+OPENED_BY_NAME = re.compile(
+    r"""
+    (model|pytorch_model|tf_model|flax_model|gptq_model|adapter_model|consolidated)([-.].*)?
+        \.(safetensors|bin|h5|msgpack)(\.index(\.\w+)?\.json)?
+    | (adapter|generation|hf_quant|tokenizer|audio_tokenizer|(video_)?preprocessor|processor|sentence_\w+)_config\.json
+    | (tokenizer|tekken|vocab|target_vocab|added_tokens|special_tokens_map|normalizer|chat_template)\.json
+    | (modules|config_sentence_transformers)\.json
+    | (tokenizer|tiktoken|spiece|spm|sentencepiece(\.bpe)?)\.model(\.v\d+)?
+    | (vocab|merges)\.txt | (source|target)\.spm | chat_template\.jinja | additional_chat_templates
+    """,
+    re.VERBOSE,
+)
+DOCUMENTS = re.compile(r"(readme|licen[cs]e|notice|copying).*|.*\.md", re.IGNORECASE)
+
+
+@dataclass
+class SideFiles:
+    paths: dict[str, Path] = field(default_factory=dict)  # where each is on this machine, by its name in the model
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def fetch(cls, files: Files, output: Path) -> "SideFiles":
+        """Find, and download if need be, all but the weights and configs of a folder or a hub model."""
+        found = cls()
+        names = found._list(files, output)
+        modules = _module_folders(files)
+        # A folder that holds weights is another form of the model, such as onnx/ or a trainer's checkpoint.
+        left_out = {_top(name) for name in names if WEIGHTS.fullmatch(name)} - modules
+        for name in names:
+            is_hidden = any(part.startswith((".", "__pycache__")) for part in name.split("/"))
+            if is_hidden or _top(name) in left_out or OF_THE_WEIGHTS.fullmatch(name):
+                continue
+            path = files.find(name)
+            if path is None:
+                raise CheckpointError(f"{files.name!r} lists the file {name!r}, which cannot be read.")
+            if OPENED_BY_NAME.fullmatch(PurePosixPath(name).name):
+                refuse_lfs_pointer(path)
+            found.paths[name] = path
+        others = sorted(name for name in left_out if not name.startswith(".") and not OPENED_BY_NAME.fullmatch(name))
+        if others:
+            found.notes.append(f"other weights of the source were left out: {', '.join(others)}")
+        return found
+
+    def _list(self, files: Files, output: Path) -> list[str]:
+        config = files.find("config.json")
+        assert config is not None
+        if files.hub_options.get("local_files_only") and not files.is_local:
+            self.notes.append("only cached side files were copied")
+        elif not files.is_local:
+            options = {name: files.hub_options.get(name) for name in ("revision", "token")}
+            try:
+                return huggingface_hub.list_repo_files(files.name, **options)
+            except Exception as error:  # its types depend on the HTTP library
+                self.notes.append(f"only cached side files were copied, as the hub did not answer: {first_line(error)}")
+        return _names_under(config.parent, output)
+
+    def copy_to(self, staging: Path, output: Path) -> Moves:
+        """Add the files to a staged checkpoint. Returns the moves that clear `output` for it, and delete nothing."""
+        holds_a_model = _written_by_transformers(output / "config.json")
+        for name, path in self.paths.items():
+            target = staging / name
+            if DOCUMENTS.fullmatch(name) and (output / name).is_file() and not holds_a_model:
+                self.notes.append(f"the output's own {name} was kept, and the source's was not copied")
+            elif not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target)
+        displaced = sorted(path for path in output.iterdir() if _must_be_set_aside(path, staging / path.name))
+        kept = output / f".replaced-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:6]}"
+        if displaced:
+            names = ", ".join(path.name for path in displaced)
+            self.notes.append(f"earlier files of the output were moved to {kept}: {names}")
+        return [(path, kept / path.name) for path in displaced]
+
+
+def _top(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def _names_under(folder: Path, output: Path) -> list[str]:
+    """The files of a folder and of its visible subfolders, apart from `output`."""
+    names = []
+    for parent, folders, leaves in os.walk(folder):
+        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() != output.resolve()]
+        paths = (Path(parent, leaf) for leaf in leaves)
+        names += [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    return sorted(names)
+
+
+def _module_folders(files: Files) -> set[str]:
+    """The folders of a sentence-transformers model's later stages, some of which have weights of their own."""
+    path = files.find("modules.json")
+    if path is None:
+        return set()
+    try:
+        return {part for module in json.loads(path.read_bytes()) for part in PurePosixPath(module["path"]).parts[:1]}
+    except (LookupError, OSError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} does not list modules and their paths: {first_line(error)}") from error
+
+
+def _must_be_set_aside(old: Path, new: Path) -> bool:
+    """Whether something in the output would be misread or overwritten, and is not simply the earlier save."""
+    if old.is_file() and STALE.fullmatch(old.name):
+        return False
+    if old.name in ("config.json", "generation_config.json") and _written_by_transformers(old):
+        return not new.exists()
+    if new.exists():
+        return not _same_content(old, new)
+    return OPENED_BY_NAME.fullmatch(old.name) is not None
+
+
+def _written_by_transformers(path: Path) -> bool:
+    return path.is_file() and b'"transformers_version"' in path.read_bytes()
+
+
+def _same_content(first: Path, second: Path) -> bool:
+    if first.is_dir() and second.is_dir():
+        names = {*os.listdir(first), *os.listdir(second)}
+        return all(_same_content(first / name, second / name) for name in names)
+    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)

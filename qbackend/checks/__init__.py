@@ -1,0 +1,1 @@
+"""The load check: each kernel and block against the CPU reference."""

@@ -1,0 +1,1 @@
+"""The weight description, the four kinds of plugin, and their registry."""

@@ -1,1 +1,0 @@
-"""The fused decoding step and the generation loop that drives it."""

@@ -1,0 +1,1 @@
+"""The fast paths of `model(...)` and `generate()`."""

@@ -1,0 +1,104 @@
+"""Sends each `model(...)` and `generate()` call down the fastest path that covers it, and records which."""
+
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qbackend.core.fused_ops import NotCoveredError
+from qbackend.generation.arguments import Arguments, require_covered_call
+from qbackend.generation.calls import OTHER_SEARCH
+from qbackend.generation.coverage import in_family, require_family
+from qbackend.generation.edits import TRAINING
+from qbackend.generation.engine import Engine
+from qbackend.generation.forward import forward
+from qbackend.generation.loop import Request, plan_generation
+
+StockCall = Callable[[], Any]  # the same call on transformers' own code
+
+SHORT_CALL_TOKENS = 256
+NOT_INVARIANT = "This call needs the model's own modules, so batch_invariant does not hold for it"
+
+
+@dataclass
+class _Generation:
+    """A `generate()` call in progress."""
+
+    engine: Engine
+    reached_loop: bool = False
+
+
+_generation: ContextVar[_Generation | None] = ContextVar("generation", default=None)
+
+
+def _is_decoder_only(model: PreTrainedModel) -> bool:
+    """Whether the fast paths are meant for such a model, so that leaving them is worth a warning."""
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
+def _is_short(arguments: Arguments) -> bool:
+    """Whether a forward has so few tokens that the modules' overhead is most of its time."""
+    ids = arguments.get("input_ids")
+    embeddings = arguments.get("inputs_embeds")
+    inputs = embeddings if ids is None else ids
+    return isinstance(inputs, Tensor) and inputs.shape[:2].numel() <= SHORT_CALL_TOKENS
+
+
+def dispatch_forward(model: PreTrainedModel, engine: Engine, arguments: Arguments, stock: StockCall) -> Any:
+    """Run `model(...)` on the fused step if that covers it, and otherwise on the modules."""
+    try:
+        output = _fused_forward(model, engine, arguments)
+    except NotCoveredError as refusal:
+        reason = str(refusal)
+    else:
+        engine.calls.count("fused")
+        return output
+    engine.calls.count("stock")
+    # No faster path could train. For a model with no fused step, only `generate()` is slower than it could be.
+    engine.calls.note_fallback(reason, warn=in_family(model) and reason != TRAINING and _is_short(arguments))
+    if engine.batch_invariant:
+        warnings.warn(f"{NOT_INVARIANT}: {reason}.", RuntimeWarning, stacklevel=6)
+    return stock()
+
+
+def _fused_forward(model: PreTrainedModel, engine: Engine, arguments: Arguments) -> Any:
+    require_family(model)
+    paths = engine.paths_for(model)
+    if paths.step is None:
+        raise NotCoveredError(paths.step_refusal)
+    require_covered_call(model, arguments)
+    return forward(engine, paths.step, model.config, arguments)
+
+
+def dispatch_generate(model: PreTrainedModel, engine: Engine, stock: StockCall) -> Any:
+    """Run transformers' `generate()`, which comes back to `dispatch_loop` for greedy search and sampling."""
+    generation = _Generation(engine)
+    token = _generation.set(generation)
+    try:
+        output = stock()
+    finally:
+        _generation.reset(token)
+    if not generation.reached_loop:
+        reason = engine.describe(model).loop_refusal or OTHER_SEARCH
+        engine.calls.note_fallback(reason, warn=_is_decoder_only(model))
+    return output
+
+
+def dispatch_loop(model: PreTrainedModel, engine: Engine, request: Request, stock: StockCall) -> Any:
+    """Run a greedy search or sampling in qbackend's own loop if that covers it, and otherwise in transformers'."""
+    generation = _generation.get()
+    if generation is not None and generation.engine is engine:
+        generation.reached_loop = True
+    try:
+        path, run = plan_generation(model, engine, request)
+    except NotCoveredError as refusal:
+        reason = str(refusal)
+    else:
+        engine.calls.count(path)
+        return run()
+    engine.calls.note_fallback(reason, warn=_is_decoder_only(model))
+    return stock()

@@ -1,0 +1,141 @@
+"""Tracks what a model's forward depends on: its modules, tensors, code and settings."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+from qbackend.generation.architectures import rotary_frequencies
+from qbackend.nn.changes import TORCH_ATTRIBUTES, Snapshot, has_global_hooks, is_hooked, is_training, tensor_addresses
+from qbackend.nn.experts import Experts, outside_experts
+from qbackend.nn.linear import QuantizedLinear
+from qbackend.utils import compat
+
+Settings = dict[str, object]  # plain values by dotted name, such as "config.sliding_window"
+
+PLAIN_TYPES = (bool, int, float, str, list, tuple, dict, set, type(None))
+TRAINING = "the model is in training mode or needs gradients"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Equal for two states of a model only if the same fast paths hold for both."""
+
+    addresses: list[int]  # of modules, tensors and functions
+    settings: Settings
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list | tuple | set):
+        return all(map(_is_plain, value))
+    return isinstance(value, PLAIN_TYPES)
+
+
+def _settings_of(owner: object) -> Settings:
+    """An object's plain attributes, less those that no fast path depends on."""
+    attributes = dict(vars(owner))  # a copy, since another thread may be adding one
+    names = attributes.keys() - TORCH_ATTRIBUTES - compat.INERT_SETTINGS
+    return {name: attributes[name] for name in names if _is_plain(attributes[name])}
+
+
+def _configs(config: PretrainedConfig, name: str = "config") -> Iterator[tuple[str, PretrainedConfig]]:
+    yield name, config
+    for key, value in list(vars(config).items()):
+        if isinstance(value, PretrainedConfig):
+            yield from _configs(value, f"{name}.{key}")
+
+
+def _namespaces(modules: list[nn.Module]) -> list[Mapping[str, object]]:
+    """Where a monkey patch would land: the modules' classes, and the files that define them."""
+    classes = dict.fromkeys(base for kind in set(map(type, modules)) for base in kind.__mro__[:2])
+    files = {kind.__module__ for kind in classes if kind.__module__.startswith("transformers.models.")}
+    return [*map(vars, classes), *(vars(sys.modules[name]) for name in files)]
+
+
+def _rewrites_its_frequencies(module: nn.Module) -> bool:
+    rope_type = str(vars(module).get("rope_type"))
+    return "dynamic" in rope_type or "longrope" in rope_type
+
+
+class EditTracker:
+    """One state of a model. `is_current` is quick enough for every call, and may be false after a harmless edit.
+
+    It holds no reference to the model itself, which would keep the weights alive until a garbage collection.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        names = {module: name for name, module in model.named_modules()}
+        self._modules = list(outside_experts(model))
+        self._names = [names[module] for module in self._modules]
+        self._experts = [module for module in self._modules if isinstance(module, Experts)]
+        self._with_fixed_tensors = [module for module in self._modules if not _rewrites_its_frequencies(module)]
+
+        owners: dict[str, object] = dict(_configs(model.config))
+        for name, module in zip(self._names, self._modules, strict=True):
+            if not isinstance(module, QuantizedLinear | Experts):
+                owners[name] = module
+        settings = {f"{name}.{key}": x for name, owner in owners.items() for key, x in _settings_of(owner).items()}
+        namespaces = _namespaces([model, *self._modules])
+        self._snapshot = Snapshot(
+            [
+                *map(vars, owners.values()),
+                *(module._modules for module in (model, *self._modules)),
+                *(value for value in settings.values() if isinstance(value, list | dict)),
+                *namespaces,
+            ]
+        )
+        self._config = model.config
+        self._own_settings = copy.deepcopy(_settings_of(model))
+        self._addresses = self._read_addresses(model)
+        frequencies = rotary_frequencies(model)
+        self._frequencies = None if frequencies is None else frequencies.clone()
+
+        # The snapshot keeps these alive, so no other object can take one's id.
+        functions = [value for space in namespaces for value in list(space.values()) if inspect.isfunction(value)]
+        addresses = [*self._addresses, *map(id, self._modules), *sorted(map(id, functions))]
+        settings = copy.deepcopy(settings) | self._own_settings
+        if self._frequencies is not None:
+            settings["rotary_emb.inv_freq"] = self._frequencies.tolist()
+        self.fingerprint = Fingerprint(addresses, settings)
+
+    def _read_addresses(self, model: nn.Module) -> list[int]:
+        # Each list of experts answers for its own layers, which are too many to look through.
+        restacked = [experts.survey().serial for experts in self._experts]
+        return tensor_addresses([model, *self._with_fixed_tensors]) + restacked
+
+    def _has_same_frequencies(self, frequencies: Tensor | None) -> bool:
+        """By value, since the fused step keeps a table of them and context-extension code edits them in place."""
+        saved = self._frequencies
+        if saved is None or frequencies is None:
+            return saved is frequencies
+        return frequencies.device == saved.device and torch.equal(frequencies, saved)
+
+    def is_current(self, model: PreTrainedModel) -> bool:
+        """Whether the model is certainly as it was when this was made."""
+        return (
+            model.config is self._config
+            and self._snapshot.is_current()
+            and _settings_of(model) == self._own_settings
+            and self._read_addresses(model) == self._addresses
+            and self._has_same_frequencies(rotary_frequencies(model))
+        )
+
+    def reason_to_call_modules(self) -> str | None:
+        """Why something counts on the modules being called, if it does."""
+        if is_training(self._modules):
+            return TRAINING
+        if has_global_hooks():
+            return "global forward hooks are registered"
+        if not is_hooked(self._modules) and not any(experts.survey().is_hooked for experts in self._experts):
+            return None
+        for name, module in zip(self._names, self._modules, strict=True):
+            if is_hooked([module]) or (isinstance(module, Experts) and module.survey().is_hooked):
+                return f"{name} has forward hooks or a replaced forward"
+        return None

@@ -1,0 +1,234 @@
+"""Keeps a model's fast paths true to the model: builds them, checks them, and builds them again after an edit."""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
+
+import torch
+from transformers import PreTrainedModel
+
+from qbackend.checks.blocks import BlockTrace, trace_blocks
+from qbackend.core.fused_ops import NotCoveredError
+from qbackend.core.registry import registry
+from qbackend.errors import ConsistencyError, first_line
+from qbackend.generation import coverage as family
+from qbackend.generation import static_graph as static
+from qbackend.generation.arguments import config_refusal
+from qbackend.generation.calls import OTHER_SEARCH, CallLog
+from qbackend.generation.edits import EditTracker, Fingerprint, Settings
+from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.session import DecodeSession
+from qbackend.generation.verify import bare_copy, check_far_attention, check_static_cache, generate_probe, require_close
+from qbackend.generation.verify_step import check_fused_step
+from qbackend.utils import compat
+from qbackend.utils.dtypes import autocast_dtype_on
+
+SHORTEST_SEQUENCE = 4  # that the check can run
+KEPT_STATES = 2  # an early-exit assistant switches the config back and forth for every draft
+
+AnySession = TypeVar("AnySession", bound=DecodeSession)
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """At most one of the fused step and the static cache is on. Each refusal is the reason why a path is off."""
+
+    step: FusedStep | None
+    step_refusal: str | None
+    static_refusal: str | None
+    loop_refusal: str | None = None  # why `generate()` cannot use qbackend's own loop over either
+    is_captured: bool = False
+    error: float | None = None  # what the check measured on the path that is on
+
+    @classmethod
+    def off(cls, reason: str) -> "FastPaths":
+        return cls(step=None, step_refusal=reason, static_refusal=reason)
+
+
+class Engine:
+    """The fast paths of one model. It holds no reference to the model, so each method is given it."""
+
+    def __init__(self, batch_invariant: bool, check: bool) -> None:
+        self.batch_invariant = batch_invariant
+        self.check = check
+        self.calls = CallLog(warns=False)  # replaced when the load ends, since its own calls are not the user's
+        self._loaded_settings: Settings | None = None
+        self._lock = threading.RLock()
+        self.forget()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of the model builds its own paths, and counts its own calls."""
+        return {"batch_invariant": self.batch_invariant, "check": self.check, "_loaded_settings": self._loaded_settings}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, calls=CallLog(), _lock=threading.RLock())
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the weights and the KV cache, which the model may be about to replace."""
+        with self._lock:
+            self._tracker: EditTracker | None = None
+            self._built: list[tuple[Fingerprint, FastPaths]] = []
+            self._idle: list[DecodeSession] = []
+
+    def paths_for(self, model: PreTrainedModel, trace: BlockTrace | None = None) -> FastPaths:
+        """The paths that hold for the model as it is now, built and checked if it has changed."""
+        with self._lock:
+            tracker = self._track(model)
+            if reason := tracker.reason_to_call_modules() or config_refusal(model.config):
+                return FastPaths.off(reason)
+            if paths := self._find(tracker.fingerprint):
+                return paths
+            self._idle = []
+            with _plain_inference(model.device):
+                paths = self._plan(model, tracker)
+                if self.check:
+                    paths = self._verify(model, paths, trace)
+            self._built = [(tracker.fingerprint, paths), *self._built][:KEPT_STATES]
+            return paths
+
+    def describe(self, model: PreTrainedModel) -> FastPaths:
+        """Like `paths_for`, but it runs nothing: paths that the next call will build are given unchecked."""
+        with self._lock:
+            tracker = self._track(model)
+            if reason := tracker.reason_to_call_modules() or config_refusal(model.config):
+                return FastPaths.off(reason)
+            return self._find(tracker.fingerprint) or self._plan(model, tracker)
+
+    def _track(self, model: PreTrainedModel) -> EditTracker:
+        if self._tracker is not None and self._tracker.is_current(model):
+            return self._tracker
+        tracker = EditTracker(model)
+        if self._loaded_settings is None:
+            self._loaded_settings = tracker.fingerprint.settings
+        if self._tracker is None or tracker.fingerprint.addresses != self._tracker.fingerprint.addresses:
+            self.forget()
+        self._tracker = tracker
+        return tracker
+
+    def _find(self, fingerprint: Fingerprint) -> FastPaths | None:
+        for index, (built_for, paths) in enumerate(self._built):
+            if built_for is fingerprint or built_for == fingerprint:
+                self._built[index] = (fingerprint, paths)  # so that the next call compares by identity
+                return paths
+        return None
+
+    def _plan(self, model: PreTrainedModel, tracker: EditTracker) -> FastPaths:
+        try:
+            step = self._fused_step(model, tracker)
+        except NotCoveredError as reason:
+            return FastPaths(step=None, step_refusal=str(reason), static_refusal=static.refusal(model))
+        return FastPaths(step=step, step_refusal=None, static_refusal="the fused step is on")
+
+    def _fused_step(self, model: PreTrainedModel, tracker: EditTracker) -> FusedStep:
+        decoder = family.describe(model)
+        family.require_known_edits(self._loaded_settings or {}, tracker.fingerprint.settings)
+        if decoder.longest is not None and decoder.longest < SHORTEST_SEQUENCE:
+            raise NotCoveredError(f"the fused step needs room for {SHORTEST_SEQUENCE} tokens, not {decoder.longest}")
+        backend = registry().backend(model.device.type)
+        operations = backend.operations(model.device, model.dtype, self.batch_invariant)
+        if operations is None:
+            raise NotCoveredError(f"the {backend.name} backend has no fused decode step")
+        if any(decoder.stacks()) and not operations.mixes_experts:
+            raise NotCoveredError(f"the {backend.name} backend's fused step does not support MoE layers")
+        if reason := operations.refusal(decoder):
+            raise NotCoveredError(reason)
+        return FusedStep(decoder, operations)
+
+    def _verify(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace | None) -> FastPaths:
+        """The paths, with any that fails its check turned off."""
+        if paths.step is None and paths.static_refusal:
+            return paths
+        trace = trace or trace_blocks(model)
+        if paths.step is not None and paths.step.longest < trace.tokens.shape[1]:
+            trace = trace_blocks(model, trace.tokens[:, : paths.step.longest])
+        if paths.step is not None:
+            try:
+                errors = check_fused_step(paths.step, trace), check_far_attention(model, paths.step)
+                paths = replace(paths, error=max(errors))
+            except Exception as error:
+                reason = _report_failure("The fused step", error)
+                paths = FastPaths(step=None, step_refusal=reason, static_refusal=static.refusal(model))
+        if paths.static_refusal is None:
+            try:
+                paths = replace(paths, error=check_static_cache(model, trace))
+            except Exception as error:
+                paths = replace(paths, static_refusal=_report_failure("The static cache", error))
+        if paths.step is not None or paths.static_refusal is None:
+            paths = self._verify_loop(model, paths, trace)
+        return paths
+
+    def _verify_loop(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace) -> FastPaths:
+        """Make one real `generate()` call, and see that it reaches qbackend's own loop."""
+        trial = _TrialEngine(paths, self.batch_invariant)
+        twin = bare_copy(model)
+        vars(twin)["_qbackend_engine"] = trial
+        try:
+            last_logits = generate_probe(twin, trace.tokens)
+            if trial.used is None or trial.calls.last_fallback:
+                cause = trial.calls.last_fallback if trial.calls.last_fallback != OTHER_SEARCH else "it is never called"
+                raise ConsistencyError(f"generate() does not use it with transformers {compat.VERSION}: {cause}.")
+            if isinstance(trial.used, static.StaticSession):
+                require_close("The captured step", last_logits, trial.used.run_uncaptured(), model.dtype)
+        except Exception as error:
+            reason = _report_failure("qbackend's generation loop", error)
+            static_refusal = paths.static_refusal or reason
+            return replace(paths, loop_refusal=reason, static_refusal=static_refusal)
+        return replace(paths, is_captured=isinstance(trial.used, static.StaticSession) and trial.used.is_captured)
+
+    @contextmanager
+    def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:
+        """A session that no other thread has. The last one is kept, to save recording its step again."""
+        with self._lock:
+            built = self._built
+            reusable = [kept for kept in self._idle if kept.key == key]
+            self._idle = []
+        session = cast(AnySession, reusable.pop()) if reusable else make()
+        with registry().backend(session.device.type).guard(session.device):
+            yield session
+        with self._lock:
+            if built is self._built:
+                self._idle = [session]
+
+
+class _TrialEngine(Engine):
+    """Offers paths that are still being checked, and keeps the session that a generation used."""
+
+    def __init__(self, paths: FastPaths, batch_invariant: bool) -> None:
+        super().__init__(batch_invariant, check=False)
+        self._paths = paths
+        self.used: DecodeSession | None = None
+
+    def paths_for(self, model: PreTrainedModel, trace: BlockTrace | None = None) -> FastPaths:
+        return self._paths
+
+    def describe(self, model: PreTrainedModel) -> FastPaths:
+        return self._paths
+
+    @contextmanager
+    def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:
+        session = make()
+        yield session
+        self.used = session
+
+
+@contextmanager
+def _plain_inference(device: torch.device) -> Iterator[None]:
+    """On the model's device, and free of the modes that the call which asked for the paths may be in."""
+    no_autocast = torch.autocast(device.type, enabled=False) if autocast_dtype_on(device.type) else nullcontext()
+    with registry().backend(device.type).guard(device), torch.inference_mode(False), torch.no_grad(), no_autocast:
+        yield
+
+
+def _report_failure(subject: str, error: Exception) -> str:
+    """Warn that a path failed its check, and return the reason for the report. The modules run in its place."""
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    if isinstance(error, NotCoveredError):  # even the check's few tokens are more than the path takes
+        return str(error)
+    message = f"{subject} failed its check and is off, so generation is slower: {first_line(error)}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return f"{subject[0].lower()}{subject[1:]} failed its check: {first_line(error).rstrip('.')}"

@@ -1,0 +1,1 @@
+"""`load` and `plan`: options, placement, conversion and the report."""

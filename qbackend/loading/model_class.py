@@ -1,0 +1,183 @@
+"""Gives a loaded transformers model its fast paths, through a subclass that bears its class's name."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qbackend.checkpoints.save import save
+from qbackend.errors import OptionError
+from qbackend.generation.arguments import cache_in
+from qbackend.generation.dispatch import dispatch_forward, dispatch_generate, dispatch_loop
+from qbackend.generation.engine import Engine
+from qbackend.generation.loop import Request
+from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.peft_copies import dequantize_trainable_copies, refuse_untrainable_copies
+from qbackend.nn.tree import quantized_layers
+from qbackend.parallel.device_map import disconnect_if_whole
+from qbackend.utils import compat
+
+LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config")
+
+
+def _refuse_flat_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    if isinstance(ids, Tensor) and ids.ndim == 1 and not ids.is_floating_point():
+        raise OptionError("input_ids must be [batch, tokens]. For one sequence, pass input_ids[None].")
+
+
+def _engine_of(model: nn.Module) -> Engine | None:
+    """None while the model loads, in a private copy, and while torch traces it: then the modules run."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    return vars(model).get("_qbackend_engine")
+
+
+@functools.cache
+def _positional_names(base: type[PreTrainedModel]) -> list[str]:
+    return list(inspect.signature(base.forward).parameters)[1:]
+
+
+# Each override takes the model's original class first.
+
+
+def _forward(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    _refuse_flat_ids(args, kwargs)
+    engine = _engine_of(model)
+    if engine is None:
+        return base.forward(model, *args, **kwargs)
+    if model.training:
+        refuse_untrainable_copies(model)
+    by_position = dict(zip(_positional_names(base), args, strict=False))
+    stock = partial(base.forward, model, *args, **kwargs)
+    if len(by_position) < len(args) or by_position.keys() & kwargs.keys():
+        return stock()  # for its TypeError
+    return dispatch_forward(model, engine, by_position | kwargs, stock)
+
+
+def _generate(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    _refuse_flat_ids(args, kwargs)
+    if (cache := cache_in(kwargs)) is not None:
+        compat.mark_users_cache(cache)
+    engine = _engine_of(model)
+    sharing = vars(model).get("_qbackend_sharing")
+    stock = partial(base.generate, model, *args, **kwargs)
+    with sharing.same_draws(model.device) if sharing else nullcontext():
+        return stock() if engine is None else dispatch_generate(model, engine, stock)
+
+
+def _sample(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    engine = _engine_of(model)
+    stock = partial(getattr(base, compat.SAMPLE_METHOD), model, *args, **kwargs)
+    # Called in any other way than is known, transformers' own loop runs, and the load check notices.
+    if engine is None or len(args) != 1 or not kwargs.keys() >= set(LOOP_ARGUMENTS):
+        return stock()
+    request = Request(
+        ids=args[0],
+        processors=kwargs["logits_processor"],
+        criteria=kwargs["stopping_criteria"],
+        config=kwargs["generation_config"],
+        streamer=kwargs.get("streamer"),
+        arguments={name: value for name, value in kwargs.items() if name not in (*LOOP_ARGUMENTS, "streamer")},
+    )
+    return dispatch_loop(model, engine, request, stock)
+
+
+def _apply(base: Any, model: PreTrainedModel, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    """`.to()`, `.half()` and their kin."""
+    # First, so that a cast that is refused changes nothing.
+    for layer in {(layer.device, layer.dtype): layer for layer in quantized_layers(model).values()}.values():
+        layer.destination(convert)
+    if engine := vars(model).get("_qbackend_engine"):
+        engine.forget()
+    disconnect_if_whole(base._apply(model, convert, *args, **kwargs))
+    return model
+
+
+def _save_pretrained(base: Any, model: PreTrainedModel, save_directory: Any, **kwargs: Any) -> None:
+    save(model, base.save_pretrained, save_directory, **kwargs)
+
+
+def _num_parameters(
+    base: Any, model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """Quantized weights count too, though they are held as buffers."""
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    counted = set(model.parameters()) - embeddings if exclude_embeddings else set(model.parameters())
+    if only_trainable:
+        return sum(parameter.numel() for parameter in counted if parameter.requires_grad)
+    quantized = sum(layer.in_features * layer.out_features for layer in quantized_layers(model).values())
+    return quantized + sum(parameter.numel() for parameter in counted)
+
+
+def _tie_weights(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+    """A quantized head stays apart from the embedding that it was made from."""
+    if not isinstance(model.get_output_embeddings(), QuantizedLinear):
+        base.tie_weights(model, *args, **kwargs)
+
+
+def _setattr(base: Any, model: PreTrainedModel, name: str, value: Any) -> None:
+    base.__setattr__(model, name, value)
+    if name == "peft_config":  # PEFT sets this once its adapter is in place
+        dequantize_trainable_copies(model, value)
+
+
+OVERRIDES: dict[str, Callable[..., Any]] = {
+    "forward": _forward,
+    "generate": _generate,
+    compat.SAMPLE_METHOD: _sample,
+    "_apply": _apply,
+    "save_pretrained": _save_pretrained,
+    "num_parameters": _num_parameters,
+    "tie_weights": _tie_weights,
+    "__setattr__": _setattr,
+}
+
+
+def _method(base: type[PreTrainedModel], name: str) -> Callable[..., Any]:
+    override = OVERRIDES[name]
+
+    @functools.wraps(getattr(base, name))  # transformers reads signatures
+    def method(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        return override(base, self, *args, **kwargs)
+
+    return method
+
+
+@functools.cache
+def _subclass(base: type[PreTrainedModel]) -> type[PreTrainedModel]:
+    members: dict[str, object] = {name: _method(base, name) for name in OVERRIDES if hasattr(base, name)}
+    members["__reduce_ex__"] = lambda self, _: (_blank, (base,), self.__getstate__())
+    members["_qbackend_base"] = base
+    # transformers keys several tables by a class's name and module.
+    members["__module__"] = base.__module__
+    members["__qualname__"] = base.__qualname__
+    return type(base.__name__, (base,), members)
+
+
+def _blank(base: type[PreTrainedModel]) -> PreTrainedModel:
+    return object.__new__(_subclass(base))
+
+
+def transformers_models(module: nn.Module, name: str = "") -> Iterator[tuple[str, PreTrainedModel]]:
+    """The module if it is a transformers model, or else the outermost ones that it wraps, with their names."""
+    if isinstance(module, PreTrainedModel):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from transformers_models(child, f"{name}.{child_name}".lstrip("."))
+
+
+def adopt(module: nn.Module) -> None:
+    """Give qbackend's overrides to a converted model, or to each one inside a wrapper."""
+    for _, model in transformers_models(module):
+        model.__class__ = _subclass(getattr(model, "_qbackend_base", type(model)))
+        bits = {layer.spec.bits for layer in quantized_layers(model).values()}
+        if bits:  # by these, PEFT and Trainer know a quantized model
+            vars(model).update(is_loaded_in_4bit=min(bits) == 4, is_loaded_in_8bit=min(bits) == 8)

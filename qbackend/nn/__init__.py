@@ -1,0 +1,1 @@
+"""The modules that replace linear layers and experts, and tools for module trees."""

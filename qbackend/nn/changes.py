@@ -1,0 +1,113 @@
+"""Notices hooks and edits, after which a fast path would no longer do what the modules do.
+
+Much of this runs on every forward, so it uses `map` and `itertools` instead of Python loops.
+"""
+
+import copy
+import inspect
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, compress
+from operator import attrgetter, is_not, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
+
+from qbackend.utils import compat
+
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+# `kernels` and `huggingface_hub` decorate transformers' own functions.
+STOCK_PACKAGES = frozenset({"huggingface_hub", "kernels", "qbackend", "torch", "transformers"})
+
+
+class Reporting(nn.Module):
+    """Counts the changes made to all such modules, of which a mixture of experts has too many to look through."""
+
+    changes = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        Reporting.changes += 1
+
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
+        Reporting.changes += 1
+        return super().register_forward_hook(*args, **kwargs)
+
+    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
+        Reporting.changes += 1
+        return super().register_forward_pre_hook(*args, **kwargs)
+
+
+class Snapshot:
+    """Shallow copies of some dicts and lists, which tell in one comparison whether any has been edited."""
+
+    def __init__(self, containers: Iterable[Mapping[str, object] | list[object]]) -> None:
+        self._live = list(containers)
+        self._saved = [dict(live) if isinstance(live, Mapping) else copy.copy(live) for live in self._live]
+
+    def is_current(self) -> bool:
+        try:
+            return self._live == self._saved
+        except (RuntimeError, ValueError):  # a replaced tensor or array has no single truth value
+            return False
+
+
+def _entries(modules: Sequence[nn.Module], table: str) -> Iterator[Any]:
+    """The values in one of torch's per-module tables, such as `_parameters`."""
+    tables = filter(None, map(attrgetter(table), modules))
+    return filter(partial(is_not, None), chain.from_iterable(map(dict.values, tables)))
+
+
+def children(modules: Sequence[nn.Module]) -> list[int]:
+    """The ids of the modules' direct children."""
+    return list(map(id, _entries(modules, "_modules")))
+
+
+def tensor_addresses(modules: Sequence[nn.Module]) -> list[int]:
+    """The addresses of the modules' own parameters and buffers."""
+    tensors = chain(_entries(modules, "_parameters"), _entries(modules, "_buffers"))
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def fingerprint(modules: Sequence[nn.Module]) -> list[int]:
+    """Changes when a module or a tensor is replaced or moved."""
+    return children(modules) + tensor_addresses(modules)
+
+
+def is_stock(function: object) -> bool:
+    """Whether a function, and each one that it wraps, was defined by torch, transformers, qbackend or Python."""
+    function = getattr(function, "__func__", function)
+    if not inspect.isfunction(function):
+        return False
+    # Not `__module__`, which `functools.wraps` copies from the function that a patch replaces.
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    if package not in STOCK_PACKAGES and package not in sys.stdlib_module_names:
+        return False
+    return not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__)
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for every module in the process."""
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def is_hooked(modules: Sequence[nn.Module]) -> bool:
+    """Whether any of the modules has a forward hook, or a `forward` set on the instance."""
+    if has_global_hooks() or any(map(attrgetter("_forward_pre_hooks"), modules)):
+        return True
+    hooks = list(_entries(modules, "_forward_hooks"))  # at once, since another thread may be adding one
+    if not all(map(compat.is_output_recorder, hooks)):
+        return True
+    patched = compress(modules, map(methodcaller("get", "forward"), map(vars, modules)))
+    return any(getattr(module.forward, "__func__", None) is not type(module).forward for module in patched)
+
+
+def is_training(modules: Sequence[nn.Module]) -> bool:
+    """Whether any of the modules is in training mode, or has a parameter that autograd would follow."""
+    if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), _entries(modules, "_parameters"))):
+        return True
+    return any(map(attrgetter("training"), modules))

@@ -1,0 +1,42 @@
+"""Lets PEFT's `modules_to_save` train a layer that is quantized.
+
+PEFT trains a deep copy of each such module. A copy of a quantized layer has no weight to train, so it is made dense.
+"""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from qbackend.errors import OptionError
+from qbackend.nn.experts import linear_over
+from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.tree import quantized_layers, replace_modules
+
+COPIES = ".modules_to_save."  # in a copy's name, before that of its adapter
+
+
+def _quantized_copies(model: nn.Module) -> dict[str, QuantizedLinear]:
+    return {name: layer for name, layer in quantized_layers(model).items() if COPIES in name}
+
+
+def dequantize_trainable_copies(model: nn.Module, peft_configs: Mapping[str, object]) -> None:
+    """Replace each quantized layer that PEFT has copied for training by a dense one with the same weight."""
+    replacements: dict[nn.Module, nn.Module] = {}
+    for name, layer in _quantized_copies(model).items():
+        adapter = name.partition(COPIES)[2].partition(".")[0]
+        dense = linear_over(layer.weight.clone())
+        dense.bias = layer.bias
+        dense.requires_grad_(not getattr(peft_configs.get(adapter), "inference_mode", False))
+        replacements[layer] = dense.train(layer.training)
+    replace_modules(model, replacements)
+
+
+def refuse_untrainable_copies(model: nn.Module) -> None:
+    """`PeftModel.add_adapter` makes its copies without a word to the model, so they are still quantized."""
+    if "peft_config" not in vars(model):
+        return
+    if copies := _quantized_copies(model):
+        raise OptionError(
+            f"{min(copies)} is quantized, so an adapter that was added later cannot train it. "
+            "Leave that layer dense, with skip= when you load the model."
+        )

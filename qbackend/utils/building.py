@@ -1,0 +1,45 @@
+"""Builds transformers models while other threads run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from torch import nn
+
+from qbackend.utils import compat
+
+# transformers swaps process-wide state while it builds a model, and then puts back what it found.
+# Two builds that overlap would each put back the other's patches, for good.
+BUILD_LOCK = threading.RLock()
+_this_thread = threading.local()
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Wait for any other thread's build to end, and hide transformers' progress bars and tables."""
+    with BUILD_LOCK, compat.quiet():
+        yield
+
+
+@contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Modules that this thread makes have their parameters on the meta device, and real buffers."""
+    _register_hook()
+    _this_thread.wants_empty = True
+    try:
+        yield
+    finally:
+        _this_thread.wants_empty = False
+
+
+@cache
+def _register_hook() -> None:
+    # It is never removed, since another thread may be iterating over torch's hooks at any moment.
+    nn.modules.module.register_module_parameter_registration_hook(_emptied)  # type: ignore[arg-type]
+
+
+def _emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    if not getattr(_this_thread, "wants_empty", False) or parameter.is_meta:
+        return None
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

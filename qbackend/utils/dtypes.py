@@ -1,0 +1,15 @@
+"""The dtypes that models compute in."""
+
+import torch
+
+COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def autocast_dtype_on(device_type: str) -> torch.dtype | None:
+    """The dtype that a dense linear layer would give under autocast, or None if that is off."""
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
