@@ -20,6 +20,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy qbackend
+	$(BIN)/lint-imports
 
 # The oldest transformers that is supported, which is also the one that optimum-habana needs.
 OLD := $(VENV)-transformers-4
