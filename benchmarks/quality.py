@@ -19,6 +19,7 @@ import transformers
 
 import qbackend
 from qbackend.calibration.automatic import sample_from_model
+from qbackend.nn.state import state_of
 from qbackend.tools.quality import compare_predictions
 
 
@@ -42,7 +43,7 @@ def with_gptqmodel(name: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         model.save(folder)
         loaded = qbackend.load(folder)
-    loaded._qbackend_record.seconds = seconds
+    state_of(loaded).record.seconds = seconds
     return loaded
 
 

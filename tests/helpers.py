@@ -5,9 +5,9 @@ import torch
 
 import qbackend
 from qbackend.conformance import samples
-from qbackend.conformance.samples import ENCODINGS, TINY, decoded_twin, tokens
+from qbackend.conformance.samples import ENCODINGS, TINY, dequantized_model, tokens
 
-__all__ = ["ENCODINGS", "TINY", "decoded_twin", "tokens"]
+__all__ = ["ENCODINGS", "TINY", "dequantized_model", "tokens"]
 
 QUANTS = ["nf4", "int8-gptq", "fp8"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]

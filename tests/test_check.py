@@ -18,7 +18,7 @@ from qbackend.generation.architectures import DESCRIBERS
 from qbackend.generation.fused_step import FusedStep
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.tree import quantized_layers
-from qbackend.parallel import device_map as split
+from qbackend.parallel import device_map
 from qbackend.utils import compat
 
 FIRST, DEEP = "model.layers.0.self_attn.q_proj", "model.layers.5.mlp.down_proj"
@@ -141,9 +141,9 @@ def test_a_launch_on_the_wrong_device(guard_works, monkeypatch, recwarn):
 
 
 def test_a_direct_hop_that_loses_data_goes_through_the_host(monkeypatch):
-    monkeypatch.setattr(split, "_carries", lambda route: route != [torch.device("cuda:0"), torch.device("cuda:1")])
+    monkeypatch.setattr(device_map, "_carries", lambda route: route != [torch.device("cuda:0"), torch.device("cuda:1")])
     with pytest.warns(RuntimeWarning, match="cuda:0 -> cuda:1 lose data"):
-        links = split.probe_links([torch.device("cuda:0"), torch.device("cuda:1")])
+        links = device_map.probe_links([torch.device("cuda:0"), torch.device("cuda:1")])
     assert links == {"cuda:0 -> cuda:1": "through the host", "cuda:1 -> cuda:0": "direct"}
 
 

@@ -18,8 +18,7 @@ from qbackend import cli
 from qbackend.calibration.data import make_batch
 from qbackend.checkpoints.pretrained import open_source
 from qbackend.nn.tree import quantized_layers
-from qbackend.tools import chat
-from qbackend.tools import speed as bench
+from qbackend.tools import chat, speed
 from qbackend.utils.tables import json_text
 
 
@@ -284,8 +283,8 @@ def test_a_step_reads_only_the_chosen_experts():
     others = dense + packed_bytes(layers.values()) - experts
     share = model.config.num_experts_per_tok / model.config.num_experts
     assert share < 1
-    assert bench.step_bytes(model, 1, 4, 3) == pytest.approx(others + experts * share)
-    assert others + experts * share < bench.step_bytes(model, 8, 4, 3) <= others + experts
+    assert speed.step_bytes(model, 1, 4, 3) == pytest.approx(others + experts * share)
+    assert others + experts * share < speed.step_bytes(model, 8, 4, 3) <= others + experts
 
 
 def test_a_step_reads_no_vision_tower():
@@ -295,7 +294,7 @@ def test_a_step_reads_no_vision_tower():
     text = tiny_model("llama", tie_word_embeddings=False)
     config = transformers.LlavaConfig(vision_config=vision, text_config=text.config, image_token_index=1)
     both = qbackend.load(transformers.LlavaForConditionalGeneration(config), "nf4", "cpu")
-    assert bench.step_bytes(both, 1, 4, 3) == bench.step_bytes(qbackend.load(text, "nf4", "cpu"), 1, 4, 3)
+    assert speed.step_bytes(both, 1, 4, 3) == speed.step_bytes(qbackend.load(text, "nf4", "cpu"), 1, 4, 3)
 
 
 def test_bench_refuses_more_tokens_than_a_table_of_positions_has(command, tmp_path):

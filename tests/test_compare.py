@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import decoded_twin, tiny_model, tokens
+from helpers import dequantized_model, tiny_model, tokens
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -30,7 +30,7 @@ def test_devices_and_dtypes_agree_within_rounding(device):
 def test_the_first_block_that_diverges_is_named(factor):
     broken = load()
     broken.model.layers[3].mlp.register_forward_hook(lambda _, x, y: y * factor)
-    result = qbackend.compare(decoded_twin(tiny_model("qwen2", num_hidden_layers=6), broken), broken)
+    result = qbackend.compare(dequantized_model(tiny_model("qwen2", num_hidden_layers=6), broken), broken)
     found = json.loads(json.dumps(result.to_dict(), allow_nan=False))
     assert found["first_divergence"]["name"] == "model.layers.3"
     assert not found["agree"]

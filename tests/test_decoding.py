@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import FUSED, MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import FUSED, MODEL_ERROR, calls, dequantized_model, logits, relative_error, tiny_model, tokens
 
 import qbackend
 from qbackend.generation import session
+from qbackend.nn.state import state_of
 from qbackend.utils import compat
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -40,7 +41,7 @@ def load_fused(kind, device, dtype=torch.bfloat16, **options):
 def pair():
     """A float32 model and its stock twin, close enough to choose the same tokens."""
     model = load_fused("qwen2", "cpu", torch.float32)
-    return model, decoded_twin(tiny_model("qwen2"), model)
+    return model, dequantized_model(tiny_model("qwen2"), model)
 
 
 @pytest.mark.parametrize("kind", FUSED)
@@ -48,7 +49,7 @@ def test_generated_logits_are_those_of_the_stock_model(kind, device):
     model, (ids, mask) = load_fused(kind, device), left_padded()
     result = model.generate(ids.to(device), attention_mask=mask.to(device), max_new_tokens=20, **SCORED)
     whole = torch.cat([mask, torch.ones(3, 19, dtype=torch.long)], dim=1)
-    twin = decoded_twin(tiny_model(kind).bfloat16(), model)
+    twin = dequantized_model(tiny_model(kind).bfloat16(), model)
     expected = logits(twin, result.sequences[:, :-1], attention_mask=whole, position_ids=positions(whole))[:, 19:]
     assert relative_error(torch.stack(result.logits, dim=1), expected) < MODEL_ERROR[torch.bfloat16]
 
@@ -61,7 +62,7 @@ def test_attention_is_right_however_many_share_a_tokens_keys(sequences, count, d
     result = model.generate(ids.to(device), attention_mask=mask.to(device), max_new_tokens=2, **SCORED)
     whole = torch.cat([mask, mask[:, -1:]], dim=1)
     inputs = {"attention_mask": whole, "position_ids": positions(whole)}
-    expected = logits(decoded_twin(dense, model), result.sequences[:, :-1], **inputs)[:, -1]
+    expected = logits(dequantized_model(dense, model), result.sequences[:, :-1], **inputs)[:, -1]
     assert relative_error(result.logits[1], expected) < MODEL_ERROR[dtype]
 
 
@@ -86,7 +87,7 @@ def test_gpt_2_and_gpt_neo_are_fused_and_invariant_on_the_cpu(kind):
     settings = {"hidden_size": 128, "initializer_range": 0.08, "scale_attn_by_inverse_layer_idx": compat.IS_V5}
     model, (ids, mask) = qbackend.load(tiny_model(kind, **settings), "nf4", "cpu", batch_invariant=True), left_padded()
     twin, options = (
-        decoded_twin(tiny_model(kind, **settings), model),
+        dequantized_model(tiny_model(kind, **settings), model),
         {"attention_mask": mask, "max_new_tokens": 20, **SCORED},
     )
     ours, stock = (one.generate(ids, **options) for one in (model, twin))
@@ -127,7 +128,7 @@ def test_short_prompts_share_a_recording(device, monkeypatch):
         return torch.stack(model.generate(ids, attention_mask=mask, max_length=100, **SCORED).logits[:2])
 
     model, lengths = load_fused("llama", device, batch_invariant=True), (20, 32, 17, 40, 25, 64, 9)
-    operations = type(model._qbackend_engine.paths_for(model).step.operations)
+    operations = type(state_of(model).engine.paths_for(model).step.operations)
     monkeypatch.setattr(operations, "recorded_prompt_rows", 0)
     expected = [first_logits(model, count) for count in lengths]
     monkeypatch.setattr(operations, "recorded_prompt_rows", 512)
@@ -141,7 +142,7 @@ def test_short_prompts_share_a_recording(device, monkeypatch):
 def test_long_context_attention(device):
     model, ids = load_fused("llama", device), tokens(1, 1300)
     result = model.generate(ids.to(device), max_new_tokens=3, **SCORED)
-    expected = logits(decoded_twin(tiny_model("llama").bfloat16(), model), result.sequences[:, :-1])[:, -3:]
+    expected = logits(dequantized_model(tiny_model("llama").bfloat16(), model), result.sequences[:, :-1])[:, -3:]
     assert relative_error(torch.stack(result.logits, dim=1), expected) < MODEL_ERROR[torch.bfloat16]
 
 
@@ -240,14 +241,14 @@ def test_any_mask_gives_the_stock_logits(pair, mask):
 
 def test_past_a_sliding_window_the_modules_take_over():
     model = load_fused("mistral", "cpu", torch.float32)
-    twin, ids = decoded_twin(tiny_model("mistral"), model), tokens(1, 40)
+    twin, ids = dequantized_model(tiny_model("mistral"), model), tokens(1, 40)
     options = {"max_new_tokens": 30, "eos_token_id": None}
     assert torch.equal(model.generate(ids, **options), twin.generate(ids, **options))
 
 
 def test_hooks_and_edits_after_loading_take_effect():
     model = load_fused("llama", "cpu", torch.float32)
-    twin, before = decoded_twin(tiny_model("llama"), model), logits(model, tokens())
+    twin, before = dequantized_model(tiny_model("llama"), model), logits(model, tokens())
     handles = [one.model.layers[0].mlp.register_forward_hook(lambda _, x, y: y * 3) for one in (model, twin)]
     assert relative_error(logits(model, tokens()), logits(twin, tokens())) < MODEL_ERROR[torch.float32]
     assert "hooks" in qbackend.report(model).to_dict()["fused_step"]["reason"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import MODEL_ERROR, calls, dequantized_model, logits, relative_error, tiny_model, tokens
 
 import qbackend
 
@@ -17,7 +17,7 @@ SAME = MODEL_ERROR[torch.float32]
 @pytest.fixture
 def pair():
     model = qbackend.load(tiny_model("llama"), "nf4", "cpu")
-    return model, decoded_twin(tiny_model("llama"), model)
+    return model, dequantized_model(tiny_model("llama"), model)
 
 
 def with_lora(model):
@@ -113,7 +113,7 @@ def test_the_evaluation_harness_scores_it_as_it_does_the_decoded_model(tmp_path)
         "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
     }  # fmt: skip
     model, scores = qbackend.load(name, "nf4", "cpu", dtype="float32"), []
-    for one in (model, decoded_twin(transformers.AutoModelForCausalLM.from_pretrained(name), model)):
+    for one in (model, dequantized_model(transformers.AutoModelForCausalLM.from_pretrained(name), model)):
         wrapped = HFLM(one, tokenizer=name, batch_size=4)
         found = harness.simple_evaluate(wrapped, tasks=[dict(task)], task_manager=TaskManager(include_defaults=False))
         assert found["results"]["capitals"]["acc,none"] == 1

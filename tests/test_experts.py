@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import ENCODINGS, MODEL_ERROR, ROUTED, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import ENCODINGS, MODEL_ERROR, ROUTED, dequantized_model, logits, relative_error, tiny_model, tokens
 
 import qbackend
 from qbackend.backends.cpu.kernel import VectorKernel
@@ -37,7 +37,7 @@ def test_the_shape_at_which_a_known_kernel_overwrites_the_next_group(device):
 def test_the_fused_step_the_stacks_and_the_single_experts_agree(normalizes):
     dense = tiny_model("qwen3moe", norm_topk_prob=normalizes, num_experts_per_tok=3, mlp_only_layers=[0])
     model, ids = qbackend.load(copy.deepcopy(dense), "nf4", "cpu"), tokens(3, 150)
-    expected, facts = logits(decoded_twin(dense, model), ids), qbackend.report(model).to_dict()
+    expected, facts = logits(dequantized_model(dense, model), ids), qbackend.report(model).to_dict()
     assert facts["fused_step"]["on"] and not facts["notes"]
     assert relative_error(logits(model, ids), expected) < SAME
     grouped, calls = modules(model, ids), []
@@ -56,7 +56,7 @@ def test_generated_logits_are_those_of_the_stock_model(kind, device):
     options = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
     for sequences, count in ((1, 5), (20, 60)):
         result = model.generate(tokens(sequences, count).to(device), **options)
-        expected = logits(decoded_twin(dense, model), result.sequences[:, :-1])[:, -12:]
+        expected = logits(dequantized_model(dense, model), result.sequences[:, :-1])[:, -12:]
         errors = (torch.stack(result.logits, dim=1).cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
         # In 16 bits a router tips now and then, and that token is another's.
         assert errors.quantile(0.8 if dtype == torch.float16 else 1.0) < MODEL_ERROR[dtype]
@@ -80,7 +80,10 @@ def test_a_grouped_product_that_takes_the_wrong_weight_gives_way(monkeypatch):
     with pytest.warns(RuntimeWarning, match="grouped product.*one by one"):
         model = qbackend.load(tiny_model("mixtral"), "nf4", "cpu")
     assert "one after another" in qbackend.report(model).to_dict()["notes"][0]
-    assert relative_error(logits(model, tokens()), logits(decoded_twin(tiny_model("mixtral"), model), tokens())) < SAME
+    assert (
+        relative_error(logits(model, tokens()), logits(dequantized_model(tiny_model("mixtral"), model), tokens()))
+        < SAME
+    )
 
 
 def test_a_fused_router_that_chooses_wrongly_is_turned_off(monkeypatch):
@@ -112,7 +115,7 @@ def test_stacks_follow_copies_moves_and_new_weights_and_hold_nothing_twice(devic
 def test_gradients_and_router_logits_come_as_from_the_stock_model():
     model = qbackend.load(tiny_model("mixtral"), "nf4", "cpu")
     found = []
-    for one in (model, decoded_twin(tiny_model("mixtral"), model)):
+    for one in (model, dequantized_model(tiny_model("mixtral"), model)):
         x = one.get_input_embeddings()(tokens()).requires_grad_()
         one(inputs_embeds=x).logits.square().sum().backward()
         found.append((x.grad, torch.stack(one(tokens(), output_router_logits=True).router_logits)))

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import MODEL_ERROR, calls, dequantized_model, logits, relative_error, tiny_model, tokens
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.mistral import modeling_mistral
 
@@ -26,7 +26,7 @@ only_v5 = pytest.mark.skipif(not compat.IS_V5, reason="transformers 4.55 does no
 def load_pair(kind="mistral", check=True, **changes):
     model = qbackend.load(tiny_model(kind, **changes), "nf4", "cpu", dtype="float32", check=check)
     assert qbackend.report(model).to_dict()["fused_step"]["on"]
-    return model, decoded_twin(tiny_model(kind, **changes), model)
+    return model, dequantized_model(tiny_model(kind, **changes), model)
 
 
 ARGUMENTS = {

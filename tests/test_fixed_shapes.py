@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import MODEL_ERROR, calls, dequantized_model, logits, relative_error, tiny_model, tokens
 from test_ecosystem import with_lora
 
 import qbackend
@@ -30,7 +30,7 @@ def cpu_with_buckets(monkeypatch):
 def test_each_step_gives_the_stock_logits(kind, dtype, device, monkeypatch):
     monkeypatch.delitem(DESCRIBERS, "MixtralForCausalLM")  # as for a mixture that the fused step does not cover
     model = qbackend.load(tiny_model(kind), "nf4", device, dtype=dtype)
-    twin, facts = decoded_twin(tiny_model(kind), model), qbackend.report(model).to_dict()["fixed_shapes"]
+    twin, facts = dequantized_model(tiny_model(kind), model), qbackend.report(model).to_dict()["fixed_shapes"]
     assert facts == {"on": True, "captured": True, "reason": None}
     steps, advance = [], StaticSession.advance
     monkeypatch.setattr(StaticSession, "advance", lambda *args: steps.append(found := advance(*args).clone()) or found)
@@ -47,7 +47,7 @@ def test_each_step_gives_the_stock_logits(kind, dtype, device, monkeypatch):
 def load_with_twin(kind, **changes):
     model = qbackend.load(tiny_model(kind, **changes), "nf4", "cpu", dtype="float32")
     assert qbackend.report(model).to_dict()["fixed_shapes"]["on"]
-    return model, decoded_twin(tiny_model(kind, **changes), model)
+    return model, dequantized_model(tiny_model(kind, **changes), model)
 
 
 def test_what_does_not_fit_takes_the_ordinary_path():

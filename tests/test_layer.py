@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from helpers import random_weight, relative_error
 
 import qbackend
-from qbackend.checks.kernels import Checker
+from qbackend.checks.kernels import KernelChecker
 from qbackend.core.weights import input_scales, round_inputs
 from qbackend.plugin import QuantizedLinear
 
@@ -18,9 +18,9 @@ from qbackend.plugin import QuantizedLinear
 def pair(device):
     """A layer with a column order, and its dense weight."""
     weight = replace(random_weight("int8", 24, 256), order=torch.randperm(256, dtype=torch.int32))
-    return QuantizedLinear("layer", weight, torch.randn(24), device, torch.float32, Checker()), weight.decode().to(
-        device
-    )
+    return QuantizedLinear(
+        "layer", weight, torch.randn(24), device, torch.float32, KernelChecker()
+    ), weight.decode().to(device)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -106,7 +106,9 @@ def test_fp8_inputs_are_rounded_as_the_dtype_rounds_them(device):
 
 
 def test_a_wrong_decoder_gives_no_gradient(monkeypatch):
-    layer = QuantizedLinear("layer", random_weight("nf4", 25, 192), None, torch.device("cpu"), torch.float32, Checker())
+    layer = QuantizedLinear(
+        "layer", random_weight("nf4", 25, 192), None, torch.device("cpu"), torch.float32, KernelChecker()
+    )
     monkeypatch.setattr(type(layer.choice.kernel), "to_dense", lambda *_: torch.zeros(25, 192))
     with pytest.raises(qbackend.ConsistencyError, match="weights wrongly"):
         layer(torch.ones(192, requires_grad=True)).sum().backward()

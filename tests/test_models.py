@@ -12,7 +12,7 @@ from helpers import (
     QUANTS,
     ROUTED,
     TINY,
-    decoded_twin,
+    dequantized_model,
     logits,
     relative_error,
     tiny_model,
@@ -32,7 +32,9 @@ def assert_agrees(kind, quant, device, dtype):
     facts = qbackend.report(model).to_dict()
     assert facts["check"]["passed"]
     assert {layer["kernel"] for layer in facts["layers"].values()} <= {"cpu-vector", "cuda-triton"}
-    assert relative_error(logits(model, tokens()), logits(decoded_twin(dense, model), tokens())) < MODEL_ERROR[dtype]
+    assert (
+        relative_error(logits(model, tokens()), logits(dequantized_model(dense, model), tokens())) < MODEL_ERROR[dtype]
+    )
     return facts
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import MODEL_ERROR, calls, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import MODEL_ERROR, calls, dequantized_model, logits, relative_error, tiny_model, tokens
 
 import qbackend
 
@@ -18,7 +18,7 @@ def load(dtype="float32", **options):
 def adapted_pair(config):
     model = load()
     pair = []
-    for one in (model, decoded_twin(tiny_model("qwen2"), model)):
+    for one in (model, dequantized_model(tiny_model("qwen2"), model)):
         torch.manual_seed(1)
         pair.append(peft.get_peft_model(one, config).eval())
     return pair
@@ -70,7 +70,7 @@ def test_a_dense_weight_for_a_quantized_layer_is_not_dropped():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_usual_qlora_recipe_checkpoints_and_gives_the_stock_gradients(dtype):
     model = load(dtype)
-    twin = decoded_twin(tiny_model("qwen2"), model)
+    twin = dequantized_model(tiny_model("qwen2"), model)
     model = peft.prepare_model_for_kbit_training(model)
     assert model.is_gradient_checkpointing
     gradients = []

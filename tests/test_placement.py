@@ -3,6 +3,7 @@ import torch
 from helpers import MODEL_ERROR, logits, needs_gpu, relative_error, tiny_model, tokens
 
 import qbackend
+from qbackend.nn.state import state_of
 from qbackend.plugin import Backend, DeviceInfo
 
 
@@ -44,7 +45,7 @@ def test_planned_weights_and_cache_are_what_a_load_then_holds(quant, device):
     model = qbackend.load(deep_model(), quant, device, calibration=tokens(8, 32), **options)
     assert qbackend.report(model).to_dict()["bytes"] == pytest.approx(planned["weights"], rel=0.01)
     model.generate(tokens(1, 250).to(device), max_length=256)
-    assert sum(cache.nbytes for cache in model._qbackend_engine._idle[0].caches) == planned["cache"]
+    assert sum(cache.nbytes for cache in state_of(model).engine._idle[0].caches) == planned["cache"]
 
 
 def test_a_model_that_does_not_fit_is_refused_with_what_would_before_any_weight_is_read(tmp_path):

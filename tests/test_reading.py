@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import transformers
-from helpers import MODEL_ERROR, decoded_twin, logits, relative_error, tiny_model, tokens
+from helpers import MODEL_ERROR, dequantized_model, logits, relative_error, tiny_model, tokens
 from safetensors.torch import load_file
 from test_bad_input import edit_json, edit_tensors
 
@@ -79,7 +79,7 @@ def add_adapter(folder):
 def test_an_adapter_beside_the_weights_takes_effect(folder):
     plain = load(folder, "nf4")
     peft = add_adapter(folder)
-    expected = peft.PeftModel.from_pretrained(decoded_twin(tiny_model("mistral"), plain), folder)
+    expected = peft.PeftModel.from_pretrained(dequantized_model(tiny_model("mistral"), plain), folder)
     assert relative_error(logits(plain, tokens()), logits(expected, tokens())) > 0.1
     assert relative_error(logits(load(folder, "nf4"), tokens()), logits(expected, tokens())) < ERROR
     assert_same_logits(load(folder, "nf4", adapter=False), plain)
@@ -243,7 +243,7 @@ def test_gemma_4_loads_saves_and_reloads(size, tmp_path):
     dense = gemma_4_with_towers() if size == "towers" else build("gemma4_text", **GEMMA_4 | GEMMA_4_SIZES[size])
     dense.save_pretrained(tmp_path / "dense")
     model = load(tmp_path / "dense", "nf4")
-    assert relative_error(logits(model, tokens()), logits(decoded_twin(dense, model), tokens())) < ERROR
+    assert relative_error(logits(model, tokens()), logits(dequantized_model(dense, model), tokens())) < ERROR
     model.save_pretrained(tmp_path / "nf4")
     assert_same_logits(load(tmp_path / "nf4"), model)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from helpers import QUANTS, decoded_twin, logits, relative_error
+from helpers import QUANTS, dequantized_model, logits, relative_error
 from test_peers import open_with_bitsandbytes
 
 import qbackend
@@ -32,7 +32,7 @@ def test_other_architectures_agree_with_their_reference_decoding(name, quant):
     assert model.dtype == torch.float32
     dense = getattr(transformers, type(model).__name__).from_pretrained(name)
     ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")["input_ids"]
-    assert relative_error(logits(model, ids), logits(decoded_twin(dense, model), ids)) < 1e-4
+    assert relative_error(logits(model, ids), logits(dequantized_model(dense, model), ids)) < 1e-4
 
 
 def test_no_false_alarm_when_a_float16_model_keeps_its_stream_in_float32():

@@ -19,7 +19,7 @@ from qbackend.backends.cuda import layout
 from qbackend.backends.cuda.kernel import TritonKernel
 from qbackend.backends.cuda.launch import Card
 from qbackend.backends.cuda.operands import operand
-from qbackend.generation import coverage as family
+from qbackend.generation import coverage
 from qbackend.generation.fused_step import FusedStep
 
 pytest.importorskip("triton")
@@ -69,7 +69,7 @@ def test_the_fused_step_compiles(kind, own, capability, monkeypatch):
     monkeypatch.setattr(VectorKernel, "prepare", lambda _, weight: layout.pack(weight))
     model = qbackend.load(tiny_model(kind), "nf4", "cpu", dtype="bfloat16", check=False)
     with compiling_for(capability) as programs:
-        step = FusedStep(family.describe(model), operations.CudaOperations(model.device, model.dtype, False))
+        step = FusedStep(coverage.describe(model), operations.CudaOperations(model.device, model.dtype, False))
         for count in (1, 100):
             rows, span = step.rows(tokens(1, count), None, None, 0)
             step.logits(step.hidden(rows, [step.new_cache(1, count)] * 2, step.rotary(span)))

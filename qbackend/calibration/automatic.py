@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbackend.calibration.data import longest_window, token_windows
+from qbackend.calibration.data import max_seq_len, token_sequences
 from qbackend.checkpoints.source import Source
 from qbackend.errors import OptionError
 from qbackend.utils.progress import working
@@ -28,7 +28,7 @@ def sample_from_model(model: Any) -> Tensor:
     from transformers import GenerationConfig
 
     generator = torch.Generator().manual_seed(SEED)
-    vocabulary, length = model.get_input_embeddings().weight.shape[0], min(LENGTH, longest_window(model))
+    vocabulary, length = model.get_input_embeddings().weight.shape[0], min(LENGTH, max_seq_len(model))
     starts = torch.randint(vocabulary, (SEQUENCES, 1), generator=generator, device="cpu").to(model.device)
     # One uniform number a token picks from the cumulative distribution, and leaves the user's random state alone.
     draws = torch.rand(length, SEQUENCES, 1, generator=generator, dtype=torch.float32, device="cpu").to(model.device)
@@ -46,7 +46,7 @@ def sample_from_model(model: Any) -> Tensor:
             sample = model.generate(starts, attention_mask=torch.ones_like(starts), logits_processor=[pick])
         finally:
             model.generation_config = own
-    return sample.cpu().view(-1, longest_window(model) // length * length)
+    return sample.cpu().view(-1, max_seq_len(model) // length * length)
 
 
 def built_in_text(source: Source) -> tuple[Tensor, str]:
@@ -55,10 +55,10 @@ def built_in_text(source: Source) -> tuple[Tensor, str]:
 
     manual = " ".join(" ".join(topics[name].split()[:80]) for name in sorted(topics))
     try:
-        return token_windows([manual], source), BUILT_IN_TEXT
+        return token_sequences([manual], source), BUILT_IN_TEXT
     except OptionError:
         model: Any = source.skeleton
-        shape = SEQUENCES, min(LENGTH, longest_window(model))
+        shape = SEQUENCES, min(LENGTH, max_seq_len(model))
         vocabulary, generator = model.get_input_embeddings().weight.shape[0], torch.Generator().manual_seed(SEED)
         return torch.randint(
             vocabulary, shape, generator=generator, device="cpu"

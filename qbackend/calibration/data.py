@@ -129,7 +129,7 @@ def _items(data: Any) -> Iterable[Any]:
     return data
 
 
-def token_windows(data: Any, source: Source) -> Tensor:
+def token_sequences(data: Any, source: Source) -> Tensor:
     """The data's tokens, laid end to end and cut into equal sequences, so that no padding is counted."""
     model: Any = source.skeleton
     runs = []
@@ -148,17 +148,17 @@ def token_windows(data: Any, source: Source) -> Tensor:
             f"Token ids must be integers from 0 to {vocabulary - 1}, and the data's run from "
             f"{tokens.min().item()} to {tokens.max().item()}."
         )
-    sequences = ceil_div(count, longest_window(model))
+    sequences = ceil_div(count, max_seq_len(model))
     return tokens[: count // sequences * sequences].view(sequences, -1).long()
 
 
-def longest_window(model: Any) -> int:
+def max_seq_len(model: Any) -> int:
     return min(WINDOW, getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW)
 
 
 def make_batch(data: Any, source: Source) -> Batch:
     if is_text_model(source.skeleton):
-        return {"input_ids": token_windows(data, source)}
+        return {"input_ids": token_sequences(data, source)}
     batches = [{POSITIONAL: item} if isinstance(item, Tensor) else item for item in _items(data)]
     try:
         return {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}

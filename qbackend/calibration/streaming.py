@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from qbackend.nn.tree import dense_weight, replace_modules
 
-Multiply = Callable[[str, Tensor, Tensor | None], Tensor]  # from a layer's name, input and bias to its output
+LayerFunction = Callable[[str, Tensor, Tensor | None], Tensor]  # from a layer's name, input and bias to its output
 
 
 class _Tap(nn.Module):
-    def __init__(self, name: str, layer: nn.Module, dtype: torch.dtype, multiply: Multiply) -> None:
+    def __init__(self, name: str, layer: nn.Module, dtype: torch.dtype, multiply: LayerFunction) -> None:
         super().__init__()
         self.name, self.dtype, self.multiply, self._layer = name, dtype, multiply, (layer,)
 
@@ -30,6 +30,6 @@ class _Tap(nn.Module):
         return self.multiply(self.name, x, None if self.bias is None else self.bias.to(x))
 
 
-def tap_layers(model: nn.Module, names: Iterable[str], dtype: torch.dtype, multiply: Multiply) -> None:
+def stream_layers(model: nn.Module, names: Iterable[str], dtype: torch.dtype, multiply: LayerFunction) -> None:
     layers = {name: model.get_submodule(name) for name in names}
     replace_modules(model, {layer: _Tap(name, layer, dtype, multiply) for name, layer in layers.items()})

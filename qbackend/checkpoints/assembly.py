@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
 from qbackend.checkpoints.files import Files
 from qbackend.checkpoints.key_mapping import KeyNames
-from qbackend.checkpoints.source import Opened
+from qbackend.checkpoints.source import OpenedModel
 from qbackend.core.format import StoredWeight, tensor_fault
 from qbackend.core.weights import WeightSpec
 from qbackend.errors import CheckpointError
@@ -113,7 +113,7 @@ class Assembly:
         landed = self._assemble(dtype, set(self.stored))[1]
         return {name: self.stored[key].spec for name, key in landed.items() if key in self.stored}
 
-    def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
+    def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         shapes = {(name.rpartition(".")[2], self.skeleton.get_submodule(name).weight.shape) for name in layers}
         likely = {
             key for key in self.tensors if key.endswith(".weight") and (key.split(".")[-2], self._shape(key)) in shapes
@@ -131,7 +131,7 @@ class Assembly:
                 weights[name] = self.stored[key].read
             else:
                 model.get_submodule(name).weight = nn.Parameter(self.tensors[key], False)
-        return Opened(model, weights, self._stored_dtypes(set(landed.values())))
+        return OpenedModel(model, weights, self._stored_dtypes(set(landed.values())))
 
     def _stored_dtypes(self, streamed: set[str]) -> dict[str, torch.dtype]:
         """The file's dtype for each floating-point tensor that stays dense, by the model's name for it."""

@@ -18,10 +18,9 @@ from qbackend.checkpoints.config_limits import check_counts, check_settings
 from qbackend.checkpoints.files import HUB_OPTIONS, NO_GGUF, Files
 from qbackend.checkpoints.key_mapping import KeyNames
 from qbackend.checkpoints.quantized import take_description, take_layers
-from qbackend.checkpoints.source import ModuleSource, Opened, Source
+from qbackend.checkpoints.source import ModuleSource, OpenedModel, Source
 from qbackend.core.weights import WeightSpec
 from qbackend.errors import CheckpointError, OptionError, first_line, unknown_choice
-from qbackend.loading.options import NAMES as OPTION_NAMES
 from qbackend.nn.experts import Experts, split_experts
 from qbackend.utils import compat
 from qbackend.utils.building import BUILD_LOCK, building, empty_parameters
@@ -73,8 +72,10 @@ def _take(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
 
 
 class Checkpoint(Source):
-    def __init__(self, name: str, options: dict[str, Any]) -> None:
+    def __init__(self, name: str, options: dict[str, Any], other_options: Collection[str] = ()) -> None:
+        """`other_options` are those that the caller takes, which a misspelt one may have meant."""
         super().__init__()
+        self._other_options = other_options
         options = without_unset(options)
         _check_options(options)
         self.name = name
@@ -115,7 +116,7 @@ class Checkpoint(Source):
             cause = "it needs its own code. Pass trust_remote_code=True if you trust it." if needs_trust else None
             raise CheckpointError(f"Cannot read the config of {self.name!r}: {cause or first_line(error)}") from error
         for option in sorted(unused.keys() & overrides.keys()):
-            raise unknown_choice("option", option, [*OPTION_NAMES, "preset", *LOADING_OPTIONS])
+            raise unknown_choice("option", option, [*self._other_options, *LOADING_OPTIONS])
         return config
 
     def _build_skeleton(self) -> None:
@@ -168,7 +169,7 @@ class Checkpoint(Source):
     def stored_specs(self) -> dict[str, WeightSpec]:
         return self._assembly.stored_specs(self.dtype) if self._stored_as else {}
 
-    def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
+    def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         assembly = self._assembly  # first, so that an adapter with no base model is told apart
         self._adapter = find_adapter(self.files, self._wants_adapter)
         opened = assembly.open(dtype, layers)
@@ -206,11 +207,11 @@ class Checkpoint(Source):
         return model, info
 
 
-def open_source(model: object, options: dict[str, Any]) -> Source:
+def open_source(model: object, options: dict[str, Any], other_options: Collection[str] = ()) -> Source:
 
     options = without_unset(options)
     if isinstance(model, str | os.PathLike):
-        return Checkpoint(os.path.expanduser(os.fspath(model)), options)
+        return Checkpoint(os.path.expanduser(os.fspath(model)), options, other_options)
     if not isinstance(model, Source | nn.Module):
         raise OptionError(f"model must be a hub id, a folder or a torch.nn.Module, not {type(model).__name__}.")
     if options:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qbackend.checkpoints.config_limits import check_counts, check_settings
 from qbackend.checkpoints.files import NO_GGUF
-from qbackend.checkpoints.source import Opened, Source
+from qbackend.checkpoints.source import OpenedModel, Source
 from qbackend.errors import CheckpointError, first_line
 from qbackend.nn.experts import split_experts
 from qbackend.nn.tree import convert_tensors, dense_weight
@@ -55,7 +55,7 @@ class RandomWeights(Source):
         is_gain = len(shape) == 1 and not name.endswith("bias")
         return torch.empty(shape, dtype=dtype, device=self.device).normal_(float(is_gain), SPREAD, generator=generator)
 
-    def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
+    def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         model = copy.deepcopy(self.skeleton)
         held_back = {f"{name}.weight" for name in layers}
 
@@ -64,4 +64,4 @@ class RandomWeights(Source):
 
         convert_tensors(model, fill, set())
         shapes = {name: dense_weight(model.get_submodule(name)).shape for name in layers}
-        return Opened(model, {name: partial(self._draw, f"{name}.weight", shapes[name], dtype) for name in layers})
+        return OpenedModel(model, {name: partial(self._draw, f"{name}.weight", shapes[name], dtype) for name in layers})

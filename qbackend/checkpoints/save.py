@@ -21,6 +21,7 @@ from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.scaled_activation import ScaledActivation
+from qbackend.nn.state import state_of
 from qbackend.nn.tree import linear_layers, quantized_layers, routers
 from qbackend.utils import compat
 from qbackend.utils.building import building
@@ -37,7 +38,7 @@ OWN_NAMES = (
 def save(
     model: PreTrainedModel, stock_save: Callable[..., None], directory: str | os.PathLike[str], **options: Any
 ) -> None:
-    if hasattr(model, "_qbackend_sharing"):
+    if state_of(model).tensor_parallel:
         raise CheckpointError("A tensor-parallel model is one rank's share. Save from a single process.")
     if compat.saves_adapter_alone(model):
         stock_save(model, directory, **options)
@@ -85,7 +86,7 @@ def save(
 
 def stored_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
     """The dtype that each tensor had in the source, by its name without adapters. Under "" is the model's own."""
-    recorded: dict[str, torch.dtype] = getattr(model, "_qbackend_stored_dtypes", {})
+    recorded = state_of(model).stored_dtypes
     return {
         ".".join(part for part in name.split(".") if part not in WRAPPED_BY_PEFT): dtype
         for name, dtype in recorded.items()

@@ -22,7 +22,7 @@ VOCABULARY_FILES = ("tokenizer", "vocab", "merges", "spiece", "sentencepiece")
 
 
 @dataclass
-class Opened:
+class OpenedModel:
     """A model on the CPU. Each layer in `weights` has a weight that must be fetched from there, one at a time."""
 
     model: nn.Module
@@ -60,7 +60,7 @@ class Source(ABC):
         return {}
 
     @abstractmethod
-    def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
+    def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         """The model in `dtype`, with the weights of `layers` left where they are."""
 
     def attach_adapter(self, model: nn.Module) -> None:  # noqa: B027 (optional)
@@ -86,8 +86,8 @@ class ModuleSource(Source):
         # A module built in memory has no name that the hub should be asked about.
         self.tokenizer_options = {"trust_remote_code": False, "local_files_only": True}
 
-    def open(self, dtype: torch.dtype, layers: Collection[str]) -> Opened:
+    def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         model = split_experts(self.module)
         weights = {name: partial(dense_weight, model.get_submodule(name)) for name in layers}
         tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-        return Opened(model, dict(weights), {name: tensor.dtype for name, tensor in tensors})
+        return OpenedModel(model, dict(weights), {name: tensor.dtype for name, tensor in tensors})

@@ -17,7 +17,7 @@ from qbackend.errors import ConsistencyError, OptionError, first_line
 from qbackend.nn.experts import outside_experts
 from qbackend.nn.inputs import run_inputs
 from qbackend.nn.linear import QuantizedLinear
-from qbackend.nn.private_copy import map_tensors, private_copy, rounding_layers
+from qbackend.nn.private_copy import fp8_input_layers, map_tensors, private_copy
 from qbackend.nn.tree import block_lists, convert_tensors, linear_layers, quantized_layers, routers, shallow_copy
 from qbackend.utils.dtypes import dtype_name
 
@@ -41,7 +41,7 @@ def token_errors(actual: Tensor, expected: Tensor, given: Tensor | None = None) 
     return ((actual - expected).norm(dim=-1) / size.clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)
 
 
-def distance(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> float:
+def worst_token_error(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> float:
     """The worst token's error, as a share of the larger of its expected length and its length as `given`."""
     return token_errors(actual, expected, given).max().item()
 
@@ -112,24 +112,28 @@ class BlockCall:
         def convert(tensor: Tensor) -> Tensor:
             return tensor.to("cpu", dtype if tensor.dtype == self.dtype else None, copy=True)
 
-        twin = shallow_copy(
+        clone = shallow_copy(
             self.block, lambda x: _ReferenceLinear(x, dtype) if isinstance(x, QuantizedLinear) else None
         )
-        convert_tensors(twin, lambda _, tensor: convert(tensor), set())
+        convert_tensors(clone, lambda _, tensor: convert(tensor), set())
         # Rounding can tip a router to another expert, which is no fault, but moves a token far more than rounding.
         for name, route in map_tensors(convert, self.routes).items():
-            twin.get_submodule(name).register_forward_hook(lambda *_, route=route: route)
+            clone.get_submodule(name).register_forward_hook(lambda *_, route=route: route)
         for name, x in self.layer_inputs.items():
-            twin.get_submodule(name).register_forward_pre_hook(partial(follow_input, x, tolerance("block", self.dtype)))
+            clone.get_submodule(name).register_forward_pre_hook(
+                partial(follow_input, x, tolerance("block", self.dtype))
+            )
         args, kwargs = map_tensors(convert, self.arguments)
-        return first_tensor(twin(*args, **kwargs))
+        return first_tensor(clone(*args, **kwargs))
 
     def judge(self, output: Tensor, who: str) -> float:
         exact, dtype = self.reference(torch.float32), self.dtype
-        error, limit = distance(output, exact, self.given), tolerance("block", dtype)
+        error, limit = worst_token_error(output, exact, self.given), tolerance("block", dtype)
         if error > limit:
             # Some blocks magnify rounding. The reference in the same dtype shows by how much.
-            limit = max(limit, limits()["rounding_multiple"] * distance(self.reference(dtype), exact, self.given))
+            limit = max(
+                limit, limits()["rounding_multiple"] * worst_token_error(self.reference(dtype), exact, self.given)
+            )
         if error > limit:
             raise ConsistencyError(
                 f"{who} {self.name!r} on {output.device} is off by {error:.3g} from the CPU reference, "
@@ -199,7 +203,7 @@ def _record(name: str, block: nn.Module, dtype: torch.dtype, calls: list[BlockCa
     hooks.enter_context(block.register_forward_hook(after, prepend=True))
     for path, router in routers(block).items():
         hooks.enter_context(router.register_forward_hook(partial(note_route, path)))
-    for path, layer in rounding_layers(block).items():
+    for path, layer in fp8_input_layers(block).items():
         hooks.enter_context(layer.register_forward_pre_hook(partial(note_input, path)))
 
 
@@ -213,19 +217,19 @@ def trace_blocks(
     device = token_embedding(model).device
     tokens = (probe_tokens(model) if tokens is None else tokens).to(device)
     dtype = compute_dtype(model)
-    twin = private_copy(model)
+    clone = private_copy(model)
     if prepare:
-        prepare(twin)
+        prepare(clone)
     stacks: list[list[BlockCall]] = []
     entered: list[nn.Module] = []
     with ExitStack() as hooks, torch.no_grad():
-        for stack in block_lists(twin):
+        for stack in block_lists(clone):
             stacks.append([])
             for name, block in stack.items():
                 hooks.enter_context(block.register_forward_pre_hook(lambda module, _: entered.append(module)))
                 _record(name, block, dtype, stacks[-1], hooks)
         try:
-            output = run_inputs(twin, {"input_ids": tokens})
+            output = run_inputs(clone, {"input_ids": tokens})
         except (AttributeError, TypeError, ValueError) as error:
             if entered or not stacks:
                 raise

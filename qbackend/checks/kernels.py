@@ -16,24 +16,9 @@ from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight, WeightSpec, ceil_div
 from qbackend.errors import ConsistencyError, PlacementError, first_line
 from qbackend.nn.functional import multiply, multiply_groups
+from qbackend.nn.selection import Choice, Measurement
 
 LARGEST_GROUP = 256  # rows for each expert at once; more would take hundreds of megabytes
-
-
-@dataclass(frozen=True)
-class Measurement:
-    error: float  # of the worst output; configs/tolerances.yaml defines it
-    tolerance: float
-    row_counts: tuple[int, ...]
-    outputs: int  # how many of the layer's outputs were compared
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Choice:
-    kernel: Kernel
-    rejected: dict[str, str]  # each better kernel's name, and why it does not serve
-    measurement: Measurement | None
 
 
 def _rehearse(
@@ -51,7 +36,7 @@ def _rehearse(
 
 
 @dataclass
-class Checker:
+class KernelChecker:
     """Serves the layers of one model. `stride` thins the outputs compared, and None skips the check."""
 
     stride: int | None = 1
@@ -59,12 +44,12 @@ class Checker:
     _failed: dict[tuple[str, WeightSpec, torch.device, torch.dtype], str] = field(default_factory=dict)
 
     @classmethod
-    def for_model(cls, check: bool | str, weights: int) -> "Checker":
+    def for_model(cls, check: bool | str, weights: int) -> "KernelChecker":
         if check == "full":
             return cls(1)
         return cls(max(1, ceil_div(weights, limits()["reference_weights"])) if check else None)
 
-    def serve(
+    def select_kernel(
         self, name: str, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype
     ) -> tuple[Choice, Packed]:
         """The best kernel that accepts a weight and passes, and the weight as that kernel holds it."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure, tree_unflatten
 
 from qbackend.checks.blocks import first_tensor, follow_input
-from qbackend.nn.private_copy import rounding_layers
+from qbackend.nn.private_copy import fp8_input_layers
 from qbackend.nn.tree import routers
 
 Routes = dict[str, list[Tensor]]  # what each router gave
@@ -83,7 +83,7 @@ def follow_near_ties(model: nn.Module, routes: Routes, layer_inputs: dict[str, T
     for name, router in routers(model).items():
         if name in routes:
             router.register_forward_hook(partial(_follow_near_ties, routes[name], limit))
-    for name, layer in rounding_layers(model).items():
+    for name, layer in fp8_input_layers(model).items():
         if name in layer_inputs:
             layer.register_forward_pre_hook(partial(follow_input, layer_inputs[name], limit))
 

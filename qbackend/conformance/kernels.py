@@ -297,12 +297,12 @@ def side_stream(subject: Subject) -> None:
 
 def graph_replay(subject: Subject) -> None:
     layer = subject.layer()
-    recipe = custom_op.write_recipe(subject.kernel, layer.packed, layer.weight.spec)
+    op_key = custom_op.encode_op_key(subject.kernel, layer.packed, layer.weight.spec)
     for rows in (2, 40):
         x = layer.inputs(rows)
 
         def work(x: Tensor = x) -> Tensor:
-            return custom_op.operator(x, None, list(layer.packed.values()), recipe)
+            return custom_op.operator(x, None, list(layer.packed.values()), op_key)
 
         with subject.backend.guard(subject.device):
             replay = subject.backend.capture(subject.device, work)

@@ -85,10 +85,10 @@ def tokens(sequences: int = 2, count: int = 16) -> Tensor:
     return torch.randint(3, VOCABULARY, (sequences, count), generator=torch.Generator().manual_seed(count))
 
 
-def decoded_twin(dense: nn.Module, loaded: nn.Module) -> Any:
+def dequantized_model(dense: nn.Module, loaded: nn.Module) -> Any:
     """The stock float32 model on the CPU, holding what the reference decoder makes of `loaded`'s codes."""
-    twin = copy.deepcopy(dense).float().requires_grad_(False)
-    views = split_experts(shallow_copy(twin))
+    clone = copy.deepcopy(dense).float().requires_grad_(False)
+    views = split_experts(shallow_copy(clone))
     for name, layer in quantized_layers(loaded).items():
         dense_weight(views.get_submodule(name)).copy_(layer.quantized_weight().to("cpu").decode())
-    return twin
+    return clone

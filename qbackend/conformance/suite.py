@@ -31,7 +31,7 @@ def model_agrees(kind: str, quantizer: Quantizer, device: torch.device) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)  # a kernel that gave way to another has failed
         model = load(copy.deepcopy(dense), quantizer, device, dtype=dtype, calibration=calibration, check="full")
-    found = compare(samples.decoded_twin(dense, model), model, samples.tokens()).to_dict()
+    found = compare(samples.dequantized_model(dense, model), model, samples.tokens()).to_dict()
     require(found["agree"], f"the logits are off by {found['logit_error']}, first at {found['first_divergence']}")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qbackend.core.fused_ops import Attention, Block, Decoder, Norm, NotCoveredError, Routed
-from qbackend.nn.experts import Experts, linear_over
+from qbackend.nn.experts import Experts, linear_from_weight
 
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")
 SILU = ("SiLUActivation", "SiLU")
@@ -33,12 +33,14 @@ def _mlp(mlp: Any) -> tuple[tuple[nn.Linear, ...], nn.Linear | Routed]:
     if not hasattr(mlp, "experts"):
         _require_class(mlp.activation_fn if hasattr(mlp, "activation_fn") else mlp.act_fn, *SILU)
         return (mlp.gate_up_proj,) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj, mlp.up_proj), mlp.down_proj
-    stacks = mlp.experts.survey().stacks if isinstance(mlp.experts, Experts) else ()
+    stacks = mlp.experts.stacked_state().stacks if isinstance(mlp.experts, Experts) else ()
     if not stacks or any("order" in stack.packed for stack in stacks):
         raise NotCoveredError("the fused step needs transformers 5's experts, quantized alike with no column order")
     _require_class(mlp.experts.activation, *SILU)
     (gate, up, down), router = stacks, mlp.gate
-    return (linear_over(router.weight),), Routed(gate, up, down, router.top_k, getattr(router, "norm_topk_prob", True))
+    return (linear_from_weight(router.weight),), Routed(
+        gate, up, down, router.top_k, getattr(router, "norm_topk_prob", True)
+    )
 
 
 def _llama(model: Any) -> Decoder:

@@ -107,7 +107,7 @@ class EditTracker:
 
     def _read_addresses(self, model: nn.Module) -> list[int]:
         # Each list of experts answers for its own layers, which are too many to look through.
-        restacked = [experts.survey().serial for experts in self._experts]
+        restacked = [experts.stacked_state().serial for experts in self._experts]
         return tensor_addresses([model, *self._with_fixed_tensors]) + restacked
 
     def _has_same_frequencies(self, frequencies: Tensor | None) -> bool:
@@ -133,9 +133,9 @@ class EditTracker:
             return TRAINING
         if has_global_hooks():
             return "global forward hooks are registered"
-        if not is_hooked(self._modules) and not any(experts.survey().is_hooked for experts in self._experts):
+        if not is_hooked(self._modules) and not any(experts.stacked_state().is_hooked for experts in self._experts):
             return None
         for name, module in zip(self._names, self._modules, strict=True):
-            if is_hooked([module]) or (isinstance(module, Experts) and module.survey().is_hooked):
+            if is_hooked([module]) or (isinstance(module, Experts) and module.stacked_state().is_hooked):
                 return f"{name} has forward hooks or a replaced forward"
         return None

@@ -14,8 +14,7 @@ from qbackend.checks.blocks import BlockTrace, trace_blocks
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError, first_line
-from qbackend.generation import coverage as family
-from qbackend.generation import static_graph as static
+from qbackend.generation import coverage, static_graph
 from qbackend.generation.arguments import config_refusal
 from qbackend.generation.calls import OTHER_SEARCH, CallLog
 from qbackend.generation.edits import EditTracker, Fingerprint, Settings
@@ -23,6 +22,7 @@ from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.session import DecodeSession
 from qbackend.generation.verify import bare_copy, check_far_attention, check_static_cache, generate_probe, require_close
 from qbackend.generation.verify_step import check_fused_step
+from qbackend.nn.state import ModelState, set_state
 from qbackend.utils import compat
 from qbackend.utils.dtypes import autocast_dtype_on
 
@@ -120,12 +120,12 @@ class Engine:
         try:
             step = self._fused_step(model, tracker)
         except NotCoveredError as reason:
-            return FastPaths(step=None, step_refusal=str(reason), static_refusal=static.refusal(model))
+            return FastPaths(step=None, step_refusal=str(reason), static_refusal=static_graph.refusal(model))
         return FastPaths(step=step, step_refusal=None, static_refusal="the fused step is on")
 
     def _fused_step(self, model: PreTrainedModel, tracker: EditTracker) -> FusedStep:
-        decoder = family.describe(model)
-        family.require_known_edits(self._loaded_settings or {}, tracker.fingerprint.settings)
+        decoder = coverage.describe(model)
+        coverage.require_known_edits(self._loaded_settings or {}, tracker.fingerprint.settings)
         if decoder.longest is not None and decoder.longest < SHORTEST_SEQUENCE:
             raise NotCoveredError(f"the fused step needs room for {SHORTEST_SEQUENCE} tokens, not {decoder.longest}")
         backend = registry().backend(model.device.type)
@@ -151,7 +151,7 @@ class Engine:
                 paths = replace(paths, error=max(errors))
             except Exception as error:
                 reason = _report_failure("The fused step", error)
-                paths = FastPaths(step=None, step_refusal=reason, static_refusal=static.refusal(model))
+                paths = FastPaths(step=None, step_refusal=reason, static_refusal=static_graph.refusal(model))
         if paths.static_refusal is None:
             try:
                 paths = replace(paths, error=check_static_cache(model, trace))
@@ -164,20 +164,20 @@ class Engine:
     def _verify_loop(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace) -> FastPaths:
         """Make one real `generate()` call, and see that it reaches qbackend's own loop."""
         trial = _TrialEngine(paths, self.batch_invariant)
-        twin = bare_copy(model)
-        vars(twin)["_qbackend_engine"] = trial
+        clone = bare_copy(model)
+        set_state(clone, ModelState(engine=trial))
         try:
-            last_logits = generate_probe(twin, trace.tokens)
+            last_logits = generate_probe(clone, trace.tokens)
             if trial.used is None or trial.calls.last_fallback:
                 cause = trial.calls.last_fallback if trial.calls.last_fallback != OTHER_SEARCH else "it is never called"
                 raise ConsistencyError(f"generate() does not use it with transformers {compat.VERSION}: {cause}.")
-            if isinstance(trial.used, static.StaticSession):
+            if isinstance(trial.used, static_graph.StaticSession):
                 require_close("The captured step", last_logits, trial.used.run_uncaptured(), model.dtype)
         except Exception as error:
             reason = _report_failure("qbackend's generation loop", error)
             static_refusal = paths.static_refusal or reason
             return replace(paths, loop_refusal=reason, static_refusal=static_refusal)
-        return replace(paths, is_captured=isinstance(trial.used, static.StaticSession) and trial.used.is_captured)
+        return replace(paths, is_captured=isinstance(trial.used, static_graph.StaticSession) and trial.used.is_captured)
 
     @contextmanager
     def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:

@@ -16,6 +16,7 @@ from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
 from qbackend.generation.arguments import override_refusal
 from qbackend.generation.fused_step import CAPACITY_STEP
+from qbackend.nn.state import stock_class
 from qbackend.utils import compat
 
 MOST_NEW_TOKENS = 4096  # every step attends over the whole capacity, so a far larger one costs more than it gains
@@ -71,8 +72,8 @@ def static_forward(
     accepted = compat.forward_parameters(model)
     optional = {"position_ids": positions, "cache_position": slots, "logits_to_keep": 1}
     inputs = {name: value for name, value in optional.items() if name in accepted}
-    stock_class = getattr(model, "_qbackend_base", type(model))  # so that the step does not count as a call
-    output = stock_class.forward(
+    # Not through the model's own forward, so that a step does not count as a call.
+    output = stock_class(model).forward(
         model, tokens, attention_mask=mask, use_cache=True, return_dict=True, **inputs, **{compat.CACHE: cache}
     )
     return output.logits[:, -1]

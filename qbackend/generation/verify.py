@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel
 
-from qbackend.checks.blocks import BlockTrace, distance, first_tensor
+from qbackend.checks.blocks import BlockTrace, first_tensor, worst_token_error
 from qbackend.checks.tolerances import tolerance
 from qbackend.core.fused_ops import Block, Rows
 from qbackend.errors import ConsistencyError
 from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.static_graph import StaticSession, static_forward
-from qbackend.nn.private_copy import map_tensors, private_copy, rounding_layers
+from qbackend.nn.private_copy import fp8_input_layers, map_tensors, private_copy
 from qbackend.nn.tree import block_lists, routers
 from qbackend.utils import compat
 
@@ -30,7 +30,7 @@ GENERATED_TOKENS = 3  # two replays, since a launch that escapes a recording sti
 
 def require_close(subject: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
     """The worst token's error. Raises `ConsistencyError` if it is over the limit for a block."""
-    error = distance(actual, expected)
+    error = worst_token_error(actual, expected)
     limit = tolerance("block", dtype)
     if error > limit:
         raise ConsistencyError(f"{subject} is off by {error:.3g}, and the limit is {limit:g}.")
@@ -79,9 +79,9 @@ def check_far_attention(model: PreTrainedModel, step: FusedStep) -> float:
     position = torch.tensor([[positions - 1]], device=step.device)
     chosen = _first_of_each_kind(model, [block.attention.window for block in blocks])
 
-    twin = private_copy(model)
-    twin_of = dict(zip(model.modules(), twin.modules(), strict=True))
-    _run_only(list(block_lists(twin)[-1].values()), chosen)
+    clone = private_copy(model)
+    clone_of = dict(zip(model.modules(), clone.modules(), strict=True))
+    _run_only(list(block_lists(clone)[-1].values()), chosen)
     cache = compat.new_cache(model.config)
     fused: dict[int, Tensor] = {}
     stock: dict[int, Tensor] = {}
@@ -92,9 +92,9 @@ def check_far_attention(model: PreTrainedModel, step: FusedStep) -> float:
         cache.update(keys, values, index)
         parts = qkv[None].split([layer.out_features for layer in block.qkv], dim=-1)
         for layer, part in zip(block.qkv, parts, strict=True):
-            twin_of[layer].register_forward_hook(lambda *_, part=part: part.contiguous())
-        twin_of[block.out].register_forward_pre_hook(lambda _, args, index=index: stock.update({index: args[0]}))
-    twin(torch.zeros_like(position), position_ids=position, use_cache=True, **{compat.CACHE: cache})
+            clone_of[layer].register_forward_hook(lambda *_, part=part: part.contiguous())
+        clone_of[block.out].register_forward_pre_hook(lambda _, args, index=index: stock.update({index: args[0]}))
+    clone(torch.zeros_like(position), position_ids=position, use_cache=True, **{compat.CACHE: cache})
 
     subject = f"The fused attention of block {{}}, at position {positions - 1} after {past} tokens,"
     return max(require_close(subject.format(index), fused[index], stock[index], step.dtype) for index in chosen)
@@ -142,7 +142,7 @@ class _SameInputs:
             module.register_forward_hook(partial(self._after, name))
         for router in routers(model).values():
             router.register_forward_hook(lambda _, __, output: self._share(output))
-        for name, layer in rounding_layers(model).items():
+        for name, layer in fp8_input_layers(model).items():
             if ".experts." not in name:
                 layer.register_forward_pre_hook(lambda _, args: self._share(args))
 
@@ -171,9 +171,9 @@ def _stock_forward(model: nn.Module, cache: Cache, mask: Tensor, tokens: Tensor,
 
 def check_static_cache(model: PreTrainedModel, trace: BlockTrace) -> float:
     """Each block over the static cache against the same block over transformers' own, on the same inputs."""
-    twin = private_copy(model)
+    clone = private_copy(model)
     called = [call.name for call in trace.calls()]
-    hooks = _SameInputs(twin, {name: twin.get_submodule(name) for name in called}, model.dtype)
+    hooks = _SameInputs(clone, {name: clone.get_submodule(name) for name in called}, model.dtype)
     sequences, count = trace.tokens.shape
     capacity = StaticSession.capacity_for(model, count - 1, count)
     mask = torch.ones(sequences, capacity, dtype=torch.int64, device="cpu")
@@ -185,11 +185,11 @@ def check_static_cache(model: PreTrainedModel, trace: BlockTrace) -> float:
 
     own_cache = compat.new_cache(model.config)
     for part in prefill_and_decode:
-        _stock_forward(twin, own_cache, mask[:, : part.stop], trace.tokens[:, part], positions[:, part])
+        _stock_forward(clone, own_cache, mask[:, : part.stop], trace.tokens[:, part], positions[:, part])
     hooks.is_following = True
     cache = compat.static_cache(model, sequences, capacity)
     for part in prefill_and_decode:
-        static_forward(twin, cache, mask, trace.tokens[:, part], positions[:, part], slots[part])
+        static_forward(clone, cache, mask, trace.tokens[:, part], positions[:, part], slots[part])
     return max(hooks.worst_error, _check_static_windows(model, called, own_cache))
 
 
@@ -201,8 +201,8 @@ def _check_static_windows(model: PreTrainedModel, block_names: list[str], short_
     past = min(past, most_positions - 1)
     if not compat.IS_V5 or not 0 < window < past:
         return 0.0
-    twin = private_copy(model)
-    blocks = [twin.get_submodule(name) for name in block_names]
+    clone = private_copy(model)
+    blocks = [clone.get_submodule(name) for name in block_names]
     chosen = _first_of_each_kind(model, [None] * len(blocks))
     _run_only(blocks, chosen)
     attentions = {
@@ -211,7 +211,7 @@ def _check_static_windows(model: PreTrainedModel, block_names: list[str], short_
         for name, child in blocks[index].named_children()
         if type(child).__name__.endswith("Attention")
     }
-    hooks = _SameInputs(twin, attentions or {block_names[index]: blocks[index] for index in chosen}, model.dtype)
+    hooks = _SameInputs(clone, attentions or {block_names[index]: blocks[index] for index in chosen}, model.dtype)
 
     def fill(cache: Cache) -> Cache:
         # Zero keys weigh every visible token alike. The values of those before the window are far larger.
@@ -225,23 +225,23 @@ def _check_static_windows(model: PreTrainedModel, block_names: list[str], short_
 
     token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
     mask = token.new_ones((1, past + 1))
-    _stock_forward(twin, fill(compat.new_cache(model.config)), mask, token, token + past)
+    _stock_forward(clone, fill(compat.new_cache(model.config)), mask, token, token + past)
     hooks.is_following = True
-    static_forward(twin, fill(compat.static_cache(model, 1, past + 1)), mask, token, token + past, token[0] + past)
+    static_forward(clone, fill(compat.static_cache(model, 1, past + 1)), mask, token, token + past, token[0] + past)
     return hooks.worst_error
 
 
 def bare_copy(model: PreTrainedModel) -> PreTrainedModel:
     """A private copy whose outermost module is free of the hooks and overrides that come and go with calls."""
-    twin = cast(PreTrainedModel, private_copy(model))
-    twin._forward_hooks.clear()
-    twin._forward_pre_hooks.clear()
+    clone = cast(PreTrainedModel, private_copy(model))
+    clone._forward_hooks.clear()
+    clone._forward_pre_hooks.clear()
     for name in ("forward", "generate", *compat.LOOP_METHODS):
-        vars(twin).pop(name, None)
-    return twin
+        vars(clone).pop(name, None)
+    return clone
 
 
-def generate_probe(twin: PreTrainedModel, tokens: Tensor) -> Tensor:
+def generate_probe(clone: PreTrainedModel, tokens: Tensor) -> Tensor:
     """Make a real `generate()` call on a private copy, steered to end in `tokens`. Returns its last logits."""
     prompt = tokens[:, :-GENERATED_TOKENS]
     seen: list[Tensor] = []
@@ -251,9 +251,9 @@ def generate_probe(twin: PreTrainedModel, tokens: Tensor) -> Tensor:
         return torch.zeros_like(scores).scatter_(1, tokens[:, ids.shape[1], None], 1.0)
 
     # Not the model's own settings, which may ask for beams. An end token that never comes exercises the padding.
-    vocabulary = len(twin.get_input_embeddings().weight)
-    twin.generation_config = GenerationConfig(do_sample=False, eos_token_id=vocabulary, pad_token_id=0, use_cache=True)
-    output = twin.generate(
+    vocabulary = len(clone.get_input_embeddings().weight)
+    clone.generation_config = GenerationConfig(do_sample=False, eos_token_id=vocabulary, pad_token_id=0, use_cache=True)
+    output = clone.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=GENERATED_TOKENS,

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qbackend.checks.blocks import BlockCall, BlockTrace, distance
+from qbackend.checks.blocks import BlockCall, BlockTrace, worst_token_error
 from qbackend.checks.tolerances import output_error, tolerance
 from qbackend.core.fused_ops import Block, Routed, Rows
 from qbackend.core.registry import registry
@@ -27,7 +27,8 @@ def _route_as_traced(
     sums = rows @ router.T, rows.square() @ router.square().T, rows.norm(dim=1, keepdim=True)
     chosen, weights = step.operations.route(their_logits, routed)
     if (
-        max(output_error(logits, *sums, None), distance(weights, their_weights)) > tolerance("kernel", step.dtype)
+        max(output_error(logits, *sums, None), worst_token_error(weights, their_weights))
+        > tolerance("kernel", step.dtype)
         or not torch.equal(their_logits.gather(1, chosen), their_logits.topk(routed.choices).values)  # ties may differ
         or (chosen.sort().values.diff() == 0).any()
     ):
@@ -55,12 +56,14 @@ def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
         for tokens, rows in ((slice(-1), prompt), (slice(-1, None), last)):
             x, route = call.given[:, tokens], partial(_route_as_traced, step, block, call, tokens)
             outputs.append(step.block(x.flatten(0, 1).contiguous(), block, cache, rotary, rows, route).view_as(x))
-        error = distance(output := torch.cat(outputs, dim=1), call.output, call.given)
+        error = worst_token_error(output := torch.cat(outputs, dim=1), call.output, call.given)
         errors.append(error if error <= limit else call.judge(output, "Fused block"))
 
     ends = {
-        "embedding": distance(step.embed(whole), calls[0].given),
-        "output head": distance(step.last_logits(calls[-1].output.flatten(0, 1), sequences, 1), trace.output[:, -1:]),
+        "embedding": worst_token_error(step.embed(whole), calls[0].given),
+        "output head": worst_token_error(
+            step.last_logits(calls[-1].output.flatten(0, 1), sequences, 1), trace.output[:, -1:]
+        ),
     }
     for name, error in ends.items():
         if error > limit:

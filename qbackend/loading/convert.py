@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from qbackend.calibration import automatic
 from qbackend.calibration.sequential import Calibration
-from qbackend.calibration.streaming import Multiply, tap_layers
-from qbackend.checkpoints.source import Opened
-from qbackend.checks.kernels import Checker
+from qbackend.calibration.streaming import LayerFunction, stream_layers
+from qbackend.checkpoints.source import OpenedModel
+from qbackend.checks.kernels import KernelChecker
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
 from qbackend.core.rounding import Hessian
@@ -25,9 +25,10 @@ from qbackend.loading.placement import HEAD_QUANTIZER, Placement, float32_patter
 from qbackend.nn.experts import stack_experts
 from qbackend.nn.inputs import Batch
 from qbackend.nn.linear import QuantizedLinear
-from qbackend.nn.tree import convert_tensors, matches, replace_modules, snapshot
+from qbackend.nn.state import set_state, state_of
+from qbackend.nn.tree import convert_tensors, matches, replace_modules, undo_point
 from qbackend.parallel.device_map import connect_blocks
-from qbackend.parallel.tensor_parallel import Sharing
+from qbackend.parallel.tensor_parallel import TensorParallel
 from qbackend.quantizers import Int8GPTQ
 from qbackend.utils.dtypes import dtype_name
 from qbackend.utils.progress import working
@@ -41,10 +42,10 @@ def _require_finite(name: str, tensor: Tensor) -> None:
 
 @dataclass
 class Conversion:
-    opened: Opened
+    opened: OpenedModel
     placement: Placement
     links: dict[str, str]
-    sharing: Sharing | None = None
+    tensor_parallel: TensorParallel | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -100,20 +101,22 @@ class Conversion:
 
         convert_tensors(model, convert, {model.get_submodule(name) for name in self.opened.weights})
 
-    def _serve(self, name: str, weight: QuantizedWeight, bias: Tensor | None, checker: Checker) -> QuantizedLinear:
-        if self.sharing:
-            weight = self.sharing.own_weight(name, weight)
-            bias = self.sharing.own_bias(name, bias)
+    def _serve(
+        self, name: str, weight: QuantizedWeight, bias: Tensor | None, checker: KernelChecker
+    ) -> QuantizedLinear:
+        if self.tensor_parallel:
+            weight = self.tensor_parallel.shard_weight(name, weight)
+            bias = self.tensor_parallel.shard_bias(name, bias)
         return QuantizedLinear(name, weight, bias, self.placement.device_of(name), self.placement.dtype, checker).eval()
 
-    def install(self, quantizer: Quantizer | None, ready: dict[str, QuantizedWeight], checker: Checker) -> None:
+    def install(self, quantizer: Quantizer | None, ready: dict[str, QuantizedWeight], checker: KernelChecker) -> None:
         """Put every tensor on its device, and a served `QuantizedLinear` in each planned layer's place."""
         placement = self.placement
         replacements: dict[nn.Module, nn.Module] = {}
         last_of_list = {name.rsplit(".", 2)[0]: name for name in placement.layers if ".experts." in name}
-        if sharing := self.sharing:
-            for name in placement.shares.keys() - placement.layers.keys():
-                sharing.own_dense(name, self.model.get_submodule(name))
+        if tensor_parallel := self.tensor_parallel:
+            for name in placement.shards.keys() - placement.layers.keys():
+                tensor_parallel.shard_dense_layer(name, self.model.get_submodule(name))
         self._move_dense_tensors(placement.device_of, placement.dtype)
         with working("Quantizing" if quantizer else "Loading", len(placement.layers)) as advance:
             for name in placement.layers:
@@ -131,18 +134,19 @@ class Conversion:
                 advance()
         replace_modules(self.model, replacements)
         if len(placement.usage) > 1:
-            connect_blocks(self.model, placement, self.links)
-        if sharing:
-            sharing.connect(self.model)
+            connect_blocks(self.model, placement.blocks, placement.home, self.links)
+        if tensor_parallel:
+            tensor_parallel.connect(self.model)
         adopt(self.model)
 
     def sample_text(self, check: bool | str) -> Tensor:
         """Text that the model writes while rounded to 8 bits, so that the dense model is never held or run."""
-        undo = snapshot(self.model)
+        undo = undo_point(self.model)
         try:
             weights = sum(spec.rows * spec.columns for spec in self.placement.layers.values())
-            self.install(self._sampling_quantizer(weights), {}, Checker.for_model(bool(check), weights))
-            self.model._qbackend_engine = Engine(batch_invariant=False, check=bool(check))  # type: ignore[assignment]
+            self.install(self._sampling_quantizer(weights), {}, KernelChecker.for_model(bool(check), weights))
+            engine = Engine(batch_invariant=False, check=bool(check))
+            set_state(self.model, replace(state_of(self.model), engine=engine))
             return automatic.sample_from_model(self.model)
         finally:
             undo()
@@ -151,16 +155,16 @@ class Conversion:
         """8 bits if there is room for them, since that is closest to the model; else the planned format."""
         extra = weights - sum(spec.rows * spec.code_shape[1] for spec in self.placement.layers.values())
         # Shares are known to suit only the planned format.
-        has_room = not self.sharing and all(used.plus(extra, 0).fits for used in self.placement.usage.values())
+        has_room = not self.tensor_parallel and all(used.plus(extra, 0).fits for used in self.placement.usage.values())
         return Int8GPTQ() if has_room else self.placement.quantizer
 
     @contextmanager
-    def tapped(self, dtype: torch.dtype, multiply: Multiply) -> Iterator[torch.device]:
+    def streaming(self, dtype: torch.dtype, multiply: LayerFunction) -> Iterator[torch.device]:
         """For a while, the model computes in `dtype` on the device yielded, and `multiply` does its planned layers."""
-        device, undo = self._work_device(""), snapshot(self.model)
+        device, undo = self._work_device(""), undo_point(self.model)
         try:
             self._move_dense_tensors(lambda _: device, dtype)
-            tap_layers(self.model, self.placement.layers, dtype, multiply)
+            stream_layers(self.model, self.placement.layers, dtype, multiply)
             yield device
         finally:
             undo()
@@ -183,11 +187,11 @@ class Conversion:
             return self._quantize(name, quantizer, target, hessian).to("cpu")
 
         calibration = Calibration(self.dense_weight, quantize, set(names), products, thinning)
-        with working("Calibrating", len(names)) as advance, self.tapped(dtype, calibration.multiply) as device:
+        with working("Calibrating", len(names)) as advance, self.streaming(dtype, calibration.multiply) as device:
             inputs = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
             weights = calibration.run(self.model, inputs)
-        if self.sharing:  # hosts can round differently, and the shares must be of one weight
-            firsts = {name: self.sharing.ranks.from_first(weights.pop(name, None)) for name in names}
+        if self.tensor_parallel:  # hosts can round differently, and the shares must be of one weight
+            firsts = {name: self.tensor_parallel.ranks.from_first(weights.pop(name, None)) for name in names}
             weights = {name: weight for name, weight in firsts.items() if weight}
         if missed := [name for name in names if name not in weights]:
             self.notes.append(f"no calibration data reached {len(missed)} layers, such as {missed[0]}: plain rounding")

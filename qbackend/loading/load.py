@@ -14,29 +14,30 @@ from qbackend.backends.portable import PortableKernel
 from qbackend.calibration import automatic
 from qbackend.calibration.data import make_batch
 from qbackend.checkpoints.pretrained import open_source
-from qbackend.checkpoints.source import ModuleSource, Opened, Source
+from qbackend.checkpoints.source import ModuleSource, OpenedModel, Source
 from qbackend.checks.bandwidth import measure_residency
 from qbackend.checks.blocks import NeedsOtherInputsError, check_blocks, check_range, trace_blocks
-from qbackend.checks.kernels import Checker
+from qbackend.checks.kernels import KernelChecker
 from qbackend.core.devices import DeviceRequest, find_devices, own_device
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
 from qbackend.errors import OptionError, PlacementError, SlowPathWarning, first_line
-from qbackend.generation import coverage as family
+from qbackend.generation import coverage
 from qbackend.generation.calls import CallLog
 from qbackend.generation.engine import Engine
 from qbackend.loading.contention import sharing_cores
 from qbackend.loading.convert import Conversion
 from qbackend.loading.model_class import transformers_models
-from qbackend.loading.options import Options, Preset, gather_options
+from qbackend.loading.options import NAMES, Options, Preset, gather_options
 from qbackend.loading.placement import Placement, place
 from qbackend.loading.report import LoadRecord, Plan
 from qbackend.nn.experts import notes_on_experts
 from qbackend.nn.inputs import Batch, is_text_model
-from qbackend.nn.tree import quantized_layers, snapshot, stop_weight_rescaling
+from qbackend.nn.state import ModelState, set_state
+from qbackend.nn.tree import quantized_layers, stop_weight_rescaling, undo_point
 from qbackend.parallel.device_map import probe_links
 from qbackend.parallel.ranks import Ranks
-from qbackend.parallel.tensor_parallel import Sharing
+from qbackend.parallel.tensor_parallel import TensorParallel
 from qbackend.utils import compat
 from qbackend.utils.building import BUILD_LOCK
 from qbackend.utils.progress import working
@@ -63,17 +64,17 @@ def load(
     with ExitStack() as on_failure:
         with ranks.together() if ranks else nullcontext():
             source, placement = _plan(model, chosen)
-            if chosen.batch_invariant and (ranks or not family.in_family(source.skeleton)):
+            if chosen.batch_invariant and (ranks or not coverage.in_family(source.skeleton)):
                 subject = "a tensor-parallel model" if ranks else type(source.skeleton).__name__
                 raise OptionError(f"batch_invariant cannot be promised for {subject}.")
             data = _calibration_data(chosen.calibration, source, placement)
             if isinstance(source, ModuleSource):
-                on_failure.callback(snapshot(source.module))
-            sharing = Sharing(ranks, placement.shares) if ranks else None
+                on_failure.callback(undo_point(source.module))
+            tensor_parallel = TensorParallel(ranks, placement.shards) if ranks else None
             guard = registry().backend(placement.home.type).guard(placement.home)
             try:
                 with BUILD_LOCK, sharing_cores(), guard, torch.inference_mode(False), torch.no_grad():
-                    loaded = _load(source, placement, data, chosen, sharing)
+                    loaded = _load(source, placement, data, chosen, tensor_parallel)
             except torch.OutOfMemoryError as error:
                 raise PlacementError(f"Ran out of memory while loading {source.name}: {first_line(error)}") from error
         on_failure.pop_all()
@@ -96,7 +97,7 @@ def plan(
 def _plan(model: Model, options: Options) -> tuple[Source, Placement]:
     # Before anything is downloaded.
     devices = (own_device if options.parallel else find_devices)(options.device, options.fallback)
-    source = open_source(model, options.for_transformers)
+    source = open_source(model, options.for_transformers, [*NAMES, "preset"])
     return source, place(source, options, devices)
 
 
@@ -126,12 +127,16 @@ def _load(
     placement: Placement,
     data: tuple[Batch | None, str] | None,
     options: Options,
-    sharing: Sharing | None,
+    tensor_parallel: TensorParallel | None,
 ) -> nn.Module:
     started = time.perf_counter()
     check = options.check
-    links = sharing.ranks.connect(placement.home, placement.dtype) if sharing else probe_links([*placement.usage])
-    conversion = Conversion(source.open(placement.dtype, placement.layers), placement, links, sharing)
+    links = (
+        tensor_parallel.ranks.connect(placement.home, placement.dtype)
+        if tensor_parallel
+        else probe_links([*placement.usage])
+    )
+    conversion = Conversion(source.open(placement.dtype, placement.layers), placement, links, tensor_parallel)
     model = conversion.model.eval()
     stop_weight_rescaling(model)
     record = LoadRecord(source.name, placement, conversion.links)
@@ -146,7 +151,7 @@ def _load(
         record.calibration = f"{origin} ({shape})"
         ready = conversion.calibrate(batch)
     weights = sum(spec.rows * spec.columns for spec in placement.layers.values())
-    conversion.install(placement.quantizer, ready, Checker.for_model(check, weights))
+    conversion.install(placement.quantizer, ready, KernelChecker.for_model(check, weights))
 
     checking = time.perf_counter()
     with working("Checking"):
@@ -160,7 +165,9 @@ def _load(
                 conversion.notes.append(f"its blocks were not checked, only its layers: {reason}")
         if trace is not None:
             record.largest_activation = check_range(trace)
-            record.block_errors = check_blocks(trace, check == "full", sharing.whole if sharing else None)
+            record.block_errors = check_blocks(
+                trace, check == "full", tensor_parallel.whole if tensor_parallel else None
+            )
         source.attach_adapter(model)
         engines = {name: Engine(options.batch_invariant, bool(check)) for name in stored_dtypes}
         for name, inner in transformers_models(model):
@@ -174,19 +181,19 @@ def _load(
 
     slow_parts = [*notes_on_experts(model), *notes_on_kernels(model)]
     record.notes = source.notes + conversion.notes + slow_parts
-    vars(model)["_qbackend_record"] = record
+    set_state(model, ModelState(record=record, tensor_parallel=tensor_parallel))
     for name, inner in transformers_models(model):
         engines[name].calls = CallLog()
-        vars(inner).update(
-            _qbackend_record=record, _qbackend_engine=engines[name], _qbackend_stored_dtypes=stored_dtypes[name]
-        )
+        set_state(inner, ModelState(record, engines[name], tensor_parallel, stored_dtypes[name]))
         setattr(inner.config, compat.DTYPE, placement.dtype)
     for note in slow_parts:
         warnings.warn(f"{source.name} will run slower than it could: {note}.", SlowPathWarning, stacklevel=3)
     return model
 
 
-def _stored_dtypes(model: PreTrainedModel, prefix: str, opened: Opened, usual: torch.dtype) -> dict[str, torch.dtype]:
+def _stored_dtypes(
+    model: PreTrainedModel, prefix: str, opened: OpenedModel, usual: torch.dtype
+) -> dict[str, torch.dtype]:
     """The dtype that each floating-point tensor had in the source, and under "" the one that its config names."""
     tensors = {name: x for name, x in model.state_dict(keep_vars=True).items() if x.is_floating_point()}
     # By tensor, since a file holds tied ones under a single name.

@@ -13,7 +13,7 @@ from qbackend.checkpoints.config_limits import largest_setting, layer_configs
 from qbackend.core.weights import WeightSpec
 from qbackend.generation.session import PREFILL_ROWS
 from qbackend.nn.tree import block_lists
-from qbackend.parallel.shard_plan import Share
+from qbackend.parallel.shard_plan import Shard
 
 MARGIN = 0.03  # for the allocator's rounding and fragments
 
@@ -56,7 +56,7 @@ class Footprint:
         self.config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
         self._layer_configs = layer_configs(self.config)
         self.stacks = block_lists(model)
-        self.shares: dict[str, Share] = {}
+        self.shards: dict[str, Shard] = {}
         self.ranks = 1
 
     def setting(self, name: str) -> int:
@@ -92,7 +92,7 @@ class Footprint:
 
     @property
     def _cache_sharers(self) -> int:
-        return self.ranks if any(name.endswith(".k_proj") for name in self.shares) else 1
+        return self.ranks if any(name.endswith(".k_proj") for name in self.shards) else 1
 
     def split(
         self, layers: dict[str, WeightSpec], context: int, budgets: dict[torch.device, int | None]
@@ -102,7 +102,7 @@ class Footprint:
         held = {f"{name}.weight": packed_bytes(spec) for name, spec in layers.items()}
         held = {name: tensor.numel() * self.itemsize for name, tensor in self.model.named_parameters()} | held
         for owner, size in held.items():
-            size //= self.ranks if owner.rpartition(".")[0] in self.shares else 1
+            size //= self.ranks if owner.rpartition(".")[0] in self.shards else 1
             while owner not in weights:
                 owner = owner.rpartition(".")[0]
             weights[owner] += size

@@ -19,6 +19,7 @@ from qbackend.generation.engine import Engine
 from qbackend.generation.loop import Request
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.peft_copies import dequantize_trainable_copies, refuse_untrainable_copies
+from qbackend.nn.state import STOCK_CLASS_ATTRIBUTE, state_of, stock_class
 from qbackend.nn.tree import quantized_layers
 from qbackend.parallel.device_map import disconnect_if_whole
 from qbackend.utils import compat
@@ -36,7 +37,7 @@ def _engine_of(model: nn.Module) -> Engine | None:
     """None while the model loads, in a private copy, and while torch traces it: then the modules run."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
-    return vars(model).get("_qbackend_engine")
+    return state_of(model).engine
 
 
 @functools.cache
@@ -66,9 +67,9 @@ def _generate(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> A
     if (cache := cache_in(kwargs)) is not None:
         compat.mark_users_cache(cache)
     engine = _engine_of(model)
-    sharing = vars(model).get("_qbackend_sharing")
+    tensor_parallel = state_of(model).tensor_parallel
     stock = partial(base.generate, model, *args, **kwargs)
-    with sharing.same_draws(model.device) if sharing else nullcontext():
+    with tensor_parallel.same_random_state(model.device) if tensor_parallel else nullcontext():
         return stock() if engine is None else dispatch_generate(model, engine, stock)
 
 
@@ -94,7 +95,7 @@ def _apply(base: Any, model: PreTrainedModel, convert: Callable[[Tensor], Tensor
     # First, so that a cast that is refused changes nothing.
     for layer in {(layer.device, layer.dtype): layer for layer in quantized_layers(model).values()}.values():
         layer.destination(convert)
-    if engine := vars(model).get("_qbackend_engine"):
+    if engine := state_of(model).engine:
         engine.forget()
     disconnect_if_whole(base._apply(model, convert, *args, **kwargs))
     return model
@@ -154,7 +155,7 @@ def _method(base: type[PreTrainedModel], name: str) -> Callable[..., Any]:
 def _subclass(base: type[PreTrainedModel]) -> type[PreTrainedModel]:
     members: dict[str, object] = {name: _method(base, name) for name in OVERRIDES if hasattr(base, name)}
     members["__reduce_ex__"] = lambda self, _: (_blank, (base,), self.__getstate__())
-    members["_qbackend_base"] = base
+    members[STOCK_CLASS_ATTRIBUTE] = base
     # transformers keys several tables by a class's name and module.
     members["__module__"] = base.__module__
     members["__qualname__"] = base.__qualname__
@@ -177,7 +178,7 @@ def transformers_models(module: nn.Module, name: str = "") -> Iterator[tuple[str
 def adopt(module: nn.Module) -> None:
     """Give qbackend's overrides to a converted model, or to each one inside a wrapper."""
     for _, model in transformers_models(module):
-        model.__class__ = _subclass(getattr(model, "_qbackend_base", type(model)))
+        model.__class__ = _subclass(stock_class(model))
         bits = {layer.spec.bits for layer in quantized_layers(model).values()}
         if bits:  # by these, PEFT and Trainer know a quantized model
             vars(model).update(is_loaded_in_4bit=min(bits) == 4, is_loaded_in_8bit=min(bits) == 8)

@@ -17,7 +17,7 @@ from qbackend.loading.memory import Footprint, Usage
 from qbackend.loading.options import MemoryLimits, Options
 from qbackend.nn.tree import dense_weight, linear_layers, matches, reasons_to_stay_dense
 from qbackend.parallel.ranks import rank_count
-from qbackend.parallel.shard_plan import Share, plan_shares
+from qbackend.parallel.shard_plan import Shard, plan_shards
 from qbackend.quantizers import Int8GPTQ
 from qbackend.utils.compat import float32_patterns
 from qbackend.utils.tables import size_text
@@ -38,7 +38,7 @@ class Placement:
     usage: dict[torch.device, Usage]  # the first device also holds all that is outside the blocks
     context: int
     head: str  # the output head's name, if it is quantized
-    shares: dict[str, Share]  # the layers of which each rank holds a part; `layers` describes them whole
+    shards: dict[str, Shard]  # the layers of which each rank holds a part; `layers` describes them whole
 
     @property
     def home(self) -> torch.device:
@@ -84,7 +84,7 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
 
     if options.parallel:
         footprint.ranks = rank_count()
-        footprint.shares = plan_shares(model, layers, footprint.ranks)
+        footprint.shards = plan_shards(model, layers, footprint.ranks)
 
     # "auto" prefers the one roomiest device, and splits only when it must.
     roomiest = max(budgets, key=lambda device: budgets[device] or 0)
@@ -93,7 +93,7 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
         if all(used.fits for used in usage.values()):
             reasons = {"device": device_reason, "dtype": dtype_reason}
             return Placement(
-                quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context, head, footprint.shares
+                quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context, head, footprint.shards
             )
 
     def fits(layers: dict[str, WeightSpec], context: int) -> bool:

@@ -13,6 +13,7 @@ from qbackend.generation.calls import CallLog
 from qbackend.generation.engine import FastPaths
 from qbackend.loading.model_class import transformers_models
 from qbackend.loading.placement import Placement
+from qbackend.nn.state import state_of
 from qbackend.nn.tree import quantized_layers
 from qbackend.utils.dtypes import dtype_name
 from qbackend.utils.tables import Result, size_text, table
@@ -210,10 +211,10 @@ def report(model: nn.Module) -> Report:
     A wrapper, such as a PEFT model, answers for the model inside it. This runs nothing.
     """
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    record = next((vars(module)["_qbackend_record"] for module in modules if "_qbackend_record" in vars(module)), None)
+    record = next(filter(None, (state_of(module).record for module in modules)), None)
     if record is None:
         raise OptionError("report takes a model that qbackend.load returned.")
     for _, inner in transformers_models(model):
-        if engine := vars(inner).get("_qbackend_engine"):
+        if engine := state_of(inner).engine:
             return Report(model, record, engine.describe(inner), engine.calls)
     return Report(model, record, FastPaths.off("the fast paths are for transformers models"), CallLog())

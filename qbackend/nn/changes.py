@@ -24,21 +24,21 @@ TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 STOCK_PACKAGES = frozenset({"huggingface_hub", "kernels", "qbackend", "torch", "transformers"})
 
 
-class Reporting(nn.Module):
+class ChangeCounter(nn.Module):
     """Counts the changes made to all such modules, of which a mixture of experts has too many to look through."""
 
     changes = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        Reporting.changes += 1
+        ChangeCounter.changes += 1
 
     def register_forward_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
-        Reporting.changes += 1
+        ChangeCounter.changes += 1
         return super().register_forward_hook(*args, **kwargs)
 
     def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
-        Reporting.changes += 1
+        ChangeCounter.changes += 1
         return super().register_forward_pre_hook(*args, **kwargs)
 
 

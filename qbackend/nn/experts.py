@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qbackend.core.kernel import Stack, by_group
 from qbackend.core.registry import registry
-from qbackend.nn.changes import Reporting, children, fingerprint, has_global_hooks, is_hooked
+from qbackend.nn.changes import ChangeCounter, children, fingerprint, has_global_hooks, is_hooked
 from qbackend.nn.functional import multiply_groups
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.tree import replace_modules
@@ -20,7 +20,7 @@ _stacking = threading.Lock()
 
 
 @dataclass
-class _Survey:
+class StackedState:
     """What a list of experts held when it was last looked through."""
 
     stacks: tuple[Stack, ...] = ()
@@ -35,13 +35,15 @@ class _Survey:
 class Experts(nn.ModuleList):
     """Takes the place of transformers' two 3-D parameters, and is called in the same way."""
 
-    _survey = _Survey()
+    _stacked_state = StackedState()
 
     def __init__(self, fused: Any, names: tuple[str, str, str]) -> None:
         super().__init__()
         self.names, self._activation = names, (fused.act_fn,)  # in a tuple, so that the list holds only experts
         for gate_up, down in zip(fused.gate_up_proj.detach(), fused.down_proj.detach(), strict=True):
-            self.append(nn.ModuleDict(dict(zip(names, map(linear_over, (*gate_up.chunk(2), down)), strict=True))))
+            self.append(
+                nn.ModuleDict(dict(zip(names, map(linear_from_weight, (*gate_up.chunk(2), down)), strict=True)))
+            )
         self.train(fused.training)
 
     @property
@@ -49,31 +51,31 @@ class Experts(nn.ModuleList):
         return self._activation[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_survey": _Survey()}
+        return super().__getstate__() | {"_stacked_state": StackedState()}
 
-    def survey(self) -> _Survey:
+    def stacked_state(self) -> StackedState:
         """Its `stacks` are the gate, up and down projections, of which the layers' tensors are views, or empty."""
         with _stacking:
-            last, changes, layers = self._survey, Reporting.changes, children([self, *self])
+            last, changes, layers = self._stacked_state, ChangeCounter.changes, children([self, *self])
             if last.is_hooked or (last.changes, last.children) != (changes, layers):
                 members, stacks, serial = tuple(self.modules())[1:], last.stacks, last.serial
                 if (last.children, last.fingerprint) != (layers, fingerprint(members)):
                     stacks = _stack_all([[expert[name] for expert in self] for name in self.names])  # type: ignore[index]
                     serial += 1
-                self._survey = _Survey(
+                self._stacked_state = StackedState(
                     stacks, serial, is_hooked(members), changes, layers, fingerprint(members), members
                 )
-            return self._survey
+            return self._stacked_state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
         super()._apply(fn, recurse)
-        self.survey()  # lets go of the old stacks
+        self.stacked_state()  # lets go of the old stacks
         return self
 
     def _stacks_for(self, x: Tensor) -> tuple[Stack, ...]:
         if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or has_global_hooks():
             return ()
-        found, first = self.survey(), self[0][self.names[0]]  # type: ignore[index]
+        found, first = self.stacked_state(), self[0][self.names[0]]  # type: ignore[index]
         if found.is_hooked or not found.stacks:
             return ()
         return found.stacks if (x.dtype, x.device, x.shape[1]) == (first.dtype, first.device, first.in_features) else ()
@@ -142,10 +144,10 @@ def outside_experts(module: nn.Module) -> Iterator[nn.Module]:
 
 def stack_experts(model: nn.Module) -> list[bool]:
     """Whether each list of experts is stacked."""
-    return [bool(module.survey().stacks) for module in model.modules() if isinstance(module, Experts)]
+    return [bool(module.stacked_state().stacks) for module in model.modules() if isinstance(module, Experts)]
 
 
-def linear_over(weight: Tensor) -> nn.Linear:
+def linear_from_weight(weight: Tensor) -> nn.Linear:
     with torch.device("meta"):
         layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False)
     layer.weight = nn.Parameter(weight, False)

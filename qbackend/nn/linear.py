@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qbackend.checks.kernels import Checker
 from qbackend.core.kernel import Packed
 from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import OptionError, QBackendError
 from qbackend.nn import custom_op, functional
-from qbackend.nn.changes import Reporting
+from qbackend.nn.changes import ChangeCounter
+from qbackend.nn.selection import KernelSelector
 from qbackend.utils.dtypes import COMPUTE_DTYPES, autocast_dtype_on
 
 
-class QuantizedLinear(Reporting, nn.Linear):
+class QuantizedLinear(ChangeCounter, nn.Linear):
     """A linear layer that holds its weight only in the layout of the kernel that serves it."""
 
     def __init__(
@@ -28,23 +28,23 @@ class QuantizedLinear(Reporting, nn.Linear):
         bias: Tensor | None,
         device: torch.device,
         dtype: torch.dtype,
-        checker: Checker,
+        checker: KernelSelector,
     ) -> None:
         nn.Module.__init__(self)
         self.name, self.spec, self.checker = name, weight.spec, checker
         self.out_features, self.in_features = weight.spec.rows, weight.spec.columns
-        own_bias = None if bias is None else nn.Parameter(bias.detach().to(device, dtype, copy=True), False)
-        self.register_parameter("bias", own_bias)
-        self._hold(weight, own_bias, device, dtype)
+        shard_bias = None if bias is None else nn.Parameter(bias.detach().to(device, dtype, copy=True), False)
+        self.register_parameter("bias", shard_bias)
+        self._hold(weight, shard_bias, device, dtype)
 
     def _hold(self, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
         weight.validate()
-        self.choice, packed = self.checker.serve(self.name, weight, bias, device, dtype)
+        self.choice, packed = self.checker.select_kernel(self.name, weight, bias, device, dtype)
         self.device, self.dtype, self.extras = device, dtype, weight.extras
         self._buffers.clear()
         for part, tensor in {**packed, **({} if weight.order is None else {"order": weight.order.to(device)})}.items():
             self.register_buffer(part, tensor, persistent=False)
-        self._recipe = custom_op.write_recipe(self.choice.kernel, self.packed, self.spec)
+        self._op_key = custom_op.encode_op_key(self.choice.kernel, self.packed, self.spec)
 
     @property
     def packed(self) -> Packed:
@@ -86,9 +86,9 @@ class QuantizedLinear(Reporting, nn.Linear):
     def _matmul(self, x: Tensor) -> Tensor:
         bias = self._checked_bias()
         if torch.compiler.is_compiling():
-            return custom_op.operator(x, bias, list(self.buffers(recurse=False)), self._recipe)
+            return custom_op.operator(x, bias, list(self.buffers(recurse=False)), self._op_key)
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-            return custom_op.Eager.apply(x, bias, list(self.packed.values()), self._recipe)
+            return custom_op.EagerMatmul.apply(x, bias, list(self.packed.values()), self._op_key)
         return functional.multiply(self.choice.kernel, self.packed, self.spec, x, bias)
 
     def _checked_bias(self) -> Tensor | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from qbackend.errors import OptionError
-from qbackend.nn.experts import linear_over
+from qbackend.nn.experts import linear_from_weight
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.tree import quantized_layers, replace_modules
 
@@ -24,7 +24,7 @@ def dequantize_trainable_copies(model: nn.Module, peft_configs: Mapping[str, obj
     replacements: dict[nn.Module, nn.Module] = {}
     for name, layer in _quantized_copies(model).items():
         adapter = name.partition(COPIES)[2].partition(".")[0]
-        dense = linear_over(layer.weight.clone())
+        dense = linear_from_weight(layer.weight.clone())
         dense.bias = layer.bias
         dense.requires_grad_(not getattr(peft_configs.get(adapter), "inference_mode", False))
         replacements[layer] = dense.train(layer.training)

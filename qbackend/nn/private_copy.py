@@ -13,10 +13,11 @@ from transformers import PretrainedConfig
 
 from qbackend.nn.experts import Experts
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.state import STATE_ATTRIBUTE
 from qbackend.nn.tree import block_lists, copy_module, copy_tree, quantized_layers
 
 
-def rounding_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
+def fp8_input_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
     """The layers that round their inputs to FP8."""
     return {name: layer for name, layer in quantized_layers(model).items() if layer.spec.fp8_inputs}
 
@@ -33,11 +34,11 @@ def _map_leaf(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         return function(value)
     if not _holds_state(value):
         return value
-    twin = copy.copy(value)
-    vars(twin).update(map_tensors(function, vars(value)))
+    clone = copy.copy(value)
+    vars(clone).update(map_tensors(function, vars(value)))
     if isinstance(value, dict):  # torch looks into no subclass of dict that it has not been told of
-        twin.update(map_tensors(function, dict(value)))
-    return twin
+        clone.update(map_tensors(function, dict(value)))
+    return clone
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], values: Any) -> Any:
@@ -45,12 +46,12 @@ def map_tensors(function: Callable[[Tensor], Tensor], values: Any) -> Any:
     return tree_map(partial(_map_leaf, function), values)
 
 
-def _rebound(value: Any, module: nn.Module, twin: nn.Module) -> Any:
+def _rebound(value: Any, module: nn.Module, clone: nn.Module) -> Any:
     """An attribute of `module`, bound to `twin` if it was a function bound to `module`."""
     if isinstance(value, MethodType) and value.__self__ is module:
-        return MethodType(value.__func__, twin)
+        return MethodType(value.__func__, clone)
     if isinstance(value, partial) and value.args and value.args[0] is module:
-        return partial(value.func, twin, *value.args[1:], **value.keywords)
+        return partial(value.func, clone, *value.args[1:], **value.keywords)
     return value
 
 
@@ -58,13 +59,13 @@ def _call_on(module: nn.Module, hook: Callable[..., Any], _: nn.Module, *argumen
     return hook(module, *arguments)
 
 
-def _copy_hooks(module: nn.Module, twin: nn.Module) -> None:
+def _copy_hooks(module: nn.Module, clone: nn.Module) -> None:
     """The hooks are still handed the module that they were registered on."""
     for table in ("_forward_pre_hooks", "_forward_hooks"):
         hooks = getattr(module, table).copy()
-        getattr(twin, table).update({key: partial(_call_on, module, hook) for key, hook in hooks.items()})
+        getattr(clone, table).update({key: partial(_call_on, module, hook) for key, hook in hooks.items()})
     for table in ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"):
-        getattr(twin, table).update(getattr(module, table).copy())
+        getattr(clone, table).update(getattr(module, table).copy())
 
 
 def private_copy(model: nn.Module) -> nn.Module:
@@ -73,17 +74,17 @@ def private_copy(model: nn.Module) -> nn.Module:
     above_blocks = {model.get_submodule(".".join(path[:depth])) for path in block_paths for depth in range(len(path))}
 
     def copy_one(module: nn.Module) -> tuple[nn.Module, bool]:
-        if isinstance(module, Experts) and not rounding_layers(module[0]):
+        if isinstance(module, Experts) and not fp8_input_layers(module[0]):
             return module, False  # a copy would stack its weights again
-        twin = copy_module(module)
-        state = vars(twin)
-        state.pop("_qbackend_engine", None)
-        if module in above_blocks and _rebound(state.get("forward"), module, twin) is state.get("forward"):
+        clone = copy_module(module)
+        state = vars(clone)
+        state.pop(STATE_ATTRIBUTE, None)
+        if module in above_blocks and _rebound(state.get("forward"), module, clone) is state.get("forward"):
             state.pop("forward", None)  # it would call the model's own blocks
-        state.update({key: _rebound(value, module, twin) for key, value in state.items() if callable(value)})
+        state.update({key: _rebound(value, module, clone) for key, value in state.items() if callable(value)})
         if isinstance(module, Experts):
             state["_stacks_for"] = lambda _: ()  # one by one, so that each layer's input can be seen
-        _copy_hooks(module, twin)
-        return twin, True
+        _copy_hooks(module, clone)
+        return clone, True
 
     return copy_tree(model, copy_one)

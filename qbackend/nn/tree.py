@@ -96,7 +96,7 @@ def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) 
 
 def copy_module(module: nn.Module) -> nn.Module:
     """A module of the same class over the same tensors and children, with tables of its own and no hooks."""
-    twin = object.__new__(type(module))
+    clone = object.__new__(type(module))
     state = vars(module).copy()  # at once, since another thread may be setting attributes
     state.pop("_compiled_call_impl", None)  # it is bound to the original
     for key, table in state.items():
@@ -104,8 +104,8 @@ def copy_module(module: nn.Module) -> nn.Module:
             state[key] = OrderedDict()
         elif key in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
             state[key] = table.copy()
-    vars(twin).update(state)
-    return twin
+    vars(clone).update(state)
+    return clone
 
 
 def copy_tree(
@@ -119,11 +119,11 @@ def copy_tree(
     """
     twins = {} if twins is None else twins
     if model not in twins:
-        twin, descends = copy_one(model)
-        twins[model] = twin
+        clone, descends = copy_one(model)
+        twins[model] = clone
         if descends:
-            for name, child in twin._modules.items():
-                twin._modules[name] = None if child is None else copy_tree(child, copy_one, twins)
+            for name, child in clone._modules.items():
+                clone._modules[name] = None if child is None else copy_tree(child, copy_one, twins)
     return twins[model]
 
 
@@ -133,9 +133,9 @@ def shallow_copy(model: nn.Module, substitute: Callable[[nn.Module], nn.Module |
     def copy_one(module: nn.Module) -> tuple[nn.Module, bool]:
         if (other := substitute(module)) is not None:
             return other, False
-        twin = copy_module(module)
-        vars(twin).pop("forward", None)  # one set on the instance is bound to the original
-        return twin, True
+        clone = copy_module(module)
+        vars(clone).pop("forward", None)  # one set on the instance is bound to the original
+        return clone, True
 
     return copy_tree(model, copy_one)
 
@@ -162,7 +162,7 @@ def convert_tensors(model: nn.Module, convert: Callable[[str, Tensor], Tensor], 
                 table[name] = None if tensor is None else done[tensor]
 
 
-def snapshot(model: nn.Module) -> Callable[[], None]:
+def undo_point(model: nn.Module) -> Callable[[], None]:
     """Return a function that undoes any later replacing of modules, tensors, hooks, attributes and classes."""
     states = [
         (module, type(module), {key: copy.copy(value) if isinstance(value, dict) else value for key, value in state})

@@ -9,7 +9,6 @@ from accelerate.utils import send_to_device
 from torch import nn
 
 from qbackend.errors import ConsistencyError
-from qbackend.loading.placement import Placement
 from qbackend.nn.tree import block_lists
 from qbackend.utils.compat import CACHE
 
@@ -73,9 +72,11 @@ def disconnect_if_whole(model: nn.Module) -> None:
                 del hooks[key]
 
 
-def connect_blocks(model: nn.Module, placement: Placement, links: dict[str, str]) -> None:
+def connect_blocks(
+    model: nn.Module, devices: dict[str, torch.device], home: torch.device, links: dict[str, str]
+) -> None:
     through_host = any(route != "direct" for route in links.values())
     for stack in block_lists(model):
         for name, block in stack.items():
-            block.register_forward_pre_hook(_Carrier(placement.blocks[name], through_host).before, with_kwargs=True)
-        block.register_forward_hook(_Carrier(placement.home, through_host).after)
+            block.register_forward_pre_hook(_Carrier(devices[name], through_host).before, with_kwargs=True)
+        block.register_forward_hook(_Carrier(home, through_host).after)

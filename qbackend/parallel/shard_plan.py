@@ -19,58 +19,58 @@ OUTPUTS, INPUTS = 0, 1  # a weight's axes
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     axis: int
     whole_outside: bool = False  # whether the layer's neighbours see all of that axis
 
 
 STYLES = {
-    "colwise": Share(OUTPUTS),
-    "rowwise": Share(INPUTS),
-    **dict.fromkeys(("colwise_gather_output", "colwise_rep"), Share(OUTPUTS, whole_outside=True)),
-    **dict.fromkeys(("rowwise_split_input", "rowwise_rep"), Share(INPUTS, whole_outside=True)),
+    "colwise": Shard(OUTPUTS),
+    "rowwise": Shard(INPUTS),
+    **dict.fromkeys(("colwise_gather_output", "colwise_rep"), Shard(OUTPUTS, whole_outside=True)),
+    **dict.fromkeys(("rowwise_split_input", "rowwise_rep"), Shard(INPUTS, whole_outside=True)),
 }
 
 
-def plan_shares(model: Any, layers: Mapping[str, WeightSpec], ranks: int) -> dict[str, Share]:
+def plan_shards(model: Any, layers: Mapping[str, WeightSpec], ranks: int) -> dict[str, Shard]:
     """The linear layers to cut. Raises `OptionError` if the model cannot be cut into so many equal parts."""
-    shares, linear = _from_plan(model), linear_layers(model)
+    shards, linear = _from_plan(model), linear_layers(model)
     config = model.config.get_text_config()
-    if shares.get(next((name for name in shares if name.endswith(".q_proj")), "")) == Share(OUTPUTS):
+    if shards.get(next((name for name in shards if name.endswith(".q_proj")), "")) == Shard(OUTPUTS):
         for setting in ("num_attention_heads", "num_key_value_heads"):
             if (heads := getattr(config, setting, None) or 0) % ranks:
                 raise OptionError(f"{ranks} ranks cannot share the model's {setting}={heads} equally.")
     owners = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
-    for name, share in list(shares.items()):
+    for name, share in list(shards.items()):
         weight = linear[name].weight
         is_uneven = weight.shape[share.axis] % ranks != 0
         if share.whole_outside and name not in layers and (is_uneven or owners[id(weight)] > 1):
-            del shares[name]  # an output head, which is as right whole
+            del shards[name]  # an output head, which is as right whole
         elif is_uneven:
             raise OptionError(f"{ranks} ranks cannot share layer {name!r}, which is {list(weight.shape)}, equally.")
         elif name in layers and (reason := _refusal(layers[name], share.axis, ranks)):
             raise OptionError(f"{ranks} ranks cannot share layer {name!r}: {reason}.")
-    return shares
+    return shards
 
 
-def _from_plan(model: Any) -> dict[str, Share]:
+def _from_plan(model: Any) -> dict[str, Shard]:
     base = getattr(getattr(model, "config", None), "base_model_tp_plan", None)
     if not base:
         raise OptionError(f"transformers has no tensor-parallel plan for {type(model).__name__}.")
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     plan = {prefix + pattern: style for pattern, style in base.items()} | compat.tensor_parallel_plan(model)
-    modules, shares = dict(model.named_modules()), {}
+    modules, shards = dict(model.named_modules()), {}
     lists = {name: module for name, module in modules.items() if isinstance(module, Experts)}
     for name in (*modules, *dict(model.named_parameters())):
         style, module = plan.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", name)), modules.get(name)
         if owner := next((x for x in (name, *(name.rsplit(".", up)[0] for up in (2, 3))) if x in lists), None):
             if isinstance(module, nn.Linear):  # every expert is cut as a plain MLP is
-                shares[name] = Share(INPUTS if name.endswith(lists[owner].names[2]) else OUTPUTS)
+                shards[name] = Shard(INPUTS if name.endswith(lists[owner].names[2]) else OUTPUTS)
         elif isinstance(module, nn.Linear) and style in STYLES:
-            shares[name] = STYLES[style]
+            shards[name] = STYLES[style]
         elif style and not style.startswith(("replicated", "embedding")):
             raise OptionError(f"The tensor-parallel plan has {style!r} for {name!r}, which qbackend cannot do.")
-    return shares
+    return shards
 
 
 def _refusal(spec: WeightSpec, axis: int, ranks: int) -> str | None:

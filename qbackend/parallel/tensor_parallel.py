@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from qbackend.checks.kernels import Checker
+from qbackend.checks.kernels import KernelChecker
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import ConsistencyError, OptionError
-from qbackend.nn.experts import Experts, linear_over
+from qbackend.nn.experts import Experts, linear_from_weight
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.state import ModelState, set_state
 from qbackend.nn.tree import shallow_copy
 from qbackend.parallel.ranks import Ranks
-from qbackend.parallel.shard_plan import INPUTS, OUTPUTS, Share, cut, join
+from qbackend.parallel.shard_plan import INPUTS, OUTPUTS, Shard, cut, join
 
 SAMPLE = 4096  # numbers of each whole parameter that the ranks compare
 
@@ -28,24 +29,24 @@ def _digest(tensors: list[Tensor]) -> int:
 
 
 @dataclass
-class Sharing:
+class TensorParallel:
     ranks: Ranks
-    shares: dict[str, Share]
+    shards: dict[str, Shard]
 
-    def own_weight(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
-        share = self.shares.get(name)
+    def shard_weight(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
+        share = self.shards.get(name)
         return cut(name, weight, share.axis, self.ranks.rank, self.ranks.count) if share else weight
 
-    def own_bias(self, name: str, bias: Tensor | None) -> Tensor | None:
-        if bias is None or name not in self.shares:
+    def shard_bias(self, name: str, bias: Tensor | None) -> Tensor | None:
+        if bias is None or name not in self.shards:
             return bias
-        if self.shares[name].axis == OUTPUTS:
+        if self.shards[name].axis == OUTPUTS:
             return self._own(bias, 0).clone()
         return bias if self.ranks.rank == 0 else None  # the ranks' outputs are summed
 
-    def own_dense(self, name: str, layer: Any) -> None:
+    def shard_dense_layer(self, name: str, layer: Any) -> None:
         """Leave a dense layer only its share."""
-        weight, bias = self._own(layer.weight, self.shares[name].axis), self.own_bias(name, layer.bias)
+        weight, bias = self._own(layer.weight, self.shards[name].axis), self.shard_bias(name, layer.bias)
         layer.weight, layer.bias = (None if x is None else nn.Parameter(x, False) for x in (weight, bias))
         layer.out_features, layer.in_features = weight.shape
 
@@ -57,7 +58,7 @@ class Sharing:
         lists = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
         for experts in lists.values():
             experts.register_forward_hook(self._sum)
-        for name, share in self.shares.items():
+        for name, share in self.shards.items():
             layer = model.get_submodule(name)
             if name.rsplit(".", 2)[0] in lists:
                 continue
@@ -66,11 +67,11 @@ class Sharing:
             if share.axis == INPUTS or share.whole_outside:
                 layer.register_forward_hook(self._sum if share.axis == INPUTS else self._concatenate)
         model.base_model.register_forward_pre_hook(self._require_same_call, with_kwargs=True)  # type: ignore[union-attr]
-        model._qbackend_sharing = self  # type: ignore[assignment]
+        set_state(model, ModelState(tensor_parallel=self))
         whole = [
-            x.flatten()[:SAMPLE] for name, x in model.named_parameters() if name.rpartition(".")[0] not in self.shares
+            x.flatten()[:SAMPLE] for name, x in model.named_parameters() if name.rpartition(".")[0] not in self.shards
         ]
-        if len(set(self.ranks.gather((_digest(whole), len(self.shares))))) > 1:
+        if len(set(self.ranks.gather((_digest(whole), len(self.shards))))) > 1:
             raise ConsistencyError("The ranks have loaded different models.")
 
     def _split(self, _: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -92,7 +93,7 @@ class Sharing:
             raise OptionError("The ranks were given different inputs. Every rank must make the same calls.")
 
     @contextmanager
-    def same_draws(self, device: torch.device) -> Iterator[None]:
+    def same_random_state(self, device: torch.device) -> Iterator[None]:
         """For a while, every rank draws the random numbers that follow from the first one's state."""
         seed = self.ranks.from_first(int(torch.randint(2**62, (), device="cpu")))
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
@@ -101,12 +102,12 @@ class Sharing:
 
     def whole(self, name: str, block: nn.Module) -> nn.Module:
         """A block with all the ranks' shares joined on the CPU, which needs no collective to run."""
-        layers = {layer: path for path, layer in block.named_modules(prefix=name) if path in self.shares}
+        layers = {layer: path for path, layer in block.named_modules(prefix=name) if path in self.shards}
 
         def joined(layer: Any) -> nn.Module | None:
             if layer not in layers:
                 return None
-            axis, is_quantized = self.shares[layers[layer]].axis, isinstance(layer, QuantizedLinear)
+            axis, is_quantized = self.shards[layers[layer]].axis, isinstance(layer, QuantizedLinear)
             own = (layer.quantized_weight() if is_quantized else layer.weight.detach()).to("cpu")
             weights, biases = zip(
                 *self.ranks.gather((own, None if layer.bias is None else layer.bias.cpu())), strict=True
@@ -114,9 +115,9 @@ class Sharing:
             bias = biases[0] if axis == INPUTS or biases[0] is None else torch.cat(biases)
             if is_quantized:
                 return QuantizedLinear(
-                    layer.name, join(weights, axis), bias, torch.device("cpu"), layer.dtype, Checker(None)
+                    layer.name, join(weights, axis), bias, torch.device("cpu"), layer.dtype, KernelChecker(None)
                 )
-            dense = linear_over(torch.cat(weights, axis))
+            dense = linear_from_weight(torch.cat(weights, axis))
             dense.bias = None if bias is None else nn.Parameter(bias, False)  # type: ignore[assignment]
             return dense
 

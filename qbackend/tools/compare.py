@@ -8,7 +8,7 @@ from typing import Any
 from rich.table import Table
 from torch import Tensor, nn
 
-from qbackend.checks.blocks import distance
+from qbackend.checks.blocks import worst_token_error
 from qbackend.checks.steering import tie_margins
 from qbackend.checks.tolerances import limits
 from qbackend.tools.trace_file import Replay, Trace, logit_errors, require_comparable, shared_limit, shared_roundoff
@@ -50,7 +50,7 @@ class _Judge:
                 error = self.replay.errors[name]
                 limit = self.replay.block_limits[name]
             else:
-                error = distance(self.b.blocks[name], expected, given)
+                error = worst_token_error(self.b.blocks[name], expected, given)
                 limit = max(self.limit + limits()["growth_multiple"] * worst, self.drift_limit("blocks", name))
             devices = [side.facts["devices"][name] for side in (self.a, self.b)]
             diverges = not math.isfinite(error) or error > limit
@@ -69,7 +69,7 @@ class _Judge:
         source = self.replay.source
         if source.module_logits is None:  # its logits may be those of its fused step, which rounds in its own way
             return self.drifted_too_far(self.replay.logits, source.logits)
-        return distance(self.replay.logits, source.module_logits) > self.limit
+        return worst_token_error(self.replay.logits, source.module_logits) > self.limit
 
     def fault_after_blocks(self, worst_block: float) -> dict[str, Any] | None:
         """The first of the head, a fused step and the logits as a whole that rounding does not explain."""
@@ -114,7 +114,7 @@ class Comparison(Result):
         judge = _Judge(a, b)
         blocks = judge.blocks()
         flips = judge.different_tokens()
-        logit_error = _finite(distance(b.logits, a.logits))
+        logit_error = _finite(worst_token_error(b.logits, a.logits))
         diverged = next((block for block in blocks if block["diverges"]), None)
         if diverged is None and (fault := judge.fault_after_blocks(max((x["error"] for x in blocks), default=0.0))):
             diverged = fault | {"error": logit_error, "diverges": True}

@@ -10,6 +10,7 @@ from torch import Tensor
 from qbackend.checkpoints.source import Source
 from qbackend.loading.convert import Conversion
 from qbackend.nn.functional import to_dense
+from qbackend.nn.state import state_of
 
 WORST_LAYERS = 5
 
@@ -35,7 +36,7 @@ def compare_predictions(pairs: Iterator[tuple[Tensor, Tensor, Tensor]]) -> dict[
 @torch.no_grad()
 def measure_loss(source: Source, model: Any, tokens: Tensor) -> dict[str, Any]:
     """The dense side computes in float32, and streams its weights from the checkpoint."""
-    placement = model._qbackend_record.placement
+    placement = state_of(model).record.placement
     errors: dict[str, float] = {}
     dense = Conversion(source.open(torch.float32, placement.layers), placement, {})
 
@@ -47,7 +48,7 @@ def measure_loss(source: Source, model: Any, tokens: Tensor) -> dict[str, Any]:
             errors[name] = (F.linear(x, decoded - weight).norm() / exact.norm().clamp(min=1e-15)).item()
         return exact if bias is None else exact + bias
 
-    with dense.tapped(torch.float32, multiply) as device:
+    with dense.streaming(torch.float32, multiply) as device:
         runs = (
             (
                 ids,

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from qbackend.calibration import automatic
-from qbackend.calibration.data import token_windows
+from qbackend.calibration.data import token_sequences
 from qbackend.checkpoints.files import ADAPTER_CONFIG
 from qbackend.checkpoints.pretrained import Checkpoint
 from qbackend.checkpoints.save import keeps_original_names, require_format, stored_dtypes
@@ -124,7 +124,7 @@ def _evaluation_text(source: Checkpoint, evaluation: str | None) -> tuple[Tensor
     if evaluation is not None:
         if not is_measurable:
             raise OptionError("--eval needs a dense causal language model with a tokenizer.")
-        return token_windows(evaluation, source), evaluation
+        return token_sequences(evaluation, source), evaluation
     if not is_measurable:
         return None
     try:

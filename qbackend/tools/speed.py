@@ -14,6 +14,7 @@ from qbackend.checks.bandwidth import device_read_rate
 from qbackend.core.devices import list_devices
 from qbackend.core.registry import registry
 from qbackend.errors import OptionError
+from qbackend.nn.state import state_of
 from qbackend.tools.chat import ONE_STREAM, explained_failures, overrides
 from qbackend.tools.traffic import bytes_per_step
 from qbackend.utils.dtypes import dtype_name
@@ -102,7 +103,7 @@ class Benchmark(Result):
         held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
         device = model.device
         ceiling = device_read_rate(device)
-        record = model._qbackend_record
+        record = state_of(model).record
         self._data = {
             "model": record.name,
             "quant": record.placement.quant_name,

@@ -21,12 +21,12 @@ from qbackend.checks.blocks import (
     BlockCall,
     BlockTrace,
     compute_dtype,
-    distance,
     first_tensor,
     probe_tokens,
     token_embedding,
     token_errors,
     trace_blocks,
+    worst_token_error,
 )
 from qbackend.checks.tolerances import limits, tolerance
 from qbackend.errors import CheckpointError, OptionError, first_line
@@ -103,18 +103,18 @@ class Trace:
         is_same_model = other.facts.get("quant") == self.facts["quant"]
         counts = Counter(call.name for call in run.calls())
 
-        def feed(twin: nn.Module) -> None:
-            steering.feed_blocks(twin, other.blocks, counts)
+        def feed(clone: nn.Module) -> None:
+            steering.feed_blocks(clone, other.blocks, counts)
             if is_same_model:
-                steering.follow_near_ties(twin, other.routes, other.layer_inputs, limit)
+                steering.follow_near_ties(clone, other.routes, other.layer_inputs, limit)
 
-        def follow(twin: nn.Module) -> None:
-            steering.pin_routes(twin, _routes_of(fed))
-            steering.follow_near_ties(twin, {}, other.layer_inputs, limit)
+        def follow(clone: nn.Module) -> None:
+            steering.pin_routes(clone, _routes_of(fed))
+            steering.follow_near_ties(clone, {}, other.layer_inputs, limit)
 
         fed = trace_blocks(model, self.tokens, feed)
         calls = {call.name: call for call in fed.calls()}
-        errors = {name: distance(call.output, other.blocks[name], call.given) for name, call in calls.items()}
+        errors = {name: worst_token_error(call.output, other.blocks[name], call.given) for name, call in calls.items()}
         block_limits = dict.fromkeys(calls, limit)
         for name, call in calls.items():
             if is_same_model and errors[name] > limit:
@@ -188,15 +188,15 @@ def _measure_drift(model: Any, run: BlockTrace, routes: steering.Routes) -> dict
     names = list(dict.fromkeys(call.name for call in run.calls()))
     drift: dict[str, dict[str, float]] = {"blocks": {}, "logits": {}, "tokens": {}}
 
-    def disturb(seed: int, twin: nn.Module) -> None:
-        steering.jitter_blocks(twin, names, JITTER, seed)
-        steering.pin_routes(twin, routes)
+    def disturb(seed: int, clone: nn.Module) -> None:
+        steering.jitter_blocks(clone, names, JITTER, seed)
+        steering.pin_routes(clone, routes)
 
     for seed in range(JITTERED_RUNS):
         jittered = trace_blocks(model, run.tokens, partial(disturb, seed))
         pairs = zip(jittered.calls(), run.calls(), strict=False)
         found = {
-            "blocks": {call.name: distance(moved.output, call.output, call.given) for moved, call in pairs},
+            "blocks": {call.name: worst_token_error(moved.output, call.output, call.given) for moved, call in pairs},
             "logits": logit_errors(jittered.output, run.output),
             "tokens": {str(at): x for at, x in enumerate(token_errors(jittered.output, run.output).flatten().tolist())},
         }
@@ -211,7 +211,7 @@ def _magnified_rounding(call: BlockCall, roundoff: float) -> float:
     """How far the CPU reference's output moves when this block's input moves by `roundoff`."""
     change = partial(steering.jitter, size=roundoff, generator=torch.Generator().manual_seed(0))
     moved = replace(call, arguments=steering.replace_first_tensor(call.arguments, change))
-    return _finite_or_zero(distance(moved.reference(torch.float32), call.reference(torch.float32), call.given))
+    return _finite_or_zero(worst_token_error(moved.reference(torch.float32), call.reference(torch.float32), call.given))
 
 
 def _finite_or_zero(error: float) -> float:

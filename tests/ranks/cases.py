@@ -13,7 +13,7 @@ from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 
 import qbackend
 from qbackend.parallel.ranks import Ranks
-from qbackend.parallel.tensor_parallel import Sharing
+from qbackend.parallel.tensor_parallel import TensorParallel
 
 RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
@@ -109,9 +109,9 @@ def a_fault_on_one_rank_stops_all_with_its_reason():
 
     add = Ranks.sum
     broken(qbackend.NF4, "quantize", full_disk, "disk is full")
-    broken(Sharing, "_sum", full_disk, "disk is full")  # while the others wait in a collective
+    broken(TensorParallel, "_sum", full_disk, "disk is full")  # while the others wait in a collective
     broken(Ranks, "sum", lambda self, x: add(self, x * (x.numel() < 2**20)), "sum of 2097152 numbers")
-    broken(Sharing, "_sum", lambda self, *given: add(self.ranks, given[2] * 0), "Block .* is off")
+    broken(TensorParallel, "_sum", lambda self, *given: add(self.ranks, given[2] * 0), "Block .* is off")
     other = dense()
     other.model.norm.weight.data += RANK
     with pytest.raises(qbackend.QBackendError, match="different models"):

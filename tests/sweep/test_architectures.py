@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from helpers import decoded_twin, relative_error
+from helpers import dequantized_model, relative_error
 from tiny_configs import CLASSES, LAYERS, prompt, tiny_stock_model
 
 import qbackend
@@ -72,7 +72,7 @@ def test_loads_generates_saves_and_reloads(name, tmp_path):
     assert quantized_layers(model)
 
     # The twin takes its weights from the model, so each must first be shown to have reached the right layer.
-    twin = decoded_twin(stock, model)
+    twin = dequantized_model(stock, model)
     for (key, weight), dequantized in zip(stock.named_parameters(), twin.parameters(), strict=True):
         assert (dequantized - weight).norm() <= limits()["rounding"][4] * weight.norm(), key
 
