@@ -135,6 +135,15 @@ def _stack_all(projections: list[list[Any]]) -> tuple[Stack, ...]:
     return stacks if len(stacks) == len(projections) else ()
 
 
+def expert_list_of(name: str) -> str | None:
+    """The name of the list of experts that a layer is in, or None if it is in none.
+
+    For `layers.0.mlp.experts.3.up_proj` that is `layers.0.mlp.experts`.
+    """
+    parent, separator, _ = name.rpartition(".experts.")
+    return f"{parent}.experts" if separator else None
+
+
 def outside_experts(module: nn.Module) -> Iterator[nn.Module]:
     """The modules below this one, down to the lists of experts."""
     for child in () if isinstance(module, Experts) else module.children():

@@ -33,6 +33,12 @@ def routers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def tied_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters that more than one module holds, such as an embedding shared with the output head."""
+    holders = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    return {parameter for parameter, count in holders.items() if count > 1}
+
+
 def dense_weight(layer: nn.Module) -> Tensor:
     """A layer's weight as `[outputs, inputs]`."""
     weight = layer.weight.detach()  # type: ignore[operator]
