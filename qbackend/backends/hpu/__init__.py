@@ -1,34 +1,38 @@
-"""The Intel Gaudi backend. The bridge is imported only when the devices are asked for."""
+"""The Intel Gaudi backend. The bridge, Intel's PyTorch plugin, is imported only when devices are asked for."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module, metadata
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 
 from qbackend.backends.hpu import bridge
-from qbackend.backends.hpu.kernels import FP8Kernel, FP8ProductKernel, Int4Kernel, Int8Kernel, NF4Kernel
+from qbackend.backends.hpu.kernels import FP8Kernel, FP8MatmulKernel, Int4Kernel, Int8Kernel, NF4Kernel
 from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, first_line, hookimpl
 
 qbackend_api = 1
 
-SMALLEST_BUCKET = 32
-MOST_COMPILATIONS = 128
+MIN_PROMPT_BUCKET = 32
+RECOMPILE_LIMIT = 128
+
+Result = TypeVar("Result")
 
 
-class _Work(torch.nn.Module):
-    """HPU graphs wrap modules, not functions."""
+class _FunctionModule(torch.nn.Module, Generic[Result]):
+    """A function as a module, since HPU graphs wrap only modules."""
 
-    def __init__(self, work: Callable[[], Any]) -> None:
+    def __init__(self, work: Callable[[], Result]) -> None:
         super().__init__()
         self.work = work
 
-    def forward(self) -> Any:
+    def forward(self) -> Result:
         return self.work()
 
 
 class HpuBackend(Backend):
+    """One Gaudi card, in the bridge's eager or lazy mode."""
+
     name = "hpu"
     priority = 90
     index_hint = "a process has one Gaudi card, and HABANA_VISIBLE_MODULES chooses which"
@@ -55,7 +59,8 @@ class HpuBackend(Backend):
         return (torch.bfloat16,)
 
     def free_memory(self, device: torch.device) -> int:
-        return bridge.runtime().mem_get_info()[0]
+        free_bytes, _ = bridge.runtime().mem_get_info()
+        return free_bytes
 
     @contextmanager
     def guard(self, device: torch.device) -> Iterator[None]:
@@ -77,20 +82,22 @@ class HpuBackend(Backend):
 
     def prompt_bucket(self, tokens: int) -> int:
         # Each new shape is a graph to compile, so lengths go up to a power of two.
-        return max(SMALLEST_BUCKET, 1 << (tokens - 1).bit_length())
+        power_of_two = 1 << (tokens - 1).bit_length()
+        return max(MIN_PROMPT_BUCKET, power_of_two)
 
-    def capture(self, device: torch.device, work: Callable[[], Any]) -> Callable[[], Any]:
+    def capture(self, device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
         if bridge.is_lazy():
-            return bridge.runtime().wrap_in_hpu_graph(_Work(work))
+            return bridge.runtime().wrap_in_hpu_graph(_FunctionModule(work))
         compiled = torch.compile(work, backend="hpu_backend", dynamic=False, options={"keep_input_mutations": True})
         # Every model, batch size and capacity is the same function to torch, which would give up after eight.
-        return import_module("torch._dynamo").config.patch(recompile_limit=MOST_COMPILATIONS)(compiled)
+        with_higher_limit = import_module("torch._dynamo").config.patch(recompile_limit=RECOMPILE_LIMIT)
+        return with_higher_limit(compiled)
 
 
 def use_optimum_habana() -> None:
     """Have transformers build optimum-habana's Gaudi models from now on, in the whole process and for good."""
     bridge.runtime()
-    # Not by importing it, which fails obscurely when anything is amiss.
+    # Look at the metadata, since importing it fails obscurely when anything is amiss.
     if not any(metadata.distributions(name="optimum-habana")):
         raise BackendUnavailableError("optimum-habana is not installed. Install qbackend's 'optimum-habana' extra.")
     import_module("optimum.habana.transformers.modeling_utils").adapt_transformers_to_gaudi()
@@ -103,4 +110,4 @@ def qbackend_backends() -> list[Backend]:
 
 @hookimpl
 def qbackend_kernels() -> list[Kernel]:
-    return [NF4Kernel(), Int4Kernel(), Int8Kernel(), FP8Kernel(), FP8ProductKernel()]
+    return [NF4Kernel(), Int4Kernel(), Int8Kernel(), FP8Kernel(), FP8MatmulKernel()]
