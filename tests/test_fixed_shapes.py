@@ -118,6 +118,8 @@ def test_a_recording_is_not_kept_when_an_adapter_is_switched(device, monkeypatch
     qbackend.load(model, "nf4", device, dtype="float32")
     options = {"inputs": tokens().to(device), "max_new_tokens": 8}
     plain, adapted = model.generate(**options), with_lora(model)
-    assert not torch.equal(adapted.generate(**options), plain)
+    with_adapter = adapted.generate(**options)
+    assert not torch.equal(with_adapter, plain)
     with adapted.disable_adapter():
         assert torch.equal(adapted.generate(**options), plain)
+    assert torch.equal(adapted.generate(**options), with_adapter)

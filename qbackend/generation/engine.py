@@ -32,9 +32,12 @@ KEPT_STATES = 2  # an early-exit assistant switches the config back and forth fo
 AnySession = TypeVar("AnySession", bound=DecodeSession)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FastPaths:
-    """At most one of the fused step and the static cache is on. Each refusal is the reason why a path is off."""
+    """The paths for one state of a model, which is why they compare by identity.
+
+    At most one of the fused step and the static cache is on. Each refusal is the reason why a path is off.
+    """
 
     step: FusedStep | None
     step_refusal: str | None
@@ -72,7 +75,8 @@ class Engine:
         with self._lock:
             self._tracker: EditTracker | None = None
             self._built: list[tuple[Fingerprint, FastPaths]] = []
-            self._idle: list[DecodeSession] = []
+            self._idle: list[DecodeSession] = []  # at most one
+            self._idle_key: Hashable = None
 
     def paths_for(self, model: PreTrainedModel, trace: BlockTrace | None = None) -> FastPaths:
         """The paths that hold for the model as it is now, built and checked if it has changed."""
@@ -181,10 +185,13 @@ class Engine:
 
     @contextmanager
     def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:
-        """A session that no other thread has. The last one is kept, to save recording its step again."""
+        """A session that no other thread has. The last one is kept, to save recording its step again.
+
+        It is used again for an equal `key`, which must stand for everything that the recording depends on.
+        """
         with self._lock:
             built = self._built
-            reusable = [kept for kept in self._idle if kept.key == key]
+            reusable = self._idle if key == self._idle_key else []
             self._idle = []
         session = cast(AnySession, reusable.pop()) if reusable else make()
         with registry().backend(session.device.type).guard(session.device):
@@ -192,6 +199,7 @@ class Engine:
         with self._lock:
             if built is self._built:
                 self._idle = [session]
+                self._idle_key = key
 
 
 class _TrialEngine(Engine):

@@ -61,7 +61,8 @@ def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) ->
         capacity = StaticSession.capacity_for(model, prompt_length, limit)
 
         def run_static() -> Generated:
-            with engine.session((sequences, capacity), lambda: StaticSession(model, sequences, capacity)) as session:
+            key = (paths, sequences, capacity)  # a CUDA graph keeps to the settings that it was captured with
+            with engine.session(key, lambda: StaticSession(model, sequences, capacity)) as session:
                 return _decode(session, session.prefill(tokens, mask, positions), request, limit).sequences
 
         return "static", run_static

@@ -1,6 +1,6 @@
 """The KV cache and the recorded step of one batch of sequences."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -22,7 +22,6 @@ class DecodeSession(Protocol):
     """What the generation loop needs of a session once its prompt is in."""
 
     device: torch.device
-    key: Hashable  # equal for sessions that can stand in for each other
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each sequence. The logits are valid until the next call."""
@@ -35,7 +34,6 @@ class Session:
         self.step = step
         self.sequences = sequences
         self.device = step.device
-        self.key: Hashable = (step, sequences)
         self.caches: list[Tensor] = []
         # Made outside inference mode, so that a later call can update it from either side.
         with torch.inference_mode(False):

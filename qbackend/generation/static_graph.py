@@ -1,7 +1,7 @@
 """Generation over a static KV cache for any causal model, so that its backend can capture the stock forward."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -84,7 +84,6 @@ class StaticSession:
 
     def __init__(self, model: PreTrainedModel, sequences: int, capacity: int) -> None:
         self.device = model.device
-        self.key: Hashable = (sequences, capacity)
         self.is_captured = False
         self._model = weakref.ref(model)
         with torch.inference_mode(False):
