@@ -1,7 +1,12 @@
-"""Describes each architecture that the fused step covers, by reference to its modules' own weights."""
+"""Describes each architecture that the fused step covers, by reference to its modules' own weights.
+
+The annotations name one class of each family. The others have the same attributes, except where the code looks.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,111 +14,208 @@ from torch import Tensor, nn
 from qbackend.core.fused_ops import Attention, Block, Decoder, Norm, NotCoveredError, Routed
 from qbackend.nn.experts import Experts, linear_from_weight
 
-FIXED_ROTARY = ("default", "linear", "llama3", "yarn")
-SILU = ("SiLUActivation", "SiLU")
-TANH_GELU = ("NewGELUActivation", "GELUTanh", "PytorchGELUTanh")
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from transformers.models.gpt2.modeling_gpt2 import GPT2Block, GPT2LMHeadModel
+    from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoAttention
+    from transformers.models.llama.modeling_llama import (
+        LlamaDecoderLayer,
+        LlamaForCausalLM,
+        LlamaMLP,
+        LlamaRMSNorm,
+        LlamaRotaryEmbedding,
+    )
+    from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+
+FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+RESCALING_ROPE_TYPES = ("dynamic", "longrope")  # their frequencies change once a sequence is long
+SILU_CLASSES = ("SiLUActivation", "SiLU")
+TANH_GELU_CLASSES = ("NewGELUActivation", "GELUTanh", "PytorchGELUTanh")
 
 
-def rotary_frequencies(model: Any) -> Tensor | None:
-    """The frequencies that a Llama-like model's modules would use now for a short sequence."""
-    rotary = model._modules["model"]._modules.get("rotary_emb") if "model" in model._modules else None
-    if type(model).__name__ not in DESCRIBERS or not hasattr(rotary, "inv_freq"):
+def rotary_frequencies(model: nn.Module) -> Tensor | None:
+    """The frequencies that a Llama-like model's modules would use now for a short sequence. None for other models."""
+    # Through `_modules`, since this runs on every forward and `nn.Module.__getattr__` is slow.
+    body = model._modules.get("model")
+    if body is None or type(model).__name__ not in DESCRIBERS:
         return None
+    rotary = body._modules.get("rotary_emb")
+    if not hasattr(rotary, "inv_freq"):
+        return None
+    return _short_sequence_frequencies(cast("LlamaRotaryEmbedding", rotary))
+
+
+def _short_sequence_frequencies(rotary: LlamaRotaryEmbedding) -> Tensor:
     rope_type = getattr(rotary, "rope_type", None)
     is_stretched = rope_type == "dynamic" and rotary.max_seq_len_cached > rotary.original_max_seq_len
-    return rotary.original_inv_freq if is_stretched or rope_type == "longrope" else rotary.inv_freq
+    if is_stretched or rope_type == "longrope":
+        return cast(Tensor, rotary.original_inv_freq)
+    return cast(Tensor, rotary.inv_freq)
 
 
-def _require_class(module: nn.Module, *names: str) -> None:
+def _require_class(module: object, names: tuple[str, ...]) -> None:
     if type(module).__name__ not in names:
         raise NotCoveredError(f"the fused step does not support {type(module).__name__} in place of {names[0]}")
 
 
-def _mlp(mlp: Any) -> tuple[tuple[nn.Linear, ...], nn.Linear | Routed]:
-    if not hasattr(mlp, "experts"):
-        _require_class(mlp.activation_fn if hasattr(mlp, "activation_fn") else mlp.act_fn, *SILU)
-        return (mlp.gate_up_proj,) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj, mlp.up_proj), mlp.down_proj
-    stacks = mlp.experts.stacked_state().stacks if isinstance(mlp.experts, Experts) else ()
+def _describe_llama(model: LlamaForCausalLM) -> Decoder:
+    body = model.model
+    rotary = body.rotary_emb
+    if rotary.rope_type not in (*FIXED_ROPE_TYPES, *RESCALING_ROPE_TYPES):
+        raise NotCoveredError(f"the fused step does not support {rotary.rope_type!r} rotary embeddings")
+    frequencies = _short_sequence_frequencies(rotary)
+    layers = cast("list[LlamaDecoderLayer]", list(body.layers))
+    if any(layer.self_attn.head_dim != 2 * len(frequencies) for layer in layers):
+        raise NotCoveredError("the fused step does not support partial rotary embeddings")
+    return Decoder(
+        embedding=body.embed_tokens.weight,
+        blocks=tuple(_llama_block(layer, model.config) for layer in layers[: model.config.num_hidden_layers]),
+        norm=_rms_norm(body.norm),
+        head=model.lm_head,
+        frequencies=frequencies,
+        rotary_gain=rotary.attention_scaling,
+        longest=_llama_max_seq_len(model, layers),
+    )
+
+
+def _llama_max_seq_len(model: LlamaForCausalLM, layers: list[LlamaDecoderLayer]) -> int | None:
+    """The length past which transformers' KV cache starts to drop tokens, or its rotary embedding to rescale."""
+    config = model.config
+    limits = [getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)]
+    limits += [getattr(layer.self_attn, "sliding_window", None) for layer in layers]
+    if model.model.rotary_emb.rope_type in RESCALING_ROPE_TYPES:
+        rope_parameters = getattr(config, "rope_parameters", None) or {}
+        limits += [
+            config.max_position_embeddings,
+            rope_parameters.get("original_max_position_embeddings"),
+            getattr(config, "original_max_position_embeddings", None),
+        ]
+    return min((limit for limit in limits if limit), default=None)
+
+
+def _llama_block(layer: LlamaDecoderLayer, config: PretrainedConfig) -> Block:
+    attention = layer.self_attn
+    merged_qkv = getattr(attention, "qkv_proj", None)  # Phi-3
+    query_norm = getattr(attention, "q_norm", None)  # Qwen3
+    key_norm = getattr(attention, "k_norm", None)
+    mlp = getattr(layer, "block_sparse_moe", None) or layer.mlp
+    if hasattr(mlp, "experts"):
+        up, down = _mixture_of_experts(cast("MixtralSparseMoeBlock", mlp))
+    else:
+        up, down = _gated_mlp(mlp)
+    return Block(
+        attention_norm=_rms_norm(layer.input_layernorm),
+        qkv=(attention.q_proj, attention.k_proj, attention.v_proj) if merged_qkv is None else (merged_qkv,),
+        attention=Attention(
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_size=attention.head_dim,
+            scale=attention.scaling,
+            query_norm=None if query_norm is None else _rms_norm(query_norm),
+            key_norm=None if key_norm is None else _rms_norm(key_norm),
+        ),
+        out=attention.o_proj,
+        mlp_norm=_rms_norm(layer.post_attention_layernorm),
+        up=up,
+        down=down,
+    )
+
+
+def _rms_norm(module: LlamaRMSNorm) -> Norm:
+    return Norm(weight=module.weight, eps=module.variance_epsilon)
+
+
+def _gated_mlp(mlp: LlamaMLP) -> tuple[tuple[nn.Linear, ...], nn.Linear | Routed]:
+    """A block's `up` and `down`. Phi-3 merges the gate and up projections, and has its own name for the activation."""
+    _require_class(getattr(mlp, "activation_fn", None) or mlp.act_fn, SILU_CLASSES)
+    merged = getattr(mlp, "gate_up_proj", None)
+    up = (mlp.gate_proj, mlp.up_proj) if merged is None else (merged,)
+    return up, mlp.down_proj
+
+
+def _mixture_of_experts(moe: MixtralSparseMoeBlock) -> tuple[tuple[nn.Linear, ...], nn.Linear | Routed]:
+    """A block's `up` and `down`, which here are the router and the experts."""
+    experts: nn.Module = moe.experts
+    stacks = experts.stacked_state().stacks if isinstance(experts, Experts) else ()
     if not stacks or any("order" in stack.packed for stack in stacks):
         raise NotCoveredError("the fused step needs transformers 5's experts, quantized alike with no column order")
-    _require_class(mlp.experts.activation, *SILU)
-    (gate, up, down), router = stacks, mlp.gate
-    return (linear_from_weight(router.weight),), Routed(
-        gate, up, down, router.top_k, getattr(router, "norm_topk_prob", True)
-    )
+    _require_class(experts.activation, SILU_CLASSES)
+    gate, up, down = stacks
+    router = moe.gate
+    normalizes = getattr(router, "norm_topk_prob", True)
+    routed = Routed(gate=gate, up=up, down=down, choices=router.top_k, normalizes=normalizes)
+    return (linear_from_weight(router.weight),), routed
 
 
-def _llama(model: Any) -> Decoder:
-    body, config, rotary = model.model, model.config, model.model.rotary_emb
-    if rotary.rope_type not in (*FIXED_ROTARY, "dynamic", "longrope"):
-        raise NotCoveredError(f"the fused step does not support {rotary.rope_type!r} rotary embeddings")
-    if any(2 * len(rotary.inv_freq) != block.self_attn.head_dim for block in body.layers):
-        raise NotCoveredError("the fused step does not support partial rotary embeddings")
-
-    def norm(module: Any) -> Any:
-        return module and Norm(module.weight, module.variance_epsilon)
-
-    def block(module: Any) -> Block:
-        attention, merged = module.self_attn, hasattr(module.self_attn, "qkv_proj")
-        heads = config.num_attention_heads, config.num_key_value_heads
-        head_norms = (norm(getattr(attention, name, None)) for name in ("q_norm", "k_norm"))
-        return Block(
-            norm(module.input_layernorm),
-            (attention.qkv_proj,) if merged else (attention.q_proj, attention.k_proj, attention.v_proj),
-            Attention(*heads, attention.head_dim, attention.scaling, *head_norms),
-            attention.o_proj,
-            norm(module.post_attention_layernorm),
-            *_mlp(module.block_sparse_moe if hasattr(module, "block_sparse_moe") else module.mlp),
-        )
-
-    # Beyond these, transformers' cache starts to drop tokens, or the rotary embedding to rescale.
-    limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    limits += [getattr(block.self_attn, "sliding_window", None) for block in body.layers]
-    frequencies = rotary_frequencies(model)
-    if rotary.rope_type not in FIXED_ROTARY:
-        rope = getattr(config, "rope_parameters", None) or {}
-        limits += [config.max_position_embeddings, rope.get("original_max_position_embeddings")]
-        limits += [getattr(config, "original_max_position_embeddings", None)]
-    blocks, longest = (
-        tuple(map(block, body.layers[: config.num_hidden_layers])),
-        min(filter(None, limits), default=None),
-    )
-    ends = norm(body.norm), model.lm_head
-    return Decoder(body.embed_tokens.weight, blocks, *ends, frequencies, rotary.attention_scaling, longest)
-
-
-def _gpt(model: Any) -> Decoder:
-    body, config = model.transformer, model.config
-    heads, size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
-    if getattr(config, "add_cross_attention", False) or size % 2:
+def _describe_gpt(model: GPT2LMHeadModel) -> Decoder:
+    body = model.transformer
+    config = model.config
+    head_size = config.hidden_size // config.num_attention_heads
+    if getattr(config, "add_cross_attention", False) or head_size % 2:
         raise NotCoveredError("the fused step does not support cross-attention or odd head sizes")
-
-    def norm(module: Any) -> Norm:
-        return Norm(module.weight, module.eps, module.bias)
-
-    def block(index: int, module: Any) -> Block:
-        _require_class(module.mlp.act, *TANH_GELU)
-        if neo := getattr(module.attn, "attention", None):
-            qkv, out = (neo.q_proj, neo.k_proj, neo.v_proj), neo.out_proj
-            scale, window = 1.0, config.window_size if module.attn.attention_type == "local" else None
-        else:
-            qkv, out, window = (module.attn.c_attn,), module.attn.c_proj, None  # type: ignore[assignment]
-            scale = size**-0.5 if module.attn.scale_attn_weights else 1.0
-            if module.attn.scale_attn_by_inverse_layer_idx:
-                scale /= index + 1
-            scale = getattr(module.attn, "scaling", scale)  # transformers 5 works it out once
-        attention = Attention(heads, heads, size, scale, window=window)
-        return Block(
-            norm(module.ln_1), qkv, attention, out, norm(module.ln_2), (module.mlp.c_fc,), module.mlp.c_proj, "gelu"
-        )
-
-    blocks, positions = tuple(block(*numbered) for numbered in enumerate(body.h)), body.wpe.weight
-    still = torch.zeros(size // 2, device="cpu")  # a rotation by nothing is exact
-    return Decoder(body.wte.weight, blocks, norm(body.ln_f), model.lm_head, still, 1.0, len(positions), positions)
+    layers = cast("list[GPT2Block]", list(body.h))
+    return Decoder(
+        embedding=body.wte.weight,
+        blocks=tuple(_gpt_block(layer, index, config) for index, layer in enumerate(layers)),
+        norm=_layer_norm(body.ln_f),
+        head=model.lm_head,
+        frequencies=torch.zeros(head_size // 2, device="cpu"),  # no rotary embedding: a rotation by zero is exact
+        rotary_gain=1.0,
+        longest=len(body.wpe.weight),
+        position_embedding=body.wpe.weight,
+    )
 
 
+def _gpt_block(layer: GPT2Block, index: int, config: PretrainedConfig) -> Block:
+    _require_class(layer.mlp.act, TANH_GELU_CLASSES)
+    heads = config.num_attention_heads
+    head_size = config.hidden_size // heads
+    sliding_window = None
+    qkv: tuple[nn.Linear, ...]
+    if hasattr(layer.attn, "attention"):
+        neo = cast("GPTNeoAttention", layer.attn)
+        qkv = (neo.attention.q_proj, neo.attention.k_proj, neo.attention.v_proj)
+        out = neo.attention.out_proj
+        scale = 1.0
+        if neo.attention_type == "local":
+            sliding_window = config.window_size
+    else:
+        # Loading has replaced GPT-2's `Conv1D` layers with linear ones, here and in the MLP.
+        qkv = (cast(nn.Linear, layer.attn.c_attn),)
+        out = cast(nn.Linear, layer.attn.c_proj)
+        scale = _gpt2_attention_scale(layer, index, head_size)
+    return Block(
+        attention_norm=_layer_norm(layer.ln_1),
+        qkv=qkv,
+        attention=Attention(heads=heads, kv_heads=heads, head_size=head_size, scale=scale, window=sliding_window),
+        out=out,
+        mlp_norm=_layer_norm(layer.ln_2),
+        up=(cast(nn.Linear, layer.mlp.c_fc),),
+        down=cast(nn.Linear, layer.mlp.c_proj),
+        activation="gelu",
+    )
+
+
+def _gpt2_attention_scale(layer: GPT2Block, index: int, head_size: int) -> float:
+    scale = head_size**-0.5 if layer.attn.scale_attn_weights else 1.0
+    if layer.attn.scale_attn_by_inverse_layer_idx:
+        scale /= index + 1
+    return getattr(layer.attn, "scaling", scale)  # transformers 5 works it out once
+
+
+def _layer_norm(module: nn.LayerNorm) -> Norm:
+    return Norm(weight=module.weight, eps=module.eps, bias=module.bias)
+
+
+# By class name. Each function takes a model of that class.
 DESCRIBERS: dict[str, Callable[[Any], Decoder]] = {
-    **{f"{name}ForCausalLM": _llama for name in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")},
-    "GPT2LMHeadModel": _gpt,
-    "GPTNeoForCausalLM": _gpt,
+    "GPT2LMHeadModel": _describe_gpt,
+    "GPTNeoForCausalLM": _describe_gpt,
+    "LlamaForCausalLM": _describe_llama,
+    "MistralForCausalLM": _describe_llama,
+    "MixtralForCausalLM": _describe_llama,
+    "Phi3ForCausalLM": _describe_llama,
+    "Qwen2ForCausalLM": _describe_llama,
+    "Qwen3ForCausalLM": _describe_llama,
+    "Qwen3MoeForCausalLM": _describe_llama,
 }

@@ -120,7 +120,7 @@ def override_refusal(model: PreTrainedModel | type[PreTrainedModel]) -> str | No
 
 def length_limit(criteria: StoppingCriteriaList, prompt_length: int) -> int:
     """The most tokens that a generation can reach. A caller's own criterion replaces the config's `max_length`."""
-    limits = [one.max_length for one in criteria if type(one) is transformers.MaxLengthCriteria]
+    limits = [criterion.max_length for criterion in criteria if type(criterion) is transformers.MaxLengthCriteria]
     if not limits:
         raise NotCoveredError("the generation has no MaxLengthCriteria")
     return max(min(limits), prompt_length + 1)
@@ -146,7 +146,7 @@ def prompt_inputs(tokens: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor,
 
 
 def require_usual_cache_position(arguments: Arguments, past: int, count: int) -> None:
-    """Releases of transformers differ on what any other `cache_position` means."""
+    """Check that `cache_position` counts on from the cache. Releases of transformers differ on what others mean."""
     given = arguments.get("cache_position")
     if given is not None and given.tolist() != list(range(past, past + count)):
         raise NotCoveredError("cache_position does not follow on from the cache")

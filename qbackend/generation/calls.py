@@ -22,6 +22,7 @@ class CallLog:
         self._warned: set[str] = set()
 
     def count(self, path: Path) -> None:
+        """Count one call that took `path`."""
         with self._lock:
             self._counts[path] += 1
 
@@ -35,5 +36,6 @@ class CallLog:
         warnings.warn(f"This call takes a slower path, because {reason}.", SlowPathWarning, stacklevel=2)
 
     def to_dict(self) -> dict[str, int | str | None]:
+        """The counts by path, and the latest reason for a slow call."""
         with self._lock:
             return {**self._counts, "last_fallback": self.last_fallback}

@@ -81,7 +81,9 @@ class EditTracker:
         for name, module in zip(self._names, self._modules, strict=True):
             if not isinstance(module, QuantizedLinear | Experts):
                 owners[name] = module
-        settings = {f"{name}.{key}": x for name, owner in owners.items() for key, x in _settings_of(owner).items()}
+        settings: Settings = {}
+        for name, owner in owners.items():
+            settings.update({f"{name}.{key}": value for key, value in _settings_of(owner).items()})
         namespaces = _namespaces([model, *self._modules])
         self._snapshot = Snapshot(
             [

@@ -20,7 +20,10 @@ from qbackend.generation.calls import OTHER_SEARCH, CallLog
 from qbackend.generation.edits import EditTracker, Fingerprint, Settings
 from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.session import DecodeSession
-from qbackend.generation.verify import bare_copy, check_far_attention, check_static_cache, generate_probe, require_close
+from qbackend.generation.verify_attention import check_far_attention
+from qbackend.generation.verify_common import require_close
+from qbackend.generation.verify_loop import bare_copy, generate_probe
+from qbackend.generation.verify_static import check_static_cache
 from qbackend.generation.verify_step import check_fused_step
 from qbackend.nn.state import ModelState, set_state
 from qbackend.utils import compat
@@ -48,6 +51,7 @@ class FastPaths:
 
     @classmethod
     def off(cls, reason: str) -> "FastPaths":
+        """No fast path at all, for one reason."""
         return cls(step=None, step_refusal=reason, static_refusal=reason)
 
 
@@ -103,6 +107,7 @@ class Engine:
             return self._find(tracker.fingerprint) or self._plan(model, tracker)
 
     def _track(self, model: PreTrainedModel) -> EditTracker:
+        """The tracker of the model's present state. What was built for other modules or tensors is dropped."""
         if self._tracker is not None and self._tracker.is_current(model):
             return self._tracker
         tracker = EditTracker(model)
@@ -121,6 +126,7 @@ class Engine:
         return None
 
     def _plan(self, model: PreTrainedModel, tracker: EditTracker) -> FastPaths:
+        """Choose the paths, without checking them."""
         try:
             step = self._fused_step(model, tracker)
         except NotCoveredError as reason:
@@ -147,12 +153,13 @@ class Engine:
         if paths.step is None and paths.static_refusal:
             return paths
         trace = trace or trace_blocks(model)
-        if paths.step is not None and paths.step.longest < trace.tokens.shape[1]:
-            trace = trace_blocks(model, trace.tokens[:, : paths.step.longest])
         if paths.step is not None:
+            if paths.step.max_seq_len < trace.tokens.shape[1]:
+                trace = trace_blocks(model, trace.tokens[:, : paths.step.max_seq_len])
             try:
-                errors = check_fused_step(paths.step, trace), check_far_attention(model, paths.step)
-                paths = replace(paths, error=max(errors))
+                step_error = check_fused_step(paths.step, trace)
+                attention_error = check_far_attention(model, paths.step)
+                paths = replace(paths, error=max(step_error, attention_error))
             except Exception as error:
                 reason = _report_failure("The fused step", error)
                 paths = FastPaths(step=None, step_refusal=reason, static_refusal=static_graph.refusal(model))
@@ -197,7 +204,7 @@ class Engine:
         with registry().backend(session.device.type).guard(session.device):
             yield session
         with self._lock:
-            if built is self._built:
+            if built is self._built:  # otherwise the session may hold weights that the model has since replaced
                 self._idle = [session]
                 self._idle_key = key
 

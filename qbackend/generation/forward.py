@@ -14,8 +14,9 @@ from transformers.utils import ModelOutput
 from qbackend.core.fused_ops import NotCoveredError, Rows
 from qbackend.core.registry import registry
 from qbackend.generation.arguments import Arguments, cache_in, require_usual_cache_position
+from qbackend.generation.cache_bridge import CacheBridge
 from qbackend.generation.engine import Engine
-from qbackend.generation.fused_step import CacheBridge, FusedStep
+from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.session import Session
 from qbackend.utils import compat
 
@@ -33,17 +34,17 @@ def forward(
     """The model's output. Raises `NotCoveredError`, before it changes anything, for inputs that need the modules."""
     tokens = arguments.get("input_ids")
     mask = arguments.get("attention_mask")
-    keep = arguments.get("logits_to_keep", 0)
+    logits_to_keep = arguments.get("logits_to_keep", 0)
     cache = cache_in(arguments)
     if not isinstance(tokens, Tensor):
         raise NotCoveredError("the call has no input_ids")
-    if not isinstance(keep, int) or keep < 0:
+    if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
         raise NotCoveredError("logits_to_keep is not a count")
     past = 0 if cache is None else int(cache.get_seq_length())
-    rows, span = step.rows(tokens, mask, arguments.get("position_ids"), past)
-    sequences, count = tokens.shape
+    rows, next_position = step.rows(tokens, mask, arguments.get("position_ids"), past)
+    batch_size, count = tokens.shape
     require_usual_cache_position(arguments, past, count)
-    cache_bytes = _cache_bytes(step, cache, sequences, past) if cache is not None and past else 0
+    cache_bytes = _cache_bytes(step, cache, batch_size, past) if cache is not None and past else 0
 
     def setting(name: str) -> bool:
         return getattr(config, name) if arguments.get(name) is None else arguments[name]
@@ -52,22 +53,22 @@ def forward(
         cache = compat.new_cache(config)
     bridge = CacheBridge(rows.slots, mask, past)
     if cache is not None and count == 1 and 0 < cache_bytes <= MOST_REPLAYED_BYTES:
-        with engine.session((step, sequences), lambda: Session(step, sequences)) as session:
-            session.resume(rows, span, past)
+        with engine.session((step, batch_size), lambda: Session(step, batch_size)) as session:
+            session.resume(rows, next_position, past)
             logits = _replay_step(session, cache, bridge)
     else:
         with step.guard():
-            logits = _run_step(step, rows, span, past, cache, bridge, keep)
+            logits = _run_step(step, rows, next_position, past, cache, bridge, logits_to_keep)
 
     output_class = OUTPUT_CLASSES.get(config.model_type, CausalLMOutputWithPast)
     output = output_class(logits=logits, **{compat.CACHE: cache if setting("use_cache") else None})
     return output if setting("return_dict") else output.to_tuple()
 
 
-def _cache_bytes(step: FusedStep, cache: Cache, sequences: int, past: int) -> int:
+def _cache_bytes(step: FusedStep, cache: Cache, batch_size: int, past: int) -> int:
     """The size of a cache, which must hold all `past` tokens of every block, as the step would have written them."""
     attention = step.decoder.blocks[0].attention
-    expected = ((sequences, attention.kv_heads, past, attention.head_size), step.dtype, step.device)
+    expected = ((batch_size, attention.kv_heads, past, attention.head_size), step.dtype, step.device)
     tensors = compat.cached_tensors(cache)[: 2 * len(step.decoder.blocks)]
     fitting = [tensor for tensor in tensors if (tensor.shape, tensor.dtype, tensor.device) == expected]
     if len(fitting) < 2 * len(step.decoder.blocks):
@@ -78,28 +79,35 @@ def _cache_bytes(step: FusedStep, cache: Cache, sequences: int, past: int) -> in
 def _replay_step(session: Session, cache: Cache, bridge: CacheBridge) -> Tensor:
     """Decode one token with the recorded step, over a copy of the whole cache."""
     for index, block_cache in enumerate(session.caches):
-        bridge.fill(block_cache, *compat.cached_keys_and_values(cache, index))
+        bridge.load_past(block_cache, cache, index)
     logits = session.replay()[:, None].clone()
     for index, block_cache in enumerate(session.caches):
-        cache.update(*bridge.new_entries(block_cache), index)
+        bridge.store_new(block_cache, cache, index)
     # Wait for the device, since the session's next user may be on another stream.
     registry().backend(session.device.type).fetch(logits[:1, 0, :1])()
     return logits
 
 
 def _run_step(
-    step: FusedStep, rows: Rows, span: int, past: int, cache: Cache | None, bridge: CacheBridge, keep: int
+    step: FusedStep,
+    rows: Rows,
+    next_position: int,
+    past: int,
+    cache: Cache | None,
+    bridge: CacheBridge,
+    logits_to_keep: int,
 ) -> Tensor:
     """Run the step unrecorded. The blocks take turns in one block's worth of cache."""
-    sequences, count = rows.tokens.shape
-    block_cache = step.new_cache(sequences, past + count)
+    batch_size, count = rows.tokens.shape
+    block_cache = step.new_cache(batch_size, past + count)
 
     def caches() -> Iterator[Tensor]:
         for index in range(len(step.decoder.blocks)):
             if cache is not None and past:
-                bridge.fill(block_cache, *compat.cached_keys_and_values(cache, index))
+                bridge.load_past(block_cache, cache, index)
             yield block_cache
             if cache is not None:
-                cache.update(*bridge.new_entries(block_cache), index)
+                bridge.store_new(block_cache, cache, index)
 
-    return step.last_logits(step.hidden(rows, caches(), step.rotary(span)), sequences, keep)
+    hidden = step.hidden(rows, caches(), step.rotary(next_position))
+    return step.last_logits(hidden, batch_size, logits_to_keep)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,10 +19,10 @@ from qbackend.generation.arguments import (
     require_covered_call,
     require_covered_loop,
 )
+from qbackend.generation.cache_bridge import CacheBridge
 from qbackend.generation.calls import Path
 from qbackend.generation.engine import Engine
-from qbackend.generation.fused_step import CacheBridge
-from qbackend.generation.sampling import chooser
+from qbackend.generation.sampling import make_sampler
 from qbackend.generation.session import DecodeSession, Session
 from qbackend.generation.static_graph import StaticSession
 from qbackend.utils import compat
@@ -43,7 +44,7 @@ class Request:
 
 def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) -> tuple[Path, Callable[[], Generated]]:
     """The fast path for a request, and a function that runs it. Raises `NotCoveredError` if there is none."""
-    sequences, prompt_length = request.ids.shape
+    batch_size, prompt_length = request.ids.shape
     limit = length_limit(request.criteria, prompt_length)
     require_covered_call(model, request.arguments)
     paths = engine.paths_for(model)
@@ -61,18 +62,20 @@ def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) ->
         capacity = StaticSession.capacity_for(model, prompt_length, limit)
 
         def run_static() -> Generated:
-            key = (paths, sequences, capacity)  # a CUDA graph keeps to the settings that it was captured with
-            with engine.session(key, lambda: StaticSession(model, sequences, capacity)) as session:
-                return _decode(session, session.prefill(tokens, mask, positions), request, limit).sequences
+            key = (paths, batch_size, capacity)  # a CUDA graph keeps to the settings that it was captured with
+            with engine.session(key, lambda: StaticSession(model, batch_size, capacity)) as session:
+                logits = session.prefill(tokens, mask, positions)
+                return _decode(session, logits, request, limit).sequences
 
         return "static", run_static
 
     step.require_length(limit)
-    rows, span = step.rows(tokens, mask, positions, 0)
+    rows, next_position = step.rows(tokens, mask, positions, 0)
 
     def run_fused() -> Generated:
-        with engine.session((step, sequences), lambda: Session(step, sequences)) as session:
-            output = _decode(session, session.prefill(rows, span, limit), request, limit)
+        with engine.session((step, batch_size), lambda: Session(step, batch_size)) as session:
+            logits = session.prefill(rows, next_position, limit)
+            output = _decode(session, logits, request, limit)
             if returns_cache and cache is not None:
                 _fill_cache(cache, session, rows, output.sequences.shape[1])
                 output[compat.CACHE] = cache
@@ -86,7 +89,7 @@ def _decode(session: DecodeSession, next_logits: Tensor, request: Request, limit
     ids = request.ids
     config = request.config
     backend = registry().backend(session.device.type)
-    choose = chooser(request.processors, config)
+    sampler = make_sampler(request.processors, config)
     pad_token = None
     if len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in request.criteria):
         pad_token = compat.pad_token(config).to(ids.device)
@@ -96,7 +99,7 @@ def _decode(session: DecodeSession, next_logits: Tensor, request: Request, limit
 
     while True:
         logits = next_logits.to(ids.device, torch.float32, copy=True)
-        tokens, scores = choose(ids, logits)
+        tokens, scores = sampler.choose(ids, logits)
         if all_scores is not None:
             all_scores += (scores,)
         if all_logits is not None:
@@ -121,13 +124,18 @@ def _decode(session: DecodeSession, next_logits: Tensor, request: Request, limit
         backend.fetch(next_logits[:1, :1])()
     if request.streamer is not None:
         request.streamer.end()
-    return GenerateDecoderOnlyOutput(sequences=ids, scores=all_scores, logits=all_logits)
+    # transformers annotates these fields as a `LongTensor` and as tuples of one tensor.
+    return GenerateDecoderOnlyOutput(
+        sequences=cast(torch.LongTensor, ids),
+        scores=cast("tuple[Tensor] | None", all_scores),
+        logits=cast("tuple[Tensor] | None", all_logits),
+    )
 
 
 def _fill_cache(cache: Cache, session: Session, prompt: Rows, length: int) -> None:
     """Copy the keys and values of all but the last of `length` tokens into a transformers cache."""
     generated = torch.arange(length - prompt.slots.shape[1] - 1, device=prompt.slots.device)
     slots = torch.cat([prompt.slots, prompt.visible[:, -1:] + generated], dim=1)
-    bridge = CacheBridge(slots, slots >= 0, 0)
+    bridge = CacheBridge(slots, mask=slots >= 0, past=0)
     for index, block_cache in enumerate(session.caches):
-        cache.update(*bridge.new_entries(block_cache), index)
+        bridge.store_new(block_cache, cache, index)

@@ -2,59 +2,99 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 import transformers
 from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
 
-# These judge a token by its score alone, so they give the same answer on a shortlist.
-ORDER_BLIND = (transformers.TopPLogitsWarper, transformers.MinPLogitsWarper, transformers.TemperatureLogitsWarper)
-TIE_ROOM = 256  # top-k also keeps the tokens that tie with the k-th; the shortlist has room for so many
+Processor = Callable[[Tensor, Tensor], Tensor]  # from the ids so far and the scores to new scores
+
+# These judge a token by its score and not by its id, so they give the same answer on a shortlist.
+SCORE_ONLY_WARPERS = (
+    transformers.TopPLogitsWarper,
+    transformers.MinPLogitsWarper,
+    transformers.TemperatureLogitsWarper,
+)
+# Top-k also keeps the tokens that tie with the k-th, so the shortlist is longer than k.
+MAX_TIES = 256
 USUAL_TIES = 12
 
 
-def _process(processors: Sequence[Any], ids: Tensor, scores: Tensor) -> Tensor:
+class Sampler:
+    """Greedy search or sampling over the whole vocabulary, as in transformers."""
+
+    def __init__(self, processors: Sequence[Processor], config: GenerationConfig) -> None:
+        self._processors = processors
+        self._config = config
+
+    def choose(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sequence's next token, and the processed scores."""
+        scores = _process(self._processors, ids, logits)
+        if self._config.do_sample:
+            return torch.multinomial(scores.softmax(-1), 1)[:, 0], scores
+        return scores.argmax(-1), scores
+
+
+class TopKSampler(Sampler):
+    """Samples from a shortlist, since sorting a whole vocabulary can cost as much as a small model's step.
+
+    `before` runs on the whole vocabulary, and `after` on the best `top_k` tokens.
+    """
+
+    def __init__(self, before: list[Processor], top_k: int, after: list[Processor], config: GenerationConfig) -> None:
+        super().__init__(after, config)
+        self._before = before
+        self._top_k = top_k
+
+    def choose(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sequence's next token, and scores that are the processed ones only if the config asks for them."""
+        top_k = min(self._top_k, logits.shape[1])
+        scores, tokens = _shortlist(_process(self._before, ids, logits), top_k)
+        scores.masked_fill_(scores < scores[:, top_k - 1 : top_k], -torch.inf)
+        picks, scores = super().choose(ids, scores)
+        next_tokens = tokens.gather(1, picks[:, None])[:, 0]
+        if self._config.output_scores:
+            return next_tokens, torch.full_like(logits, -torch.inf).scatter_(1, tokens, scores)
+        return next_tokens, logits
+
+
+def make_sampler(processor_list: LogitsProcessorList, config: GenerationConfig) -> Sampler:
+    """The fastest sampler that chooses as transformers would with these processors."""
+    processors = _unwrap(processor_list)
+    before = list(processors)
+    after: list[Processor] = []
+    while before and type(before[-1]) in SCORE_ONLY_WARPERS:
+        after.insert(0, before.pop())
+    top_k: object = before.pop() if before else None
+    if not config.do_sample or type(top_k) is not transformers.TopKLogitsWarper or top_k.filter_value != -torch.inf:
+        return Sampler(processors, config)
+    if before and type(before[-1]) is transformers.TemperatureLogitsWarper:  # it keeps the order, so it can wait
+        after.insert(0, before.pop())
+    return TopKSampler(before, top_k.top_k, after, config)
+
+
+def _unwrap(processors: LogitsProcessorList) -> list[Processor]:
+    """The processors one by one, if that is safe. Calling their list reads every signature, which is slow."""
+    takes_extra_arguments = any(len(inspect.signature(processor.__call__).parameters) > 2 for processor in processors)
+    if takes_extra_arguments or type(processors) is not LogitsProcessorList:
+        return [cast(Processor, processors)]
+    return list(processors)
+
+
+def _process(processors: Sequence[Processor], ids: Tensor, scores: Tensor) -> Tensor:
     for processor in processors:
         scores = processor(ids, scores)
     return scores
 
 
-def _shortlist(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The best scores and their tokens, with those that tie with the last."""
-    if scores.device.type == "cpu" and count + USUAL_TIES <= scores.shape[1]:  # looking costs no wait there
-        best, tokens = scores.topk(count + USUAL_TIES)
-        if all(row[-1] < row[count - 1] for row in best.tolist()):
+def _shortlist(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """The best scores in order and their tokens: `top_k` of them, and more for those that tie with the last."""
+    vocab_size = scores.shape[1]
+    # The CPU tries a shorter list first. On another device, looking at it would stall the queue.
+    if scores.device.type == "cpu" and top_k + USUAL_TIES <= vocab_size:
+        best, tokens = scores.topk(top_k + USUAL_TIES)
+        if all(row[-1] < row[top_k - 1] for row in best.tolist()):
             return best, tokens
-    return scores.topk(min(count + TIE_ROOM, scores.shape[1]))
-
-
-def chooser(processors: Any, config: Any) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """A function from the text so far and its logits to the next tokens and the processed scores."""
-    # transformers' list reads every signature on every call, which takes longer than most processors.
-    is_plain = all(len(inspect.signature(processor.__call__).parameters) <= 2 for processor in processors)
-    steps = list(processors) if is_plain and type(processors) is transformers.LogitsProcessorList else [processors]
-
-    def choose(ids: Tensor, scores: Tensor, steps: list[Any] = steps) -> tuple[Tensor, Tensor]:
-        scores = _process(steps, ids, scores)
-        return torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1), scores
-
-    cut = max((index for index, step in enumerate(steps) if type(step) not in ORDER_BLIND), default=None)
-    if not config.do_sample or cut is None or type(steps[cut]) is not transformers.TopKLogitsWarper:
-        return choose
-    before, top_k, after = steps[:cut], steps[cut], steps[cut + 1 :]
-    if top_k.filter_value != -torch.inf:
-        return choose
-    if before and type(before[-1]) is transformers.TemperatureLogitsWarper:  # it keeps the order, so it can wait
-        after.insert(0, before.pop())
-
-    def choose_from_shortlist(ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        # Sorting and sampling a whole vocabulary can cost as much as a small model's step.
-        count = min(top_k.top_k, scores.shape[1])
-        best, tokens = _shortlist(_process(before, ids, scores), count)
-        picks, best = choose(ids, best.masked_fill_(best < best[:, count - 1 : count], -torch.inf), after)
-        if config.output_scores:
-            scores = torch.full_like(scores, -torch.inf).scatter_(1, tokens, best)
-        return tokens.gather(1, picks[:, None])[:, 0], scores
-
-    return choose_from_shortlist
+    return scores.topk(min(top_k + MAX_TIES, vocab_size))

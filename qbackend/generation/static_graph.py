@@ -1,12 +1,13 @@
 """Generation over a static KV cache for any causal model, so that its backend can capture the stock forward."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
@@ -42,7 +43,9 @@ class _HostSyncDetector(TorchDispatchMode):
 
     seen = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
         if any(tensor.device.type != "cpu" for tensor in tensors):
@@ -50,14 +53,15 @@ class _HostSyncDetector(TorchDispatchMode):
         return result
 
 
-def _reads_values(func: Any, args: Any) -> bool:
+def _reads_values(func: OpOverload, args: Sequence[Any]) -> bool:
     """Whether the host must wait for a tensor's values, as for `.item()` or a boolean index."""
     if func is torch.ops.aten.index.Tensor and all(index is None or index.dtype != torch.bool for index in args[1]):
         return False
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
 
 
-def _crosses_to_host(func: Any, tensors: list[Tensor]) -> bool:
+def _crosses_to_host(func: OpOverload, tensors: list[Tensor]) -> bool:
+    """Whether an operation on the device also reads or writes host memory."""
     if "lift_fresh" in func.__name__:  # a tensor made from Python values
         return True
     is_copy = "copy" in func.__name__
@@ -82,16 +86,16 @@ def static_forward(
 class StaticSession:
     """Like `Session`, over a static transformers cache. Prompts are padded on the left to the backend's bucket."""
 
-    def __init__(self, model: PreTrainedModel, sequences: int, capacity: int) -> None:
+    def __init__(self, model: PreTrainedModel, batch_size: int, capacity: int) -> None:
         self.device = model.device
         self.is_captured = False
         self._model = weakref.ref(model)
         with torch.inference_mode(False):
-            self._tokens = torch.zeros(sequences, 1, dtype=torch.int64, device=self.device)
+            self._tokens = torch.zeros(batch_size, 1, dtype=torch.int64, device=self.device)
             self._positions = torch.zeros_like(self._tokens)
             self._slot = torch.zeros(1, dtype=torch.int64, device=self.device)
-            self._mask = torch.ones(sequences, capacity, dtype=torch.int64, device=self.device)
-            self._cache = compat.static_cache(model, sequences, capacity)
+            self._mask = torch.ones(batch_size, capacity, dtype=torch.int64, device=self.device)
+            self._cache = compat.static_cache(model, batch_size, capacity)
         self._replay: Callable[[], Tensor] | None = None
 
     @staticmethod
@@ -108,12 +112,13 @@ class StaticSession:
             raise NotCoveredError(f"the padded generation may pass the model's {most_positions} positions")
         return min(capacity, most_positions)
 
-    def _forward(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Callable[[], Tensor]:
+    def _bind_forward(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Callable[[], Tensor]:
+        """A function that runs the model on whatever these tensors then hold."""
         # Over the tensors and not the session, so that a recording keeps neither that nor the model alive.
         model = self._model
         mask = self._mask
         cache = self._cache
-        return lambda: static_forward(model(), cache, mask, tokens, positions, slots)  # type: ignore[arg-type]
+        return lambda: static_forward(cast(nn.Module, model()), cache, mask, tokens, positions, slots)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -127,7 +132,7 @@ class StaticSession:
         self._slot.fill_(length - 1)
         self._cache.reset()
         slots = torch.arange(length).to(self.device)
-        return self._forward(tokens.to(self.device), positions.to(self.device), slots)()
+        return self._bind_forward(tokens.to(self.device), positions.to(self.device), slots)()
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each sequence. The logits are valid until the next call."""
@@ -135,7 +140,7 @@ class StaticSession:
         self._positions += 1
         self._slot += 1
         if self._replay is None:
-            self._replay = self._forward(self._tokens, self._positions, self._slot)
+            self._replay = self._bind_forward(self._tokens, self._positions, self._slot)
             with _HostSyncDetector() as host_sync:
                 self._replay()
             if not host_sync.seen:
@@ -145,4 +150,4 @@ class StaticSession:
 
     def run_uncaptured(self) -> Tensor:
         """The last step again, without its recording."""
-        return self._forward(self._tokens, self._positions, self._slot)()
+        return self._bind_forward(self._tokens, self._positions, self._slot)()
