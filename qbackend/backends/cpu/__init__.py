@@ -1,4 +1,15 @@
-"""The CPU backend. Numba is imported only when a kernel is first needed."""
+"""The CPU backend: SIMD kernels that are generated as LLVM IR and compiled for the host on first use.
+
+    kernel.py, operations.py   turn matmuls and the fused step's operations into tasks
+    program.py                 runs a list of tasks on torch's threads
+    layout.py                  how weights are packed
+    vectors.py                 the language that tasks are written in; read it before `tasks/`
+    tasks/                     the kernels themselves
+    compiler.py, cache.py      compile tasks through Numba, and keep them on disk
+    isa.py, cgroups.py         what the processor and the container offer
+
+Numba is imported only when it is first needed.
+"""
 
 import platform
 
@@ -16,15 +27,20 @@ qbackend_api = 1
 
 
 class CpuBackend(Backend):
+    """The host's processors and memory, within any container's limits."""
+
     name = "cpu"
     priority = 0
 
     def devices(self) -> list[DeviceInfo]:
         name = f"{platform.machine()} {instruction_set().name}, {thread_count()} threads"
-        return [DeviceInfo(torch.device("cpu"), name, cgroups.total_memory(psutil.virtual_memory().total))]
+        memory = cgroups.total_memory(psutil.virtual_memory().total)
+        return [DeviceInfo(torch.device("cpu"), name, memory)]
 
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
-        return (torch.bfloat16, torch.float32) if instruction_set().has_bf16_dot else (torch.float32,)
+        if instruction_set().has_bf16_dot:
+            return (torch.bfloat16, torch.float32)
+        return (torch.float32,)
 
     def free_memory(self, device: torch.device) -> int:
         return cgroups.free_memory(psutil.virtual_memory().available)

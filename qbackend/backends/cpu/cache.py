@@ -27,7 +27,8 @@ class _CheckedFiles:
 
     def _path(self, key: object) -> Path:
         identity = repr((key, numba.__version__, llvmlite.__version__, sys.implementation.cache_tag))
-        return self._folder / f"{self._task_name}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}.nbc"
+        digest = hashlib.sha256(identity.encode()).hexdigest()
+        return self._folder / f"{self._task_name}.{digest[:16]}.nbc"
 
     def load(self, key: object) -> object:
         """The entry, or None if it is missing or damaged. Numba then compiles the task and saves it."""
@@ -37,9 +38,12 @@ class _CheckedFiles:
         except OSError:
             return None
         payload = content[CHECKSUM_BYTES:]
-        return pickle.loads(payload) if content[:CHECKSUM_BYTES] == _checksum(path, payload) else None
+        if content[:CHECKSUM_BYTES] != _checksum(path, payload):
+            return None
+        return pickle.loads(payload)
 
     def save(self, key: object, entry: object) -> None:
+        """Write the entry after its checksum, if the folder allows it."""
         path = self._path(key)
         payload = serialize.dumps(entry)
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 PROCESS = Path("/proc/self")
+RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")  # entries of `memory.stat`
 
 
 def _read(path: Path) -> str:
@@ -22,7 +23,8 @@ def _numbers(*paths: Path) -> list[int]:
 
 
 def _unescape(path: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), path)
+    """Undo the octal escapes that `mountinfo` has for spaces and the like."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
 
 
 def _mounts(controller: str) -> Iterator[tuple[str, Path]]:
@@ -30,8 +32,9 @@ def _mounts(controller: str) -> Iterator[tuple[str, Path]]:
     for line in _read(PROCESS / "mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, *_, options = filesystem.split(" ")
-        matches = (kind == "cgroup" and controller in options.split(",")) if controller else kind == "cgroup2"
-        if matches:
+        is_version_1_mount = kind == "cgroup" and controller in options.split(",")
+        is_wanted = is_version_1_mount if controller else kind == "cgroup2"
+        if is_wanted:
             top, folder = mount.split(" ")[3:5]
             yield _unescape(top), Path(_unescape(folder))
 
@@ -52,34 +55,38 @@ def _folders(controller: str) -> Iterator[Path]:
 def _memory_groups() -> Iterator[tuple[int, int]]:
     """Each limit in bytes, and how much of it is taken by memory that the kernel cannot reclaim."""
     for folder in _folders("memory"):
-        stats = {name: int(size) for name, size in map(str.split, _read(folder / "memory.stat").splitlines())}
+        stats = {}
+        for line in _read(folder / "memory.stat").splitlines():
+            name, size = line.split()
+            stats[name] = int(size)
         limits = _numbers(folder / "memory.max", folder / "memory.limit_in_bytes")
         if "hierarchical_memory_limit" in stats:  # version 1 also tells of the groups that a container cannot see
             limits.append(stats["hierarchical_memory_limit"])
         used = sum(_numbers(folder / "memory.current", folder / "memory.usage_in_bytes"))
         # In version 1, only the totals include the groups below.
-        names = "active_file", "inactive_file", "slab_reclaimable"
-        reclaimable = sum(stats.get(f"total_{name}", stats.get(name, 0)) for name in names)
+        reclaimable = sum(stats.get(f"total_{name}", stats.get(name, 0)) for name in RECLAIMABLE)
         if limits:
             yield min(limits), max(0, used - reclaimable)
 
 
-def total_memory(of_host: int) -> int:
+def total_memory(host_bytes: int) -> int:
     """The host's memory in bytes, or the tightest limit if that is less."""
-    return min([of_host, *(limit for limit, _ in _memory_groups())])
+    limits = [limit for limit, _ in _memory_groups()]
+    return min([host_bytes, *limits])
 
 
-def free_memory(of_host: int) -> int:
+def free_memory(host_bytes: int) -> int:
     """The host's free memory in bytes, or the least that a group has left if that is less."""
-    return min([of_host, *(max(0, limit - taken) for limit, taken in _memory_groups())])
+    remaining = [max(0, limit - taken) for limit, taken in _memory_groups()]
+    return min([host_bytes, *remaining])
 
 
-def cpu_quota(of_host: int) -> int:
+def cpu_quota(host_cpus: int) -> int:
     """The host's processors, or as many as the tightest quota can keep busy if that is fewer."""
-    counts = [of_host]
+    counts = [host_cpus]
     for folder in _folders("cpu"):
-        found = _numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
-        if len(found) == 2:
-            quota, period = found
+        numbers = _numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if len(numbers) == 2:
+            quota, period = numbers
             counts.append(math.ceil(quota / period))
     return min(counts)

@@ -1,17 +1,25 @@
-"""Compiles tasks through Numba, which also keeps them on disk for each processor model."""
+"""Compiles tasks through Numba, which also keeps them on disk for each processor model.
+
+Numba compiles none of the tasks' Python. It is given a stub whose whole body is one intrinsic, and while
+it lowers that intrinsic, the task's function runs and emits the IR.
+"""
 
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import numba
 import torch
+from llvmlite import ir
+from numba.core.base import BaseContext
 from numba.core.ccallback import CFunc
+from numba.core.types.misc import StringLiteral
+from numba.core.types.scalars import Integer
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from qbackend.backends.cpu.cache import CheckedCache
@@ -19,48 +27,53 @@ from qbackend.backends.cpu.isa import instruction_set
 from qbackend.backends.cpu.vectors import Emitter, Value
 from qbackend.plugin import working
 
-_recipes: dict[str, tuple[Callable[..., None], torch.dtype, tuple[object, ...]]] = {}
+# Each task's emitting function, by its key: a stub can pass a string to the intrinsic, but not a function.
+_emitters: dict[str, Callable[[ir.IRBuilder, ir.Value], None]] = {}
+# Two threads can compile the same task, and programs then hold the bare addresses of both copies.
+_keep_alive: list[CFunc] = []
 _lock = threading.Lock()
 
 
 @intrinsic(prefer_literal=True)
-def _emit(_: Any, key: Any, frame: Any) -> Any:
-    write, dtype, form = _recipes[key.literal_value]
+def _task_body(_: Context, key: StringLiteral, frame: Integer) -> tuple[Signature, Callable[..., ir.Value]]:
+    emit = _emitters[key.literal_value]
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        write(Emitter(builder, instruction_set(), dtype), Value(builder, arguments[1]), *form)
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Sequence[ir.Value]) -> ir.Value:
+        emit(builder, arguments[1])
         return context.get_dummy_value()
 
-    return numba.void(key, frame), generate
+    return numba.void(key, frame), lower
 
 
 @cache
 def _source_digest() -> bytes:
-    # The cache knows a task only by its key, so every file that writes code goes into that.
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).digest()
+    """A hash of this package's source. The disk cache knows a task only by its key, so that includes this."""
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
 @cache
-def compile_task(name: str, dtype: torch.dtype, form: tuple[object, ...]) -> Any:
-    """Compile the function `name` of the `tasks` package, as `module.function`, for the constants in `form`."""
-    module, function = name.split(".")
-    write = getattr(import_module(f"{__package__}.tasks.{module}"), function)
-    digest = hashlib.sha256(_source_digest() + repr((name, dtype, form, instruction_set())).encode())
-    key = f"{function}_{digest.hexdigest()[:16]}"
-    _recipes[key] = write, dtype, form
+def compile_task(name: str, dtype: torch.dtype, constants: tuple[Hashable, ...]) -> CFunc:
+    """Compile the function `name` of the `tasks` package, given as "module.function", or load it from disk."""
+    module_name, function_name = name.split(".")
+    function = getattr(import_module(f"{__package__}.tasks.{module_name}"), function_name)
+    variant = repr((name, dtype, constants, instruction_set()))
+    digest = hashlib.sha256(_source_digest() + variant.encode()).hexdigest()
+    key = f"{function_name}_{digest[:16]}"
 
-    def task(frame: int) -> None:
-        _emit(key, frame)
+    def emit(builder: ir.IRBuilder, frame: ir.Value) -> None:
+        function(Emitter(builder, instruction_set(), dtype), Value(builder, frame), *constants)
 
-    task.__qualname__ = key
+    def stub(frame: int) -> None:
+        _task_body(key, frame)
+
+    _emitters[key] = emit
+    stub.__qualname__ = key
     with _lock, working("Compiling CPU kernels"):
         # What `numba.cfunc` does, with another cache.
-        compiled = CFunc(task, ((numba.int64,), numba.void), locals={}, options={})
+        compiled = CFunc(stub, ((numba.int64,), numba.void), locals={}, options={})
         with suppress(RuntimeError):  # Numba found no folder that it can write to
-            compiled._cache = CheckedCache(task)  # type: ignore[attr-defined]
+            compiled._cache = CheckedCache(stub)  # type: ignore[attr-defined]
         compiled.compile()
     _keep_alive.append(compiled)
     return compiled
-
-
-_keep_alive: list[Any] = []  # two threads can compile one task; programs hold bare addresses of both

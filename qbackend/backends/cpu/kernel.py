@@ -1,6 +1,5 @@
-"""The CPU kernel: what it accepts, and how one product becomes a task."""
+"""The CPU's quantized matmul kernel: which weights it accepts, and how one matmul becomes a task."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -8,14 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.backends.cpu import layout
-from qbackend.backends.cpu.program import Program, compiled
-from qbackend.plugin import Kernel, Packed, QuantizedWeight, WeightSpec, ceil_div, code_values
+from qbackend.backends.cpu.program import Program, get_task
+from qbackend.plugin import Kernel, Packed, QuantizedWeight, WeightSpec, ceil_div
 
-SCRATCH_BYTES = ((layout.ROW_BLOCK + layout.PANEL) * layout.TILE + layout.SWEEP_ROWS * layout.PANEL) * 4
-ITEM_WORK = 2**20  # multiplications; smaller items cost more to hand out than they gain in balance
+# The three buffers of `tasks/quantized.py`: the totals, the panel, and the inputs as float32.
+MATMUL_SCRATCH_BYTES = (
+    layout.TOKEN_BLOCK * layout.N_TILE_BYTES
+    + layout.MAX_K_TILE * layout.N_TILE_BYTES
+    + layout.REGISTER_TOKENS * layout.MAX_K_TILE * 4
+)
+MIN_ITEM_WORK = 2**20  # multiplications; smaller items cost more to hand out than they gain in balance
+MAX_ITEMS_PER_THREAD = 16
 
 
 class VectorKernel(Kernel):
+    """Multiplies by 4-bit and 8-bit weights with SIMD code that is compiled for this processor."""
+
     name = "cpu-vector"
     device_type = "cpu"
     batch_invariant = True
@@ -23,8 +30,8 @@ class VectorKernel(Kernel):
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.bits == 8 and isinstance(spec.values, tuple):
             return "has no lookup for 8-bit tables"
-        if layout.window_columns(spec) < layout.STEP:
-            return f"needs groups of a multiple of {layout.STEP} columns, not {spec.block[1]}"
+        if layout.k_tile_width(spec) < layout.K_STEP:
+            return f"needs groups of a multiple of {layout.K_STEP} columns, not {spec.block[1]}"
         return None
 
     def prepare(self, weight: QuantizedWeight) -> Packed:
@@ -34,93 +41,127 @@ class VectorKernel(Kernel):
         return layout.unpack(packed, spec)
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
-        return self._run(x, packed, spec, bias, None)
+        return self._matmul(x, packed, spec, bias, groups=None)
 
     def multiply_groups(self, x: Tensor, stacked: Packed, spec: WeightSpec, groups: Tensor) -> Tensor:
-        return self._run(x, stacked, spec, None, groups)
+        return self._matmul(x, stacked, spec, bias=None, groups=groups)
 
-    def _run(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None, groups: Tensor | None) -> Tensor:
-        if x.dtype == torch.float16:
-            return self._run(x.float(), packed, spec, None if bias is None else bias.float(), groups).half()
-        if spec.columns % layout.STEP:
-            x = F.pad(x, (0, -spec.columns % layout.STEP))
-        program, out = Program(), x.new_empty((x.shape[0], spec.rows))
-        grouping = None if groups is None else add_grouping(program, groups, len(packed["codes"]))
-        add_product(program, x, packed, spec, bias, None, out, grouping=grouping)
+    def _matmul(
+        self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None, groups: Tensor | None
+    ) -> Tensor:
+        if x.dtype == torch.float16:  # the tasks read only bfloat16 and float32
+            float_bias = None if bias is None else bias.float()
+            return self._matmul(x.float(), packed, spec, float_bias, groups).half()
+        if spec.columns % layout.K_STEP:
+            x = F.pad(x, (0, -spec.columns % layout.K_STEP))
+        program = Program()
+        out = x.new_empty((x.shape[0], spec.rows))
+        grouping = None if groups is None else add_sort_by_expert(program, groups, len(packed["codes"]))
+        add_matmul(program, x, packed, spec, out, bias=bias, grouping=grouping)
         program.run()
         return out
 
     def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         if dtype == torch.float16:
             return self.to_dense(packed, spec, torch.float32).half()
-        program, tiles = Program(), len(packed["codes"])
-        out = torch.empty((layout.padded_columns(spec), tiles * layout.TILE), dtype=dtype, device="cpu")
-        task = compiled("windows.decode", dtype, *_form(spec, torch.float32))
-        program.add(
-            task, count_items(program, tiles, out.numel()), *_arguments(program, packed, spec), program.address(out)
-        )
+        program = Program()
+        n_tiles = len(packed["codes"])
+        transposed = torch.empty((layout.padded_in_features(spec), n_tiles * layout.N_TILE), dtype=dtype, device="cpu")
+        # The table stays float32, so that each weight is rounded once, as in the reference.
+        task = get_task("k_tiles.to_dense", dtype, layout.weight_constants(spec, torch.float32))
+        num_items = count_items(program, n_tiles, work=transposed.numel())
+        program.add(task, num_items, *_weight_arguments(program, packed, spec), program.address(transposed))
         program.run()
-        return out[: spec.columns, : spec.rows].T
+        return transposed[: spec.columns, : spec.rows].T
 
     def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
-        return 2, layout.DIRECT_ROWS, layout.SWEEP_ROWS, layout.ROW_BLOCK
+        return 2, layout.DIRECT_TOKENS, layout.REGISTER_TOKENS, layout.TOKEN_BLOCK
 
 
 def count_items(program: Program, units: int, work: int) -> int:
-    """How many items to cut `units` pieces into: a multiple of the threads, each worth handing out."""
-    return min(units, program.threads * max(1, min(16, work // (ITEM_WORK * program.threads))))
+    """How many items to cut a task into, given its indivisible `units` and its `work` in multiplications.
+
+    Unless the units are too few, this is a multiple of the threads.
+    """
+    items_per_thread = work // (MIN_ITEM_WORK * program.threads)
+    items_per_thread = max(1, min(MAX_ITEMS_PER_THREAD, items_per_thread))
+    return min(units, program.threads * items_per_thread)
 
 
-@cache
-def _form(spec: WeightSpec, table_dtype: torch.dtype) -> tuple[object, ...]:
-    """The constants of a `PackedWeight`."""
-    values: object = spec.values
-    if spec.bits == 4:
-        values = tuple(torch.tensor(code_values(spec.values, 4), dtype=table_dtype, device="cpu").tolist())
-    return spec.bits, values, layout.window_columns(spec), spec.has_zeros, spec.wraps
-
-
-def _arguments(program: Program, packed: Packed, spec: WeightSpec) -> tuple[int, ...]:
-    """The arguments of a `PackedWeight`."""
-    tensors = packed["codes"], packed["scales"], packed.get("splits" if spec.wraps else "zeros")
-    group, scale_rows = layout.group_columns(spec), packed["scales"].shape[-2]
-    return spec.rows, layout.padded_columns(spec), *map(program.address, tensors), group, scale_rows
+def _weight_arguments(program: Program, packed: Packed, spec: WeightSpec) -> tuple[int, ...]:
+    """The task arguments that `tasks.k_tiles.PackedWeight` reads, in its order."""
+    scales = packed["scales"]
+    return (
+        spec.rows,
+        layout.padded_in_features(spec),
+        program.address(packed["codes"]),
+        program.address(scales),
+        program.address(packed.get("splits" if spec.wraps else "zeros")),
+        layout.group_size(spec),
+        scales.shape[-2],
+    )
 
 
 class Grouping(NamedTuple):
+    """Rows sorted by expert and cut into blocks. `tasks/experts.py` describes both tensors."""
+
     order: Tensor
     blocks: Tensor
 
 
-def add_grouping(program: Program, groups: Tensor, count: int) -> Grouping:
-    rows, at = groups.numel(), program.address
-    grouping = Grouping(groups.new_empty(rows), groups.new_empty(1 + 3 * min(rows, count + rows // layout.ROW_BLOCK)))
-    task = compiled("experts.group", torch.float32)
-    program.add(task, 1, rows, at(groups), count, *map(at, grouping), scratch=8 * count)
-    return grouping
+def add_sort_by_expert(program: Program, expert_ids: Tensor, num_experts: int) -> Grouping:
+    """Append the task that sorts rows by their expert. The result is filled in when the program runs."""
+    num_rows = expert_ids.numel()
+    # Each expert has at most one block that is not full.
+    max_blocks = min(num_rows, num_experts + num_rows // layout.TOKEN_BLOCK)
+    order = expert_ids.new_empty(num_rows)
+    blocks = expert_ids.new_empty(1 + 3 * max_blocks)
+    address = program.address
+    program.add(
+        get_task("experts.sort_by_expert", torch.float32), 1,
+        num_rows, address(expert_ids), num_experts, address(order), address(blocks),
+        scratch_bytes=8 * num_experts,
+    )  # fmt: skip
+    return Grouping(order, blocks)
 
 
-def add_product(
+def add_matmul(
     program: Program,
     x: Tensor,
     packed: Packed,
     spec: WeightSpec,
-    bias: Tensor | None,
-    add: Tensor | None,
     out: Tensor,
-    alongside: bool = False,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    concurrent: bool = False,
     grouping: Grouping | None = None,
 ) -> None:
-    """Append `out = x @ weight.T + bias + add`. `out` and `add` may be columns of wider matrices.
+    """Append `out = x @ weight.T + bias + residual`.
 
-    With a grouping, `packed` is a stack, and `out` may have several rows for each of `x`.
+    `out` and `residual` may be columns of wider matrices, with the same stride. With a grouping, `packed`
+    holds every expert's weight, and `out` may have several consecutive rows for each row of `x`.
     """
-    task = compiled("quantized.product", x.dtype, bool(grouping), *_form(spec, x.dtype))
-    codes, rows, at = packed["codes"], len(out), program.address
-    blocks = len(grouping.blocks) // 3 if grouping else ceil_div(rows, layout.ROW_BLOCK)
+    address = program.address
+    codes = packed["codes"]
+    num_rows = len(out)
+    if grouping is None:
+        num_blocks = ceil_div(num_rows, layout.TOKEN_BLOCK)
+        grouping_arguments: tuple[int, ...] = ()
+        prefetch = codes
+    else:
+        num_blocks = len(grouping.blocks) // 3  # at most
+        top_k = num_rows // len(x)
+        grouping_arguments = (address(grouping.order), address(grouping.blocks), top_k)
+        prefetch = None  # which experts are needed is not known yet
+
+    task = get_task("quantized.matmul", x.dtype, grouping is not None, layout.weight_constants(spec, x.dtype))
+    n_tiles = codes.shape[-3]
+    num_items = count_items(program, n_tiles * num_blocks, work=num_rows * spec.rows * spec.columns)
     program.add(
-        task, count_items(program, codes.shape[-3] * blocks, rows * spec.rows * spec.columns),
-        *_arguments(program, packed, spec), at(x), rows, at(bias), at(add), at(out), out.stride(0),
-        *((*map(at, grouping), rows // len(x)) if grouping else ()),
-        scratch=SCRATCH_BYTES, alongside=alongside, warm=None if grouping else codes,
+        task, num_items,
+        *_weight_arguments(program, packed, spec),
+        address(x), num_rows, address(bias), address(residual), address(out), out.stride(0),
+        *grouping_arguments,
+        scratch_bytes=MATMUL_SCRATCH_BYTES, concurrent=concurrent, prefetch=prefetch,
     )  # fmt: skip

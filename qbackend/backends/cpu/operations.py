@@ -1,144 +1,217 @@
-"""The fused step's operations on the CPU. Each appends tasks, so a recorded step is one program."""
+"""The fused decode step's operations on the CPU.
+
+Each operation allocates its output and appends tasks to a program. Ordinarily that program runs at once.
+Under `record`, all operations append to the same program, so replaying a whole step is one native call.
+"""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from qbackend.backends.cpu.kernel import VectorKernel, add_grouping, add_product, count_items
-from qbackend.backends.cpu.layout import STEP
-from qbackend.backends.cpu.program import Program, compiled
+from qbackend.backends.cpu.kernel import VectorKernel, add_matmul, add_sort_by_expert, count_items
+from qbackend.backends.cpu.layout import K_STEP
+from qbackend.backends.cpu.program import Program, get_task
 from qbackend.plugin import Activation, Attention, Decoder, Norm, Operations, QuantizedLinear, Routed, Rows, ceil_div
 
-SHARED_ELEMENTS = 2**14  # below this, a row-wise task is quicker on one thread
+MIN_PARALLEL_ELEMENTS = 2**14  # below this, a row-wise task is quicker on one thread
+MAX_LANES = 16  # float32 numbers in the widest vector of any instruction set
+MAX_HEADS_PER_PASS = 4  # query heads that attend together, reading their keys and values once
 
 _recording = threading.local()
 
 
 @contextmanager
-def _program() -> Iterator[Program]:
-    """The program being recorded, or else one that runs at once."""
+def _current_program() -> Iterator[Program]:
+    """The program being recorded, or else a new one that runs when the block ends."""
     recorded = getattr(_recording, "program", None)
-    program = recorded or Program()
+    if recorded is not None:
+        yield recorded
+        return
+    program = Program()
     yield program
-    if recorded is None:
-        program.run()
+    program.run()
 
 
-def _row_items(program: Program, x: Tensor) -> int:
-    return 1 if x.numel() < SHARED_ELEMENTS else min(x.shape[0], program.threads)
+def _count_row_items(program: Program, x: Tensor) -> int:
+    """How many items to cut a task over the rows of `x` into."""
+    if x.numel() < MIN_PARALLEL_ELEMENTS:
+        return 1
+    return min(x.shape[0], program.threads)
 
 
 class CpuOperations(Operations):
-    batch_invariant = mixes_experts = True
+    """Runs the fused step with the tasks in `tasks/`."""
+
+    batch_invariant = True
+    mixes_experts = True
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
     def refusal(self, decoder: Decoder) -> str | None:
+        subject = "the cpu backend's fused step"
         if self.dtype == torch.float16:
-            return "on the CPU it computes in bfloat16 or float32"
+            return f"{subject} needs bfloat16 or float32, not float16"
         for layer in decoder.layers():
             if isinstance(layer, QuantizedLinear) and not isinstance(layer.choice.kernel, VectorKernel):
-                return f"layer {layer.name!r} is served by the {layer.choice.kernel.name!r} kernel"
-            if layer.in_features % STEP:
-                return f"it needs widths that {STEP} divides, not {layer.in_features}"
-        if any(not isinstance(stack.kernel, VectorKernel) or stack.spec.columns % STEP for stack in decoder.stacks()):
-            return f"it needs experts on the {VectorKernel.name!r} kernel, with widths that {STEP} divides"
+                return (
+                    f"{subject} needs the {VectorKernel.name!r} kernel, "
+                    f"but layer {layer.name!r} runs on the {layer.choice.kernel.name!r} kernel"
+                )
+            if layer.in_features % K_STEP:
+                return f"{subject} needs in_features to be a multiple of {K_STEP}, not {layer.in_features}"
+        for experts in decoder.stacks():
+            if not isinstance(experts.kernel, VectorKernel) or experts.spec.columns % K_STEP:
+                return (
+                    f"{subject} needs experts on the {VectorKernel.name!r} kernel, "
+                    f"with in_features a multiple of {K_STEP}"
+                )
         return None
 
-    def _rowwise(self, name: str, form: tuple[object, ...], out: Tensor, *inputs: Tensor | None) -> Tensor:
-        with _program() as program:
-            task = compiled(name, self.dtype, out.shape[1], *form)
-            program.add(task, _row_items(program, out), out.shape[0], *map(program.address, (*inputs, out)))
+    def _rowwise(
+        self, name: str, inputs: Sequence[Tensor | None], out: Tensor, constants: Sequence[Hashable] = ()
+    ) -> Tensor:
+        """Append a task that is compiled for `(width, *constants)` and takes `(num_tokens, *inputs, out)`."""
+        num_tokens, width = out.shape
+        with _current_program() as program:
+            task = get_task(name, self.dtype, width, *constants)
+            addresses = map(program.address, (*inputs, out))
+            program.add(task, _count_row_items(program, out), num_tokens, *addresses)
         return out
 
     def take(self, table: Tensor, indices: Tensor, add: Tensor | None = None) -> Tensor:
         out = table.new_empty((indices.numel(), table.shape[1]))
-        return self._rowwise("rowwise.take", (add is not None,), out, table, indices, add)
+        return self._rowwise("rowwise.embedding", (table, indices, add), out, constants=(add is not None,))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._rowwise(
-            "rowwise.norm", (norm.eps, norm.bias is not None), torch.empty_like(x), x, norm.weight, norm.bias
-        )
+        is_layer_norm = norm.bias is not None
+        out = torch.empty_like(x)
+        return self._rowwise("rowwise.norm", (x, norm.weight, norm.bias), out, constants=(norm.eps, is_layer_norm))
 
     def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
         widths = [layer.out_features for layer in layers]
         out = x.new_empty((x.shape[0], sum(widths)))
-        orders = [layer.packed.get("order") if isinstance(layer, QuantizedLinear) else None for layer in layers]
-        inputs = [
-            x if order is None else self._rowwise("rowwise.reorder", (), torch.empty_like(x), x, order)
-            for order in orders
-        ]
+        inputs = [self._in_stored_order(x, layer) for layer in layers]
         outputs = out.split_with_sizes(widths, 1)
-        adds = [None] * len(layers) if add is None else add.split_with_sizes(widths, 1)
-        with _program() as program:
-            for index, (layer, source, more, target) in enumerate(zip(layers, inputs, adds, outputs, strict=True)):
+        residuals = [None] * len(layers) if add is None else add.split_with_sizes(widths, 1)
+        with _current_program() as program:
+            for index, layer in enumerate(layers):
+                concurrent = index > 0  # the layers write different columns, so none waits for another
                 if isinstance(layer, QuantizedLinear):
-                    add_product(program, source, layer.packed, layer.spec, layer.bias, more, target, index > 0)
-                    continue
-                at, rows, weight = program.address, x.shape[0], layer.weight
-                program.add(
-                    compiled("dense.product", self.dtype, layer.in_features),
-                    count_items(program, ceil_div(layer.out_features, 16), rows * weight.numel()),
-                    at(x), rows, at(weight), layer.out_features, at(layer.bias), at(more), at(target), out.shape[1],
-                    scratch=64, alongside=index > 0, warm=weight,
-                )  # fmt: skip
+                    add_matmul(
+                        program,
+                        inputs[index],
+                        layer.packed,
+                        layer.spec,
+                        outputs[index],
+                        bias=layer.bias,
+                        residual=residuals[index],
+                        concurrent=concurrent,
+                    )
+                else:
+                    self._add_dense_matmul(program, x, layer, outputs[index], residuals[index], concurrent)
         return out
+
+    def _in_stored_order(self, x: Tensor, layer: nn.Linear) -> Tensor:
+        """`x`, permuted if the layer's columns are, as by GPTQ's `desc_act`."""
+        order = layer.packed.get("order") if isinstance(layer, QuantizedLinear) else None
+        if order is None:
+            return x
+        return self._rowwise("rowwise.reorder", (x, order), torch.empty_like(x))
+
+    def _add_dense_matmul(
+        self, program: Program, x: Tensor, layer: nn.Linear, out: Tensor, residual: Tensor | None, concurrent: bool
+    ) -> None:
+        address = program.address
+        num_tokens = x.shape[0]
+        weight = layer.weight
+        num_items = count_items(program, ceil_div(layer.out_features, MAX_LANES), work=num_tokens * weight.numel())
+        program.add(
+            get_task("dense.matmul", self.dtype, layer.in_features), num_items,
+            address(x), num_tokens, address(weight), layer.out_features,
+            address(layer.bias), address(residual), address(out), out.stride(0),
+            scratch_bytes=4 * MAX_LANES, concurrent=concurrent, prefetch=weight,
+        )  # fmt: skip
 
     def activated(self, x: Tensor, layers: Sequence[nn.Linear], activation: Activation) -> Tensor:
         return self._activate(self.linear(x, layers), activation)
 
-    def _activate(self, up: Tensor, activation: Activation) -> Tensor:
-        out = up.new_empty((len(up), up.shape[1] // (2 if activation == "swiglu" else 1)))
-        return self._rowwise(f"rowwise.{activation}", (), out, up)
+    def _activate(self, x: Tensor, activation: Activation) -> Tensor:
+        num_tokens, width = x.shape
+        if activation == "swiglu":
+            width //= 2
+        return self._rowwise(f"rowwise.{activation}", (x,), x.new_empty((num_tokens, width)))
 
     def route(self, logits: Tensor, routed: Routed) -> tuple[Tensor, Tensor]:
-        (rows, experts), shape = logits.shape, (len(logits), routed.choices)
-        chosen, weights = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
-        with _program() as program:
-            task = compiled("experts.route", self.dtype, experts, routed.choices, routed.normalizes)
-            addresses = map(program.address, (logits, chosen, weights))
-            program.add(task, _row_items(program, logits), rows, *addresses, scratch=4 * experts)
-        return chosen, weights
+        num_tokens, num_experts = logits.shape
+        top_k = routed.choices
+        expert_ids = logits.new_empty((num_tokens, top_k), dtype=torch.int64)
+        weights = logits.new_empty((num_tokens, top_k), dtype=torch.float32)
+        with _current_program() as program:
+            address = program.address
+            task = get_task("experts.route", self.dtype, num_experts, top_k, routed.normalizes)
+            program.add(
+                task, _count_row_items(program, logits),
+                num_tokens, address(logits), address(expert_ids), address(weights),
+                scratch_bytes=4 * num_experts,
+            )  # fmt: skip
+        return expert_ids, weights
 
     def mix(self, x: Tensor, routed: Routed, chosen: Tensor, weights: Tensor, add: Tensor) -> Tensor:
-        gate_up, outputs = (x.new_empty((chosen.numel(), n)) for n in (2 * routed.up.spec.rows, x.shape[1]))
-        with _program() as program:
-            grouping = add_grouping(program, chosen, routed.up.count)
-            for stack, half in zip(routed.stacks[:2], gate_up.chunk(2, 1), strict=True):
-                add_product(program, x, stack.packed, stack.spec, None, None, half, stack is routed.up, grouping)
-        inner = self._activate(gate_up, "swiglu")
-        with _program() as program:
-            add_product(program, inner, routed.down.packed, routed.down.spec, None, None, outputs, grouping=grouping)
-        return self._rowwise("experts.mix", (routed.choices,), torch.empty_like(x), outputs, weights, add)
+        gate, up, down = routed.stacks
+        num_rows = chosen.numel()  # one for each expert of each token
+        gate_up = x.new_empty((num_rows, 2 * up.spec.rows))
+        expert_outputs = x.new_empty((num_rows, x.shape[1]))
+        gate_out, up_out = gate_up.chunk(2, 1)
+        with _current_program() as program:
+            grouping = add_sort_by_expert(program, chosen, up.count)
+            add_matmul(program, x, gate.packed, gate.spec, gate_out, grouping=grouping)
+            add_matmul(program, x, up.packed, up.spec, up_out, grouping=grouping, concurrent=True)
+        hidden = self._activate(gate_up, "swiglu")
+        with _current_program() as program:
+            add_matmul(program, hidden, down.packed, down.spec, expert_outputs, grouping=grouping)
+        out = torch.empty_like(x)
+        return self._rowwise("experts.combine", (expert_outputs, weights, add), out, constants=(routed.choices,))
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
-        shape = attention.heads, attention.kv_heads, attention.head_size
-        count, capacity = qkv.shape[0], cache.shape[3]
-        out = qkv.new_empty((count, attention.heads * attention.head_size))
-        together = max(size for size in range(1, 5) if attention.heads // attention.kv_heads % size == 0)
-        norms = [norm and norm.weight for norm in (attention.query_norm, attention.key_norm)]
-        with _program() as program:
-            at = program.address
-            shared = count, rows.tokens.shape[1], at(qkv), at(cache[0]), at(cache[1]), capacity
+        heads = attention.heads
+        kv_heads = attention.kv_heads
+        head_size = attention.head_size
+        num_tokens = qkv.shape[0]
+        query_len = rows.tokens.shape[1]
+        capacity = cache.shape[3]
+        sliding_window = attention.window or capacity
+        heads_per_pass = max(count for count in range(1, MAX_HEADS_PER_PASS + 1) if heads // kv_heads % count == 0)
+        query_norm = None if attention.query_norm is None else attention.query_norm.weight
+        key_norm = None if attention.key_norm is None else attention.key_norm.weight
+        norm_eps = None if attention.key_norm is None else attention.key_norm.eps
+
+        out = qkv.new_empty((num_tokens, heads * head_size))
+        with _current_program() as program:
+            address = program.address
+            keys = address(cache[0])
+            values = address(cache[1])
             program.add(
-                compiled("attention.rotate", self.dtype, *shape, attention.key_norm and attention.key_norm.eps),
-                _row_items(program, qkv),
-                *shared, at(rotary), at(rows.positions), at(rows.slots), *map(at, norms),
+                get_task("attention.rope_and_cache", self.dtype, heads, kv_heads, head_size, norm_eps),
+                _count_row_items(program, qkv),
+                num_tokens, query_len, address(qkv), keys, values, capacity,
+                address(rotary), address(rows.positions), address(rows.slots), address(query_norm), address(key_norm),
             )  # fmt: skip
             program.add(
-                compiled("attention.attend", self.dtype, *shape, together, attention.scale),
-                min(count * attention.heads // together, 4 * program.threads),
-                *shared, at(rows.visible), attention.window or capacity, at(out),
-                scratch=4 * together * capacity,
+                get_task("attention.attend", self.dtype, heads, kv_heads, head_size, heads_per_pass, attention.scale),
+                min(num_tokens * heads // heads_per_pass, 4 * program.threads),
+                num_tokens, query_len, address(qkv), keys, values, capacity,
+                address(rows.visible), sliding_window, address(out),
+                scratch_bytes=4 * heads_per_pass * capacity,
             )  # fmt: skip
         return out
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        program = _recording.program = Program()
+        program = Program()
+        _recording.program = program
         try:
             result = step()
         finally:

@@ -1,43 +1,85 @@
-"""Runs lists of compiled tasks on torch's own threads, in one parallel region.
+"""Runs a list of compiled tasks on torch's own threads, in one OpenMP parallel region.
 
-A task is cut into items. Threads draw item numbers from one counter, and an item waits only until the
-items before its task are done, never for a thread to arrive. So a thread that has lost its core to
-another process holds up the rest only while it has an item in hand.
+A program is the CPU's counterpart of a CUDA graph: a whole decode step can run without returning to Python.
+
+    task      a compiled function with its arguments, like a kernel launch
+    item      one call of that function, which does a slice of the work, like a thread block
+    program   tasks in order, whose items are numbered consecutively
+
+Threads draw item numbers from one counter. An item waits only until the items before its task are done,
+never for a thread to arrive at a barrier. So a thread that has lost its core to another process holds up
+the rest only while it has an item in hand. `tasks/scheduler.py` is the loop that each thread runs.
+
+A program is one array of 64-bit words, which this module writes and the scheduler reads:
+
+    | header | record of task 0 | record of task 1 | ...
+
+Each thread also has a frame, whose address is the one argument of a task's function:
+
+    byte 0                  8                           64
+    | address of the record | item's index in its task | the task's scratch memory ...
 """
 
 import ctypes
 import os
 import threading
 from array import array
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from qbackend.backends.cpu import cgroups
 
-# Words of a task's record. Its arguments follow.
-FUNCTION, FIRST_ITEM, ITEMS, AFTER, WARM_START, WARM_BYTES, ARGUMENTS = range(7)
+# The words of the header. The two busy counters each have a cache line to themselves.
+TOTAL_ITEMS = 0
+FRAMES = 1  # the address of the threads' frames
+FRAME_BYTES = 2  # the size of each
+THREADS_STARTED = 3
+ITEMS_DRAWN = 16
+ITEMS_DONE = 32
+HEADER_WORDS = 48
+
+# The words of a task's record.
+FUNCTION = 0
+FIRST_ITEM = 1
+NUM_ITEMS = 2
+WAIT_FOR = 3  # how many items must be done before this task's may start
+PREFETCH_START = 4
+PREFETCH_BYTES = 5
+ARGUMENTS = 6  # from here to the end
 RECORD_WORDS = 24
-# Words of a program's header. Each counter has a cache line to itself.
-TOTAL, SCRATCH, SCRATCH_BYTES, THREADS_SEEN, DRAWN, DONE, HEADER_WORDS = 0, 1, 2, 3, 16, 32, 48
-# A task gets the address of its thread's frame: its record, its item, and then scratch memory.
-FRAME_BYTES = 64
+
+# Byte offsets in a frame, after the address of the record.
+ITEM_OFFSET = 8
+SCRATCH_OFFSET = 64
 
 _per_thread = threading.local()
-_process = os.getpid()
+_importing_process = os.getpid()
+
+
+class CompiledTask(Protocol):
+    """A native function of one address."""
+
+    address: int
+    ctypes: Callable[[int], None]  # calls it from Python
 
 
 @cache
 def openmp_region() -> Any:
-    """The entry to torch's OpenMP pool. A second pool would spin against it for the same cores."""
-    with suppress(AttributeError):
+    """`GOMP_parallel(function, argument, threads, flags)` of torch's OpenMP, or None if it has no such function.
+
+    A thread pool of our own would spin against torch's for the same cores.
+    """
+    try:
         region = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-        region.argtypes, region.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-        return region
-    return None
+    except AttributeError:
+        return None
+    region.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    region.restype = None
+    return region
 
 
 @cache
@@ -46,36 +88,41 @@ def _cpu_quota() -> int:
 
 
 def thread_count() -> int:
+    """The threads that a program runs on: torch's number, within the process's affinity and CPU quota."""
     # OpenMP's threads do not survive a fork, and a region in the child would wait for them forever.
-    if os.getpid() != _process or openmp_region() is None:
+    if os.getpid() != _importing_process or openmp_region() is None:
         return 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _cpu_quota()
     return min(torch.get_num_threads(), allowed, _cpu_quota())
 
 
 @cache
-def compiled(name: str, dtype: torch.dtype, *form: object) -> Any:
-    from qbackend.backends.cpu.compiler import compile_task
+def get_task(name: str, dtype: torch.dtype, *constants: Hashable) -> CompiledTask:
+    """The function `name` of the `tasks` package, as "module.function", compiled on first use."""
+    from qbackend.backends.cpu.compiler import compile_task  # imports Numba, which is slow
 
-    return compile_task(name, dtype, form)
+    return cast(CompiledTask, compile_task(name, dtype, constants))
 
 
-def _scratch(size: int) -> int:
+def _frame_memory(size: int) -> int:
+    """The address of at least `size` bytes, which all programs of the calling Python thread reuse."""
     if getattr(_per_thread, "size", 0) < size:
-        _per_thread.memory, _per_thread.size = torch.empty(size, dtype=torch.uint8, device="cpu"), size
+        _per_thread.memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        _per_thread.size = size
     return _per_thread.memory.data_ptr()
 
 
 class Program:
-    """Tasks, and the tensors that they point into. One Python thread runs it at a time."""
+    """A list of tasks, and the tensors that they point into. One Python thread runs it at a time."""
 
     def __init__(self) -> None:
         self.threads = thread_count()
         self._words = array("q", bytes(8 * HEADER_WORDS))
         self._tensors: list[Tensor] = []
-        self._after = 0
+        self._wait_for = 0
 
     def address(self, tensor: Tensor | None) -> int:
+        """A tensor's address, or 0 for None, as a task's argument. The program keeps the tensor alive."""
         if tensor is None:
             return 0
         self._tensors.append(tensor)
@@ -83,32 +130,42 @@ class Program:
 
     def add(
         self,
-        task: Any,
-        items: int,
+        task: CompiledTask,
+        num_items: int,
         *arguments: int,
-        scratch: int = 0,
-        alongside: bool = False,
-        warm: Tensor | None = None,
+        scratch_bytes: int = 0,
+        concurrent: bool = False,
+        prefetch: Tensor | None = None,
     ) -> None:
-        """Append a task. It waits for all earlier ones, unless it runs `alongside` the last.
+        """Append a task, which reads `arguments` in this order with `Item.next_arguments`.
 
-        While an item waits, it fetches the start of its share of `warm` into the cache.
+        It waits for all earlier tasks. If `concurrent`, it waits only for what the previous task waits for.
+        While an item waits, it fetches the start of its slice of `prefetch` into the cache.
         """
         words = self._words
-        first = words[TOTAL]
-        self._after = self._after if alongside else first
-        warm_start, warm_bytes = (0, 0) if warm is None else (warm.data_ptr(), warm.nbytes)
-        words.extend((task.address, first, items, self._after, warm_start, warm_bytes, *arguments))
+        first_item = words[TOTAL_ITEMS]
+        if not concurrent:
+            self._wait_for = first_item
+        if prefetch is None:
+            prefetch_start = prefetch_bytes = 0
+        else:
+            prefetch_start = prefetch.data_ptr()
+            prefetch_bytes = prefetch.nbytes
+        words.extend((task.address, first_item, num_items, self._wait_for, prefetch_start, prefetch_bytes, *arguments))
         words.extend((0,) * (RECORD_WORDS - ARGUMENTS - len(arguments)))
-        words[TOTAL] = first + items
-        words[SCRATCH_BYTES] = max(words[SCRATCH_BYTES], FRAME_BYTES + scratch + -scratch % FRAME_BYTES)
+        words[TOTAL_ITEMS] = first_item + num_items
+        padding = -scratch_bytes % 64  # so that no two threads' frames meet in a cache line
+        words[FRAME_BYTES] = max(words[FRAME_BYTES], SCRATCH_OFFSET + scratch_bytes + padding)
 
     def run(self) -> None:
-        words, worker = self._words, compiled("scheduler.work", torch.float32)
-        threads = thread_count() if words[TOTAL] > 1 else 1
-        words[SCRATCH] = _scratch(threads * words[SCRATCH_BYTES])
-        words[THREADS_SEEN] = words[DRAWN] = words[DONE] = 0
+        """Run every task, and return when all are done. A program can be run again."""
+        words = self._words
+        scheduler = get_task("scheduler.work", torch.float32)
+        threads = thread_count() if words[TOTAL_ITEMS] > 1 else 1
+        words[FRAMES] = _frame_memory(threads * words[FRAME_BYTES])
+        words[THREADS_STARTED] = words[ITEMS_DRAWN] = words[ITEMS_DONE] = 0
+        header, _ = words.buffer_info()
         if threads == 1:
-            worker.ctypes(words.buffer_info()[0])
+            scheduler.ctypes(header)
         else:
-            openmp_region()(worker.address, words.buffer_info()[0], threads, 0)
+            openmp_region()(scheduler.address, header, threads, 0)

@@ -1,1 +1,6 @@
-"""The code that runs on CPU threads. Each task is a function that writes it, given its constants."""
+"""The code that runs on CPU threads.
+
+A task is a function `task(e, frame, *constants)` that runs once, at compile time, and emits LLVM IR.
+`vectors.py` explains how to read one. Its constants are compiled in, while its run-time arguments come
+from `Item.next_arguments`, in the order in which `kernel.py` or `operations.py` gave them to `Program.add`.
+"""

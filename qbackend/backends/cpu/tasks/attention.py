@@ -1,97 +1,179 @@
-"""Rotary positions and attention. A token's sums run over its own slots in order, whatever else is in the step."""
+"""Rotary position embedding, the KV cache update, and attention, for both prefill and decoding.
+
+    qkv            [num_tokens, heads + 2 * kv_heads, head_size]    queries, then keys, then values
+    keys, values   [sequences, kv_heads, capacity, head_size]       the KV cache
+    rotary         [positions, head_size], float32                  cosines, then sines
+    out            [num_tokens, heads, head_size]
+
+Each sequence has `query_len` consecutive tokens. `rope_and_cache` runs first, for all of them. `attend`
+then takes one token and a few query heads of the same KV head at a time, in three passes:
+
+    scores = query . keys * scale            for a vector of slots at a time, keeping the maximum
+    probs = exp(scores - maximum)            in place in scratch memory, keeping the sum
+    out = probs . values / sum
+
+    slots   0           context_len - sliding_window     context_len          capacity
+            | too old   | attended                       | not yet visible    |
+
+There is no online softmax and no split over the context. A token's sums run over its own slots in one
+order, so its result does not depend on what else is in the step.
+"""
 
 import math
 
 from qbackend.backends.cpu.tasks.dense import dot_rows
 from qbackend.backends.cpu.tasks.rowwise import inverse_rms
 from qbackend.backends.cpu.tasks.scheduler import Item
-from qbackend.backends.cpu.vectors import F32, I32, I64, Emitter, Value, Variable
+from qbackend.backends.cpu.vectors import CACHE_LINE, F32, I32, I64, Emitter, Value, Variable
 
-PREFETCH_SLOTS = 32
+PREFETCH_SLOTS = 32  # how far ahead keys and values are fetched
 
 
-def rotate(e: Emitter, frame: Value, heads: int, kv_heads: int, size: int, eps: float | None) -> None:
-    """Rotate the queries in place, and put keys and values in the cache."""
-    item, half, head_bytes = Item(e, frame), size // 2, size * e.itemsize
+def rope_and_cache(e: Emitter, frame: Value, heads: int, kv_heads: int, head_size: int, norm_eps: float | None) -> None:
+    """Rotate the queries in place, and put the rotated keys and the values in the KV cache.
+
+    With a `norm_eps`, each query and key head is RMS-normalized first.
+    """
+    item = Item(e, frame)
+    num_tokens, query_len, qkv, keys, values, capacity = item.next_arguments(6)
+    rotary, positions, slots, query_norm, key_norm = item.next_arguments(5)
+    half = head_size // 2
+    head_bytes = head_size * e.itemsize
     lanes = math.gcd(half, e.isa.lanes)
-    rows, tokens, qkv, keys, values, capacity, rotary, positions, slots, query_weight, key_weight = item.arguments(11)
 
-    def turn(source: Value, target: Value, weight: Value, angles: Value) -> None:
-        factor = None if eps is None else inverse_rms(e, source, size, eps)
-        with e.loop(0, half, lanes) as at:
-            low, high = (e.read(source, at + side, lanes) for side in (0, half))
-            if factor is not None:
-                low, high = low * factor * e.read(weight, at, lanes), high * factor * e.read(weight, at + half, lanes)
-            cos, sin = (e.load(angles + (at + side) * 4, F32, lanes) for side in (0, half))
-            e.write(target, at, low * cos - high * sin)
-            e.write(target, at + half, high * cos + low * sin)
+    def rotate_head(source: Value, target: Value, norm_weight: Value, cos_sin: Value) -> None:
+        norm_factor = None if norm_eps is None else inverse_rms(e, source, head_size, norm_eps)
+        with e.loop(0, half, lanes) as i:
+            low = e.read(source, i, lanes)
+            high = e.read(source, i + half, lanes)
+            if norm_factor is not None:
+                low = low * norm_factor * e.read(norm_weight, i, lanes)
+                high = high * norm_factor * e.read(norm_weight, i + half, lanes)
+            cos = e.load(cos_sin + i * 4, F32, lanes)
+            sin = e.load(cos_sin + (i + half) * 4, F32, lanes)
+            e.write(target, i, low * cos - high * sin)
+            e.write(target, i + half, high * cos + low * sin)
 
-    with e.loop(*item.share(rows)) as row:
-        start = qkv + row * ((heads + 2 * kv_heads) * head_bytes)
-        angles, slot = rotary + e.load(positions + row * 8, I64) * (size * 4), e.load(slots + row * 8, I64)
-        with e.loop(start, start + heads * head_bytes, head_bytes) as query:
-            turn(query, query, query_weight, angles)
-        with e.when(slot.compare(">=", 0)), e.loop(0, kv_heads) as head:
-            place = ((row // tokens * kv_heads + head) * capacity + slot) * head_bytes
-            key = start + (head + heads) * head_bytes
-            turn(key, keys + place, key_weight, angles)
-            with e.loop(0, size, lanes) as at:
-                e.write(values + place, at, e.read(key + kv_heads * head_bytes, at, lanes))
+    with item.loop_over(num_tokens) as token:
+        queries = qkv + token * ((heads + 2 * kv_heads) * head_bytes)
+        position = e.load(positions + token * 8, I64)
+        cos_sin = rotary + position * (head_size * 4)
+        slot = e.load(slots + token * 8, I64)
+        with e.loop(queries, queries + heads * head_bytes, head_bytes) as query:
+            rotate_head(query, query, query_norm, cos_sin)
 
-
-def attend(e: Emitter, frame: Value, heads: int, kv_heads: int, size: int, together: int, scale: float) -> None:
-    """Attend for `together` query heads at a time, which read the same keys and values."""
-    item, lanes, head_bytes = Item(e, frame), e.isa.lanes, size * e.itemsize
-    rows, tokens, qkv, keys, values, capacity, visible, window, out = item.arguments(9)
-    scores = [item.scratch + capacity * (4 * query) for query in range(together)]
-    # Items take turns, since later tokens have more to attend to.
-    with e.loop(item.index, rows * (heads // together), item.count) as unit:
-        row, head = unit % rows, unit // rows * together
-        end = e.load(visible + row * 8, I64)
-        count = end.at_most(window)
-        # The last block of keys can run a few slots past this head's, into the rest of the cache; those are masked.
-        place = ((row // tokens * kv_heads + head // (heads // kv_heads)) * capacity + end - count) * head_bytes
-        queries = qkv + (row * (heads + 2 * kv_heads) + head) * head_bytes
-
-        highest = [Variable(e.vector(F32, [-math.inf] * lanes)) for _ in scores]
-        with e.loop(0, count, lanes) as slot:
-            seen = (e.vector(I32, range(lanes)) + slot.convert("trunc", I32)).compare("<", count.convert("trunc", I32))
-            block, starts = keys + place + slot * head_bytes, [e.integer(lane * head_bytes) for lane in range(lanes)]
-            for query, (score, top) in enumerate(zip(scores, highest, strict=True)):
-                ahead = block + PREFETCH_SLOTS * head_bytes if query == 0 else None
-                dots = dot_rows(e, queries + query * head_bytes, block, starts, size, ahead)
-                dots = (dots * scale).where(seen, -math.inf)
-                e.store(score + slot * 4, dots)
-                top.value = top.value.at_least(dots)
-        totals = [_exponentiate(e, score, count, top.value) for score, top in zip(scores, highest, strict=True)]
-        _mix(e, scores, totals, values + place, count, size, out + (row * heads + head) * head_bytes)
+        # Padding has the slot -1.
+        with e.when(slot.compare(">=", 0)), e.loop(0, kv_heads) as kv_head:
+            sequence = token // query_len
+            cache_offset = ((sequence * kv_heads + kv_head) * capacity + slot) * head_bytes
+            key = queries + (kv_head + heads) * head_bytes
+            rotate_head(key, keys + cache_offset, key_norm, cos_sin)
+            with e.loop(0, head_size, lanes) as i:
+                cached_value = values + cache_offset
+                value = key + kv_heads * head_bytes
+                e.write(cached_value, i, e.read(value, i, lanes))
 
 
-def _exponentiate(e: Emitter, scores: Value, count: Value, highest: Value) -> Value:
-    top, total = highest.fold(Value.at_least), Variable(e.zeros(e.isa.lanes))
-    with e.loop(0, count, e.isa.lanes) as slot:
-        shares = (e.load(scores + slot * 4, F32, e.isa.lanes) - top).exp()
-        e.store(scores + slot * 4, shares)
-        total.value += shares
-    return total.value.fold().at_least(1.0)  # the top score alone gives 1, so this changes only an empty sum
-
-
-def _mix(
-    e: Emitter, shares: list[Value], totals: list[Value], values: Value, count: Value, size: int, out: Value
+def attend(
+    e: Emitter, frame: Value, heads: int, kv_heads: int, head_size: int, heads_per_pass: int, scale: float
 ) -> None:
-    lanes = math.gcd(size, e.isa.lanes)
-    room = e.isa.registers * 5 // 8 // len(shares)
-    vectors = max(count for count in range(1, room + 1) if size // lanes % count == 0)
-    with e.loop(0, size, vectors * lanes) as first:
-        sums = [[Variable(e.zeros(lanes)) for _ in range(vectors)] for _ in shares]
-        with e.loop(0, count) as slot:
-            for line in range(0, vectors * lanes * e.itemsize, 64):
-                e.prefetch(values + ((slot + PREFETCH_SLOTS) * size + first) * e.itemsize + line)
-            parts = [e.read(values, slot * size + first + vector * lanes, lanes) for vector in range(vectors)]
-            for share, query_sums in zip(shares, sums, strict=True):
-                factor = e.load(share + slot * 4, F32)
-                for total, part in zip(query_sums, parts, strict=True):
-                    total.value = part.fma(factor, total.value)
-        for query, (query_sums, divisor) in enumerate(zip(sums, totals, strict=True)):
+    """Compute attention over the KV cache, for `heads_per_pass` query heads of one KV head at a time."""
+    item = Item(e, frame)
+    num_tokens, query_len, qkv, keys, values, capacity = item.next_arguments(6)
+    context_lens, sliding_window, out = item.next_arguments(3)
+    head_bytes = head_size * e.itemsize
+    # A float32 buffer of `capacity` scores for each query head.
+    buffers = [item.scratch + capacity * (4 * query) for query in range(heads_per_pass)]
+
+    # The items take turns and not slices, since later tokens have more to attend to.
+    with e.loop(item.index, num_tokens * (heads // heads_per_pass), item.count) as unit:
+        token = unit % num_tokens
+        first_head = unit // num_tokens * heads_per_pass
+        context_len = e.load(context_lens + token * 8, I64)
+        num_slots = context_len.at_most(sliding_window)
+        sequence = token // query_len
+        cache_head = sequence * kv_heads + first_head // (heads // kv_heads)
+        cache_offset = (cache_head * capacity + context_len - num_slots) * head_bytes
+        queries = qkv + (token * (heads + 2 * kv_heads) + first_head) * head_bytes
+
+        maxima = _compute_scores(e, buffers, queries, keys, cache_offset, num_slots, head_size, scale)
+        denominators = [
+            _exponentiate(e, buffer, num_slots, maximum.value) for buffer, maximum in zip(buffers, maxima, strict=True)
+        ]
+        first_value = values + cache_offset
+        outputs = out + (token * heads + first_head) * head_bytes
+        _sum_values(e, buffers, denominators, first_value, num_slots, head_size, outputs)
+
+
+def _compute_scores(
+    e: Emitter,
+    buffers: list[Value],
+    queries: Value,
+    keys: Value,
+    cache_offset: Value,
+    num_slots: Value,
+    head_size: int,
+    scale: float,
+) -> list[Variable]:
+    """Fill each query's buffer with its scores, and return each one's maximum in every lane."""
+    lanes = e.isa.lanes
+    head_bytes = head_size * e.itemsize
+    key_offsets = [e.integer(lane * head_bytes) for lane in range(lanes)]
+    maxima = [Variable(e.vector(F32, [-math.inf] * lanes)) for _ in buffers]
+    with e.loop(0, num_slots, lanes) as first_slot:
+        # The last vector can read a few slots too far, though still inside the cache. Those are masked.
+        slots = e.vector(I32, range(lanes)) + first_slot.convert("trunc", I32)
+        is_attended = slots.compare("<", num_slots.convert("trunc", I32))
+        key_rows = keys + cache_offset + first_slot * head_bytes
+        for query, (buffer, maximum) in enumerate(zip(buffers, maxima, strict=True)):
+            prefetch = key_rows + PREFETCH_SLOTS * head_bytes if query == 0 else None
+            dots = dot_rows(e, queries + query * head_bytes, key_rows, key_offsets, head_size, prefetch)
+            scores = (dots * scale).where(is_attended, -math.inf)
+            e.store(buffer + first_slot * 4, scores)
+            maximum.value = maximum.value.at_least(scores)
+    return maxima
+
+
+def _exponentiate(e: Emitter, buffer: Value, num_slots: Value, lane_maxima: Value) -> Value:
+    """Replace each score in a buffer by `exp(score - maximum)`, and return their sum."""
+    lanes = e.isa.lanes
+    maximum = lane_maxima.reduce(Value.at_least)
+    total = Variable(e.zeros(lanes))
+    with e.loop(0, num_slots, lanes) as slot:
+        address = buffer + slot * 4
+        probs = (e.load(address, F32, lanes) - maximum).exp()
+        e.store(address, probs)
+        total.value += probs
+    # The top score alone gives 1, so the limit affects only a token that attends to nothing. It gets zeros.
+    return total.value.reduce().at_least(1.0)
+
+
+def _sum_values(
+    e: Emitter,
+    buffers: list[Value],
+    denominators: list[Value],
+    values: Value,
+    num_slots: Value,
+    head_size: int,
+    out: Value,
+) -> None:
+    """Write `probs . values / denominator` for each query, for as many features at a time as registers hold."""
+    lanes = math.gcd(head_size, e.isa.lanes)
+    registers_per_query = e.isa.registers * 5 // 8 // len(buffers)
+    vectors_in_head = head_size // lanes
+    num_vectors = max(count for count in range(1, registers_per_query + 1) if vectors_in_head % count == 0)
+
+    with e.loop(0, head_size, num_vectors * lanes) as feature:
+        sums = [[Variable(e.zeros(lanes)) for _ in range(num_vectors)] for _ in buffers]
+        with e.loop(0, num_slots) as slot:
+            for line in range(0, num_vectors * lanes * e.itemsize, CACHE_LINE):
+                e.prefetch(values + ((slot + PREFETCH_SLOTS) * head_size + feature) * e.itemsize + line)
+            index = slot * head_size + feature
+            value_vectors = [e.read(values, index + vector * lanes, lanes) for vector in range(num_vectors)]
+            for buffer, query_sums in zip(buffers, sums, strict=True):
+                prob = e.load(buffer + slot * 4, F32)
+                for total, value in zip(query_sums, value_vectors, strict=True):
+                    total.value = value.fma(prob, total.value)
+        for query, (query_sums, denominator) in enumerate(zip(sums, denominators, strict=True)):
             for vector, total in enumerate(query_sums):
-                e.write(out, first + (query * size + vector * lanes), total.value / divisor)
+                e.write(out, feature + (query * head_size + vector * lanes), total.value / denominator)

@@ -1,75 +1,127 @@
-"""Tasks around a mixture of experts' products: choosing, sorting rows by expert, and summing."""
+"""The tasks around the matmuls of a mixture of experts.
+
+    route -> sort_by_expert -> gate and up matmuls -> SwiGLU -> down matmul -> combine
+
+Between `route` and `combine`, activations have a row for each expert of each token: row
+`token * top_k + choice`. Rows are never moved. `sort_by_expert` only lists them by expert, and cuts that
+list into blocks of one expert and at most `TOKEN_BLOCK` rows, which the grouped matmul in `quantized.py`
+takes as its units of work. For three tokens and `top_k = 2`:
+
+    expert_ids   2 0 | 0 1 | 2 0
+    order        1 2 5 | 3 | 0 4                     the rows of expert 0, of expert 1, and of expert 2
+    blocks       3 | 0 0 3 | 1 3 1 | 2 4 2           their number, then each one's expert, start and length
+
+All three are int64. This is the counterpart of vLLM's `moe_align_block_size`, without the padding.
+"""
 
 import math
 
-from qbackend.backends.cpu.layout import ROW_BLOCK
+from qbackend.backends.cpu.layout import TOKEN_BLOCK
 from qbackend.backends.cpu.tasks.scheduler import Item
 from qbackend.backends.cpu.vectors import F32, I64, Emitter, Value, Variable
 
+# The fields of a block. They count from 1 because the number of blocks comes first.
+BLOCK_EXPERT = 1
+BLOCK_START = 2
+BLOCK_LENGTH = 3
 
-def route(e: Emitter, frame: Value, experts: int, choices: int, normalizes: bool) -> None:
+
+def block_field_address(blocks: Value, block: Value, field: int) -> Value:
+    """The address of one field of the block numbered `block`."""
+    return blocks + (block * 3 + field) * 8
+
+
+def route(e: Emitter, frame: Value, num_experts: int, top_k: int, renormalize: bool) -> None:
+    """Choose each token's `top_k` experts, the best first, and weight them by a softmax of the logits.
+
+    The softmax is over the chosen experts if `renormalize`, and otherwise over all.
+    """
     item = Item(e, frame)
-    rows, logits, chosen, weights = item.arguments(4)
+    num_tokens, logits, expert_ids, weights = item.next_arguments(4)
+    remaining = item.scratch  # a float32 copy of the token's logits, with -inf for the experts already chosen
 
-    def left(expert: Value) -> Value:
-        return e.load(item.scratch + expert * 4, F32)
+    def remaining_logit(expert: Value) -> Value:
+        return e.load(remaining + expert * 4, F32)
 
-    with e.loop(*item.share(rows)) as row:
-        with e.loop(0, experts) as expert:
-            e.store(item.scratch + expert * 4, e.read(logits, row * experts + expert))
-        with e.loop(row * choices, (row + 1) * choices) as at:
-            best = Variable(e.integer(0))
-            highest = Variable(left(best.value))
-            with e.loop(1, experts) as expert, e.when(left(expert).compare(">", highest.value)):
-                best.value, highest.value = expert, left(expert)
-            e.store(chosen + at * 8, best.value)
-            e.store(weights + at * 4, highest.value)
-            e.store(item.scratch + best.value * 4, highest.value.like(-math.inf))
-        top = e.load(weights + row * (choices * 4), F32)
-        total = Variable(top.like(0.0))
-        with e.loop(0, 0 if normalizes else experts) as expert:
-            total.value += (left(expert) - top).exp()
-        with e.loop(row * choices, (row + 1) * choices) as at:
-            total.value += (e.load(weights + at * 4, F32) - top).exp()
-        with e.loop(row * choices, (row + 1) * choices) as at:
-            e.store(weights + at * 4, (e.load(weights + at * 4, F32) - top).exp() / total.value)
+    with item.loop_over(num_tokens) as token:
+        with e.loop(0, num_experts) as expert:
+            e.store(remaining + expert * 4, e.read(logits, token * num_experts + expert))
+
+        # An argmax for each choice. Until the softmax, `weights` holds the chosen logits.
+        with e.loop(token * top_k, (token + 1) * top_k) as row:
+            best_expert = Variable(e.integer(0))
+            best_logit = Variable(remaining_logit(best_expert.value))
+            with e.loop(1, num_experts) as expert, e.when(remaining_logit(expert).compare(">", best_logit.value)):
+                logit = remaining_logit(expert)
+                best_expert.value = expert
+                best_logit.value = logit
+            e.store(expert_ids + row * 8, best_expert.value)
+            e.store(weights + row * 4, best_logit.value)
+            e.store(remaining + best_expert.value * 4, best_logit.value.like(-math.inf))
+
+        maximum = e.load(weights + token * (top_k * 4), F32)
+        denominator = Variable(maximum.like(0.0))
+        if not renormalize:
+            with e.loop(0, num_experts) as expert:
+                denominator.value += (remaining_logit(expert) - maximum).exp()
+        with e.loop(token * top_k, (token + 1) * top_k) as row:
+            denominator.value += (e.load(weights + row * 4, F32) - maximum).exp()
+        with e.loop(token * top_k, (token + 1) * top_k) as row:
+            address = weights + row * 4
+            numerator = (e.load(address, F32) - maximum).exp()
+            e.store(address, numerator / denominator.value)
 
 
-def group(e: Emitter, frame: Value) -> None:
-    """A counting sort into `order`. `blocks` gets their number, then each one's group, first place and rows."""
+def sort_by_expert(e: Emitter, frame: Value) -> None:
+    """Fill in `order` and `blocks` by a counting sort. This task has a single item."""
     item = Item(e, frame)
-    rows, groups, count, order, blocks = item.arguments(5)
+    num_rows, expert_ids, num_experts, order, blocks = item.next_arguments(5)
+    counters = item.scratch  # an int64 for each expert
 
-    def advance(row: Value) -> Value:
-        counter = item.scratch + e.load(groups + row * 8, I64) * 8
-        e.store(counter, (before := e.load(counter, I64)) + 1)
+    def increment_counter(row: Value) -> Value:
+        """Add one to the counter of a row's expert, and return what it held before."""
+        counter = counters + e.load(expert_ids + row * 8, I64) * 8
+        before = e.load(counter, I64)
+        e.store(counter, before + 1)
         return before
 
-    with e.loop(0, count) as number:
-        e.store(item.scratch + number * 8, e.integer(0))
-    with e.loop(0, rows) as row:
-        advance(row)
-    start, made = Variable(e.integer(0)), Variable(e.integer(0))
-    with e.loop(0, count) as number:
-        end = start.value + e.load(item.scratch + number * 8, I64)
-        e.store(item.scratch + number * 8, start.value)
-        with e.loop(start.value, end, ROW_BLOCK) as first:
-            for field, value in enumerate((number, first, (end - first).at_most(ROW_BLOCK)), 1):
-                e.store(blocks + (made.value * 3 + field) * 8, value)
-            made.value += 1
+    # Count each expert's rows.
+    with e.loop(0, num_experts) as expert:
+        e.store(counters + expert * 8, e.integer(0))
+    with e.loop(0, num_rows) as row:
+        increment_counter(row)
+
+    # Replace each count by where the expert's rows start in `order`, and cut those rows into blocks.
+    start = Variable(e.integer(0))
+    num_blocks = Variable(e.integer(0))
+    with e.loop(0, num_experts) as expert:
+        end = start.value + e.load(counters + expert * 8, I64)
+        e.store(counters + expert * 8, start.value)
+        with e.loop(start.value, end, TOKEN_BLOCK) as block_start:
+            length = (end - block_start).at_most(TOKEN_BLOCK)
+            e.store(block_field_address(blocks, num_blocks.value, BLOCK_EXPERT), expert)
+            e.store(block_field_address(blocks, num_blocks.value, BLOCK_START), block_start)
+            e.store(block_field_address(blocks, num_blocks.value, BLOCK_LENGTH), length)
+            num_blocks.value += 1
         start.value = end
-    e.store(blocks, made.value)
-    with e.loop(0, rows) as row:
-        e.store(order + advance(row) * 8, row)
+    e.store(blocks, num_blocks.value)
+
+    # Put each row in its expert's next free position.
+    with e.loop(0, num_rows) as row:
+        position = increment_counter(row)
+        e.store(order + position * 8, row)
 
 
-def mix(e: Emitter, frame: Value, width: int, choices: int) -> None:
-    item, lanes = Item(e, frame), math.gcd(width, e.isa.lanes)
-    rows, outputs, weights, add, out = item.arguments(5)
-    with e.loop(*item.share(rows)) as row, e.loop(0, width, lanes) as at:
+def combine(e: Emitter, frame: Value, width: int, top_k: int) -> None:
+    """`out[token]` is the weighted sum of the token's `top_k` rows of `expert_outputs`, plus `residual[token]`."""
+    item = Item(e, frame)
+    num_tokens, expert_outputs, weights, residual, out = item.next_arguments(5)
+    lanes = math.gcd(width, e.isa.lanes)
+    with item.loop_over(num_tokens) as token, e.loop(0, width, lanes) as feature:
         total = Variable(e.zeros(lanes))
-        with e.loop(row * choices, (row + 1) * choices) as choice:
-            total.value = e.read(outputs, choice * width + at, lanes).fma(
-                e.load(weights + choice * 4, F32), total.value
-            )
-        e.write(out, row * width + at, total.value + e.read(add, row * width + at, lanes))
+        with e.loop(token * top_k, (token + 1) * top_k) as row:
+            outputs = e.read(expert_outputs, row * width + feature, lanes)
+            weight = e.load(weights + row * 4, F32)
+            total.value = outputs.fma(weight, total.value)
+        index = token * width + feature
+        e.write(out, index, total.value + e.read(residual, index, lanes))

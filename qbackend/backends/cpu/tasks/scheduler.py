@@ -1,72 +1,129 @@
-"""The loop that each thread of a program runs, and how a task finds its share of the work."""
+"""The loop that each thread of a program runs, and how a task finds its slice of the work.
+
+`program.py` describes the header, the records and the frames. Every thread does this:
+
+    frame = frames[atomic_add(threads_started)]
+    while (item := atomic_add(items_drawn)) < total_items:
+        move on to the record of the task that owns the item
+        while items_done < record.wait_for:
+            prefetch a little of the item's weights
+        record.function(frame)
+        atomic_add(items_done)
+
+Counting finished items is enough for ordering. No item from `wait_for` on can start before the count gets
+there, so the first `wait_for` items to finish are exactly the earlier ones. Items are drawn in order, so
+those are all in some thread's hands, and the wait ends however few threads have arrived.
+"""
 
 import os
+from contextlib import AbstractContextManager
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from qbackend.backends.cpu import program
-from qbackend.backends.cpu.vectors import I32, I64, Emitter, Value, Variable
+from qbackend.backends.cpu.vectors import CACHE_LINE, I32, I64, Emitter, Value, Variable
 
 # Far longer than a healthy wait: a thread that yields to a busy process loses its core for a whole time slice.
 SPINS_BEFORE_YIELD = 100_000
-WARM_LIMIT = 128 * 1024  # bytes that a waiting item fetches ahead
+PREFETCH_BYTES_PER_SPIN = 256
+MAX_PREFETCH_BYTES = 128 * 1024
 
 
 class Item:
-    """What a task reads from its frame."""
+    """One call of a task, which is number `index` of `count`, and has `scratch` memory to itself."""
 
     def __init__(self, e: Emitter, frame: Value) -> None:
-        self._e, self._record = e, e.load(frame, I64)
-        self.index, self.scratch = e.load(frame + 8, I64), frame + program.FRAME_BYTES
-        self.count = e.load(self._record + 8 * program.ITEMS, I64)
+        self._e = e
+        self._record = e.load(frame, I64)
+        self._next_word = program.ARGUMENTS
+        self.index = e.load(frame + program.ITEM_OFFSET, I64)
+        self.scratch = frame + program.SCRATCH_OFFSET
+        self.count = _load_word(e, self._record, program.NUM_ITEMS)
 
-    def arguments(self, count: int) -> list[Value]:
-        return [self._e.load(self._record + 8 * (program.ARGUMENTS + index), I64) for index in range(count)]
+    def next_arguments(self, count: int) -> list[Value]:
+        """The task's next `count` run-time arguments, each an int64."""
+        words = range(self._next_word, self._next_word + count)
+        self._next_word += count
+        return [_load_word(self._e, self._record, word) for word in words]
 
-    def share(self, total: Value) -> tuple[Value, Value]:
-        """This item's even part of `range(total)`."""
-        return self.index * total // self.count, (self.index + 1) * total // self.count
+    def bounds(self, total: Value) -> tuple[Value, Value]:
+        """The start and the end of this item's slice, when `range(total)` is divided evenly among the items."""
+        start = self.index * total // self.count
+        end = (self.index + 1) * total // self.count
+        return start, end
+
+    def loop_over(self, total: Value) -> AbstractContextManager[Value]:
+        """Emit a loop over this item's slice of `range(total)`."""
+        start, end = self.bounds(total)
+        return self._e.loop(start, end)
 
 
 def work(e: Emitter, header: Value) -> None:
-    builder = e.builder
+    """Run a program's items until none is left. Unlike a task, this is given the header and not a frame."""
+    frames = _load_word(e, header, program.FRAMES)
+    thread = _atomic_increment(e, header, program.THREADS_STARTED)
+    frame = frames + thread * _load_word(e, header, program.FRAME_BYTES)
+    record = Variable(header + 8 * program.HEADER_WORDS)
+    drawn = Variable(_atomic_increment(e, header, program.ITEMS_DRAWN))
 
-    def word(base: Value, index: int) -> Value:
-        return e.load(base + 8 * index, I64)
+    def field(word: int) -> Value:
+        return _load_word(e, record.value, word)
 
-    def counter(index: int) -> ir.Value:
-        return builder.inttoptr((header + 8 * index).ir, I64.as_pointer())
+    def index_in_task() -> Value:
+        return drawn.value - field(program.FIRST_ITEM)
 
-    def increment(index: int) -> Value:
-        return Value(builder, builder.atomic_rmw("add", counter(index), I64(1), "acq_rel"))
+    def must_wait() -> Value:
+        return _atomic_load(e, header, program.ITEMS_DONE).compare("<", field(program.WAIT_FOR))
 
-    def done() -> Value:
-        return Value(builder, builder.load_atomic(counter(program.DONE), "acquire", 8))
-
-    frame = word(header, program.SCRATCH) + increment(program.THREADS_SEEN) * word(header, program.SCRATCH_BYTES)
-    record, ticket = Variable(header + 8 * program.HEADER_WORDS), Variable(increment(program.DRAWN))
-
-    def item() -> Value:
-        return ticket.value - word(record.value, program.FIRST_ITEM)
-
-    with e.repeat_while(lambda: ticket.value.compare("<", word(header, program.TOTAL))):
-        with e.repeat_while(lambda: item().compare(">=", word(record.value, program.ITEMS))):
+    with e.repeat_while(lambda: drawn.value.compare("<", _load_word(e, header, program.TOTAL_ITEMS))):
+        with e.repeat_while(lambda: index_in_task().compare(">=", field(program.NUM_ITEMS))):
             record.value += 8 * program.RECORD_WORDS
-        share = word(record.value, program.WARM_BYTES) // word(record.value, program.ITEMS)
-        warm_start, spins = word(record.value, program.WARM_START) + item() * share, Variable(e.integer(0))
-        with e.repeat_while(lambda: done().compare("<", word(record.value, program.AFTER))):
-            with e.when((spins.value * 256).compare("<", share.at_most(WARM_LIMIT))):
-                for line in range(0, 256, 64):
-                    e.prefetch(warm_start + spins.value * 256 + line)
-            spins.value += 1
-            if os.name == "posix":
-                with e.when(spins.value.compare(">", SPINS_BEFORE_YIELD)):
-                    give_way = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I32, []), "sched_yield")
-                    builder.call(give_way, [])
+
+        slice_bytes = field(program.PREFETCH_BYTES) // field(program.NUM_ITEMS)
+        slice_start = field(program.PREFETCH_START) + index_in_task() * slice_bytes
+        spins = Variable(e.integer(0))
+        with e.repeat_while(must_wait):
+            _spin(e, spins, slice_start, slice_bytes)
+
         e.store(frame, record.value)
-        e.store(frame + 8, item())
-        task_type = ir.FunctionType(ir.VoidType(), [I64]).as_pointer()
-        builder.call(builder.inttoptr(word(record.value, program.FUNCTION).ir, task_type), [frame.ir])
-        increment(program.DONE)
-        ticket.value = increment(program.DRAWN)
+        e.store(frame + program.ITEM_OFFSET, index_in_task())
+        _call_task(e, field(program.FUNCTION), frame)
+        _atomic_increment(e, header, program.ITEMS_DONE)
+        drawn.value = _atomic_increment(e, header, program.ITEMS_DRAWN)
+
+
+def _spin(e: Emitter, spins: Variable, slice_start: Value, slice_bytes: Value) -> None:
+    """One turn of a wait: prefetch the next few cache lines, and after very many turns, offer the core to others."""
+    prefetched_bytes = spins.value * PREFETCH_BYTES_PER_SPIN
+    with e.when(prefetched_bytes.compare("<", slice_bytes.at_most(MAX_PREFETCH_BYTES))):
+        for line in range(0, PREFETCH_BYTES_PER_SPIN, CACHE_LINE):
+            e.prefetch(slice_start + spins.value * PREFETCH_BYTES_PER_SPIN + line)
+    spins.value += 1
+    if os.name == "posix":
+        with e.when(spins.value.compare(">", SPINS_BEFORE_YIELD)):
+            sched_yield = cgutils.get_or_insert_function(e.builder.module, ir.FunctionType(I32, []), "sched_yield")
+            e.builder.call(sched_yield, [])
+
+
+def _call_task(e: Emitter, function: Value, frame: Value) -> None:
+    pointer_type = ir.FunctionType(ir.VoidType(), [I64]).as_pointer()
+    e.builder.call(e.builder.inttoptr(function.ir, pointer_type), [frame.ir])
+
+
+def _load_word(e: Emitter, base: Value, word: int) -> Value:
+    return e.load(base + 8 * word, I64)
+
+
+def _word_pointer(e: Emitter, base: Value, word: int) -> ir.Value:
+    return e.builder.inttoptr((base + 8 * word).ir, I64.as_pointer())
+
+
+def _atomic_increment(e: Emitter, base: Value, word: int) -> Value:
+    """Add one to a counter, and return what it held before."""
+    return Value(e.builder, e.builder.atomic_rmw("add", _word_pointer(e, base, word), I64(1), "acq_rel"))
+
+
+def _atomic_load(e: Emitter, base: Value, word: int) -> Value:
+    """Read a counter. Whatever a thread wrote before it incremented the counter is then visible."""
+    return Value(e.builder, e.builder.load_atomic(_word_pointer(e, base, word), "acquire", 8))
