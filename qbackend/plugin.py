@@ -1,6 +1,11 @@
-"""Everything that a plugin may import. The built-in plugins use nothing else."""
+"""Everything that a plugin may import. The built-in plugins use nothing else.
+
+A plugin is a module with `qbackend_api = 1` and hooks, marked with `hookimpl`, that return its `Quantizer`,
+`Kernel`, `Backend` or `Format` objects. `qbackend/backends/portable.py` is a whole one in a few lines.
+"""
 
 from qbackend.core.backend import Backend, DeviceInfo
+from qbackend.core.bitsandbytes_scales import BitsAndBytesScales
 from qbackend.core.format import SCALE_DTYPES, Config, Format, LayerTensors, StoredWeight, Written
 from qbackend.core.fused_ops import Activation, Attention, Block, Decoder, Norm, Operations, Routed, Rows
 from qbackend.core.kernel import Kernel, Packed, Stack
@@ -22,6 +27,7 @@ __all__ = [
     "Attention",
     "Backend",
     "BackendUnavailableError",
+    "BitsAndBytesScales",
     "Block",
     "CheckpointError",
     "Config",

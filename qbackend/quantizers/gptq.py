@@ -9,16 +9,19 @@ from torch import Tensor
 
 from qbackend.plugin import Hessian, OptionError, QuantizedWeight, Quantizer, WeightSpec, block_absmax, round_weight
 
-GROUP_SIZES = (128, 64, 32)  # the ones that vLLM serves
+GROUP_SIZES = (128, 64, 32)  # the ones that vLLM supports
 SMALLEST_FLOAT16 = 2.0**-24
 
 
 @dataclass(frozen=True)
 class Int8GPTQ(Quantizer):
-    """8-bit GPTQ.
+    """8-bit integers with a scale for each group of `group_size` inputs, rounded by GPTQ on calibration data.
 
     Where `group_size` does not divide every layer's width, the next smaller size that does is used. A layer
-    that none divides takes one scale a row, as -1 asks for. `damping` is a share of the Hessian's mean diagonal.
+    that no size divides gets one scale for each output, which is also what `group_size=-1` asks for.
+
+    `damping` is added to the Hessian's diagonal, as a fraction of that diagonal's mean. `activation_order` rounds
+    the columns with the largest inputs first.
     """
 
     group_size: int = 128
@@ -42,15 +45,23 @@ class Int8GPTQ(Quantizer):
     def for_widths(self, widths: set[int]) -> Quantizer:
         # One size for the whole model, since transformers cannot read a file that mixes them.
         sizes = {self.spec(1, width).block[1] for width in widths} & set(GROUP_SIZES)
-        return replace(self, group_size=min(sizes)) if sizes and self.group_size > 0 else self
+        if not sizes or self.group_size == -1:
+            return self
+        return replace(self, group_size=min(sizes))
 
     def spec(self, rows: int, columns: int) -> WeightSpec:
-        group = next((size for size in GROUP_SIZES if size <= self.group_size and columns % size == 0), columns)
-        return WeightSpec(rows, columns, self.bits, "int", (1, group))
+        usable_sizes = [size for size in GROUP_SIZES if size <= self.group_size and columns % size == 0]
+        group_size = max(usable_sizes, default=columns)
+        return WeightSpec(rows, columns, bits=self.bits, values="int", block=(1, group_size))
 
     def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
         spec = self.spec(*weight.shape)
-        exact = block_absmax(weight, spec) * (2 / (2**self.bits - 1))
-        # GPTQ files hold float16 scales. Rounding a tiny one down would clip its group, so those go up.
-        scales = torch.where(exact < torch.finfo(torch.float16).tiny, exact + SMALLEST_FLOAT16, exact).half().float()
+        exact_scales = block_absmax(weight, spec) * (2 / (2**self.bits - 1))
+        scales = _round_to_float16(exact_scales)  # as GPTQ files hold them
         return round_weight(weight, spec, scales, hessian, damping=self.damping, activation_order=self.activation_order)
+
+
+def _round_to_float16(scales: Tensor) -> Tensor:
+    """Round float32 scales to float16's precision. Subnormal ones go up, since rounding down would clip their group."""
+    is_subnormal = scales < torch.finfo(torch.float16).tiny
+    return torch.where(is_subnormal, scales + SMALLEST_FLOAT16, scales).half().float()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qbackend.plugin import (
     NF4_VALUES,
+    BitsAndBytesScales,
     Hessian,
     OptionError,
     QuantizedWeight,
@@ -19,14 +20,15 @@ from qbackend.plugin import (
     search_scales,
 )
 
-BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-NESTED_BLOCK = 256
 DAMPING = 0.3  # errors this large must not be pushed into directions that the calibration text barely saw
 
 
 @dataclass(frozen=True)
 class NF4(Quantizer):
-    """4-bit NormalFloat. `double_quant` rounds the scales to 8 bits as well."""
+    """4-bit NormalFloat, with a scale for each `block_size` weights.
+
+    `double_quant=True` rounds the scales to 8 bits as well, which makes the saved file smaller.
+    """
 
     block_size: int = 64
     double_quant: bool = False
@@ -34,13 +36,15 @@ class NF4(Quantizer):
     name = "nf4"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.block_size, int) or self.block_size not in BLOCK_SIZES:
-            raise OptionError(f"NF4's block_size must be one of {BLOCK_SIZES}, not {self.block_size!r}.")
+        sizes = BitsAndBytesScales.BLOCK_SIZES
+        if not isinstance(self.block_size, int) or self.block_size not in sizes:
+            raise OptionError(f"NF4's block_size must be one of {sizes}, not {self.block_size!r}.")
         if not isinstance(self.double_quant, bool):
             raise OptionError(f"NF4's double_quant must be True or False, not {self.double_quant!r}.")
 
     def spec(self, rows: int, columns: int) -> WeightSpec:
-        return WeightSpec(rows, columns, 4, NF4_VALUES, (1, self.block_size), wraps=columns % self.block_size != 0)
+        wraps = columns % self.block_size != 0  # bitsandbytes cuts the flattened weight into blocks
+        return WeightSpec(rows, columns, bits=4, values=NF4_VALUES, block=(1, self.block_size), wraps=wraps)
 
     def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
         spec = self.spec(*weight.shape)
@@ -48,14 +52,10 @@ class NF4(Quantizer):
         if hessian is None:
             quantized = round_weight(weight, spec, scales)
         else:
-            quantized = round_weight(
-                weight, spec, search_scales(weight, spec, scales, hessian), hessian, damping=DAMPING
-            )
+            scales = search_scales(weight, spec, scales, hessian)
+            quantized = round_weight(weight, spec, scales, hessian, damping=DAMPING)
             quantized = refit_scales(weight, quantized, hessian)
-        if not self.double_quant:
-            return quantized
-        rounded, nested = _round_scales(quantized.scales)
-        return replace(quantized, scales=rounded, extras=nested)
+        return _double_quantize(quantized) if self.double_quant else quantized
 
 
 @cache
@@ -64,19 +64,24 @@ def _scale_values() -> tuple[float, ...]:
     magnitudes = []
     for decade in range(7):
         edges = torch.linspace(0.1, 1, 2**decade + 1, dtype=torch.float32, device="cpu")
-        magnitudes += (10 ** (decade - 6) * ((edges[:-1] + edges[1:]) / 2)).tolist()
+        midpoints = (edges[:-1] + edges[1:]) / 2
+        magnitudes += (10 ** (decade - 6) * midpoints).tolist()
     return tuple(sorted([0.0, 1.0, *magnitudes, *(-magnitude for magnitude in magnitudes)]))
 
 
-def _round_scales(scales: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    flat = scales.cpu().view(1, -1)
-    offset = flat.double().mean().float()  # in float64, so that the order of the sum cannot show
-    spec = WeightSpec(1, flat.numel(), 8, _scale_values(), (1, NESTED_BLOCK))
-    nested = round_weight(flat - offset, spec, block_absmax(flat - offset, spec))
-    extras = {
-        "absmax": nested.codes.flatten(),
-        "nested_absmax": nested.scales.flatten(),
-        "nested_quant_map": spec.table(),
-        "nested_offset": offset,
-    }
-    return (nested.decode() + offset).view_as(scales).to(scales.device), extras
+def _double_quantize(weight: QuantizedWeight) -> QuantizedWeight:
+    """Round a weight's scales to 8 bits. Their codes go into `extras`, from which the file is written."""
+    scales = weight.scales.cpu().view(1, -1)
+    offset = scales.double().mean().float()  # in float64, so that the order of the sum cannot show
+    centred_scales = scales - offset
+    block = (1, BitsAndBytesScales.NESTED_BLOCK_SIZE)
+    spec = WeightSpec(rows=1, columns=scales.numel(), bits=8, values=_scale_values(), block=block)
+    rounded = round_weight(centred_scales, spec, block_absmax(centred_scales, spec))
+    nested = BitsAndBytesScales(
+        absmax=rounded.codes.flatten(),
+        nested_absmax=rounded.scales.flatten(),
+        nested_quant_map=spec.table(),
+        nested_offset=offset,
+    )
+    new_scales = nested.dequantize().view_as(weight.scales).to(weight.scales.device)
+    return replace(weight, scales=new_scales, extras=nested.to_extras())
