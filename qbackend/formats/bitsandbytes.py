@@ -1,15 +1,31 @@
-"""bitsandbytes: NF4 and FP4, with or without double quantization, and the weights of LLM.int8."""
+"""bitsandbytes: NF4 and FP4, which are read and written, and the weights of LLM.int8, which are only read.
+
+A 4-bit weight is flattened, and then cut into blocks that each have a scale. Its tensors:
+
+    weight                                  uint8     [ceil(weights / 2), 1]   the first code in a byte's high half
+    weight.absmax                           float32   [blocks]                 the scales
+    weight.quant_map                        float32   [16]                     the value of each code
+    weight.quant_state.bitsandbytes__nf4    uint8     JSON with the shape and block size (or ...__fp4)
+
+With double quantization, `weight.absmax` holds uint8 codes, and `weight.nested_absmax`, `weight.nested_quant_map`
+and the JSON's `nested_offset` turn them into scales. See `BitsAndBytesScales`.
+
+An LLM.int8 layer has `weight` (int8 [out_features, in_features]) and `SCB` (each row's largest magnitude).
+"""
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qbackend.formats.common import is_positive_int, prefixed
 from qbackend.formats.vllm import fusion_caveats
 from qbackend.plugin import (
     NF4_VALUES,
+    BitsAndBytesScales,
     Config,
     Format,
     LayerTensors,
@@ -23,79 +39,34 @@ from qbackend.plugin import (
 )
 
 _FP4_MAGNITUDES = (torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3], dtype=torch.float32, device="cpu") / 12).tolist()
-TABLES = {"nf4": NF4_VALUES, "fp4": (*_FP4_MAGNITUDES, *(0.0 - magnitude for magnitude in _FP4_MAGNITUDES))}
-BLOCK_SIZES, NESTED_BLOCK = [2**power for power in range(5, 13)], 256
-STATE = "weight.quant_state.bitsandbytes__"
+_FP4_VALUES = (*_FP4_MAGNITUDES, *(0.0 - magnitude for magnitude in _FP4_MAGNITUDES))  # this way, no zero is negative
+TABLES = {"nf4": NF4_VALUES, "fp4": _FP4_VALUES}
+STATE = "weight.quant_state.bitsandbytes__"  # followed by the quant type
 FLOAT32 = (torch.float32,)
-SAMPLE_SPACING = 32  # blocks
-
-
-def _kind(spec: WeightSpec) -> str | None:
-    return next((kind for kind, table in TABLES.items() if table == spec.values), None)
-
-
-def _has_unwritten_blocks(data: Tensor, scales: Tensor, block: int) -> bool:
-    """Whether some sampled blocks have only zero bytes, though their scales say that they hold ordinary weights.
-
-    The file has no rows here, so the search for torn ones cannot see this.
-    """
-    count = min(len(scales), 2 * len(data) // block)
-    is_blank = ~data[: count * block // 2].view(count, block // 2)[::SAMPLE_SPACING].any(dim=1).bool()
-    is_ordinary = scales[:count:SAMPLE_SPACING] > scales.mean() / 4
-    return bool((is_blank & is_ordinary).sum() > 1 and not is_blank.all())
+UINT8 = (torch.uint8,)
+SAMPLE_SPACING = 32  # one block in so many is checked for zeros
 
 
 class BitsAndBytesFormat(Format):
+    """Reads and writes what transformers saves for a `BitsAndBytesConfig`."""
+
     name = "bitsandbytes"
 
     def layer_of(self, key: str, tensor: Tensor) -> str | None:
-        marker = next((marker for marker in (".weight.absmax", f".{STATE}", ".SCB") if marker in key), None)
-        return marker and key.partition(marker)[0]
+        for marker in (".weight.absmax", f".{STATE}", ".SCB"):
+            if marker in key:
+                return key.partition(marker)[0]
+        return None
 
     def read(self, config: Config, tensors: LayerTensors) -> StoredWeight:
-        if "SCB" in tensors:
-            return _read_int8(tensors)
-        kind = "fp4" if f"{STATE}fp4" in tensors else "nf4"
-        state = _read_state(tensors, kind)
-        (rows, columns), block = state["shape"], state["blocksize"]
-        spec = WeightSpec(rows, columns, 4, TABLES[kind], (1, block), wraps=columns % block != 0)
-        # Whatever the storage dtype, these are the same bytes, padded to a whole element.
-        stored, size, blocks = tensors.take("weight"), ceil_div(rows * columns, 2), ceil_div(rows * columns, block)
-        tensors.require_shape("weight", stored, (ceil_div(size, stored.itemsize), 1))
-        if not torch.allclose(tensors.take("weight.quant_map", FLOAT32, (16,)), spec.table(), atol=1e-4, rtol=0):
-            raise tensors.fault("weight.quant_map", f"is not the {kind} table")
-        nested = "nested_offset" in state
-        absmax, extras = tensors.take("weight.absmax", (torch.uint8,) if nested else FLOAT32, (blocks,)), {}
-        if nested:
-            extras = {
-                "absmax": absmax,
-                "nested_absmax": tensors.take("weight.nested_absmax", FLOAT32, (ceil_div(blocks, NESTED_BLOCK),)),
-                "nested_quant_map": tensors.take("weight.nested_quant_map", FLOAT32, (256,)),
-                "nested_offset": torch.tensor(state["nested_offset"], dtype=torch.float32, device="cpu"),
-            }
-
-        def read() -> QuantizedWeight:
-            data, scales = stored.flatten().view(torch.uint8)[:size], absmax
-            if columns % 2:  # then a byte can hold the end of one row and the start of the next
-                data = pack_codes(unpack_codes(data, 4, rows * columns).view(rows, columns), 4)
-            if nested:
-                factors = extras["nested_absmax"].repeat_interleave(NESTED_BLOCK)[:blocks]
-                scales = extras["nested_quant_map"][absmax.long()] * factors + extras["nested_offset"]
-            if _has_unwritten_blocks(stored.flatten().view(torch.uint8), scales, block):
-                raise tensors.fault("weight", "holds a run of zeros, as a download that stopped leaves")
-            kept = {name: tensor.clone() for name, tensor in extras.items()}
-            return QuantizedWeight(spec, data.view(spec.code_shape), scales.view(spec.scale_shape), extras=kept)
-
-        return StoredWeight(spec, read)
+        return _read_int8(tensors) if "SCB" in tensors else _read_4bit(tensors)
 
     def refusal(self, weights: Mapping[str, QuantizedWeight]) -> str | None:
-        kinds = {_kind(weight.spec) for weight in weights.values()}
-        if len(kinds) > 1 or None in kinds:
+        quant_types = {_quant_type(weight.spec) for weight in weights.values()}
+        if len(quant_types) > 1 or None in quant_types:
             return "holds only NF4 or only FP4"
         for name, weight in weights.items():
-            spec = weight.spec
-            flat = spec.block[0] == 1 and (spec.wraps or spec.columns % spec.block[1] == 0)
-            if not flat or spec.block[1] not in BLOCK_SIZES or weight.order is not None:
+            if not _has_flat_blocks(weight.spec) or weight.order is not None:
                 return f"has no place for the blocks of {name}"
         return None
 
@@ -103,13 +74,14 @@ class BitsAndBytesFormat(Format):
         tensors: dict[str, Tensor] = {}
         dtype_name = str(dtype).removeprefix("torch.")
         for name, weight in weights.items():
-            tensors |= {f"{name}.{part}": tensor for part, tensor in _layer_tensors(weight, dtype_name).items()}
+            tensors |= prefixed(name, _layer_tensors(weight, dtype_name))
+        example = list(weights.values())[-1]
         config = {
             "quant_method": self.name,
             "load_in_4bit": True,
             "load_in_8bit": False,
-            "bnb_4bit_quant_type": _kind(weight.spec),
-            "bnb_4bit_use_double_quant": bool(weight.extras),
+            "bnb_4bit_quant_type": _quant_type(example.spec),
+            "bnb_4bit_use_double_quant": bool(example.extras),
             "bnb_4bit_compute_dtype": dtype_name,
             "bnb_4bit_quant_storage": "uint8",
             "llm_int8_skip_modules": list(dense),
@@ -117,52 +89,161 @@ class BitsAndBytesFormat(Format):
         return Written(tensors, config, caveats=fusion_caveats(weights, dense))
 
 
+# Reading
+
+
+def _read_4bit(tensors: LayerTensors) -> StoredWeight:
+    quant_type = "fp4" if f"{STATE}fp4" in tensors else "nf4"
+    state = _read_state(tensors, quant_type)
+    rows, columns = state["shape"]
+    block_size = state["blocksize"]
+    wraps = columns % block_size != 0
+    spec = WeightSpec(rows, columns, bits=4, values=TABLES[quant_type], block=(1, block_size), wraps=wraps)
+
+    # Whatever the storage dtype, these are the same bytes, padded to a whole element.
+    storage = tensors.take("weight")
+    num_bytes = ceil_div(rows * columns, 2)
+    tensors.require_shape("weight", storage, (ceil_div(num_bytes, storage.itemsize), 1))
+    table = tensors.take("weight.quant_map", FLOAT32, (16,))
+    if not torch.allclose(table, spec.table(), atol=1e-4, rtol=0):
+        raise tensors.fault("weight.quant_map", f"is not the {quant_type} table")
+    stored_scales = _take_scales(tensors, state, num_blocks=ceil_div(rows * columns, block_size))
+
+    def read() -> QuantizedWeight:
+        if isinstance(stored_scales, BitsAndBytesScales):
+            scales = stored_scales.dequantize()
+            extras = stored_scales.to_extras()
+        else:
+            scales = stored_scales
+            extras = {}
+        data = storage.flatten().view(torch.uint8)
+        if _has_unwritten_blocks(data, scales, block_size):
+            raise tensors.fault("weight", "holds a run of zeros, as a download that stopped leaves")
+        codes = data[:num_bytes]
+        if columns % 2:  # then a byte can hold the end of one row and the start of the next
+            unpacked = unpack_codes(codes, 4, rows * columns)
+            codes = pack_codes(unpacked.view(rows, columns), 4)
+        return QuantizedWeight(
+            spec, codes=codes.view(spec.code_shape), scales=scales.view(spec.scale_shape), extras=extras
+        )
+
+    return StoredWeight(spec, read)
+
+
+def _read_state(tensors: LayerTensors, quant_type: str) -> dict[str, Any]:
+    """Take and parse the JSON that describes a 4-bit weight."""
+    data = tensors.take(STATE + quant_type, UINT8, (None,))
+    with suppress(LookupError, TypeError, ValueError):
+        state = json.loads(data.numpy().tobytes())
+        if _is_valid_state(state, quant_type):
+            return state
+    raise tensors.fault(STATE + quant_type, f"is not a valid description of an {quant_type} weight")
+
+
+def _is_valid_state(state: dict[str, Any], quant_type: str) -> bool:
+    rows, columns = state["shape"]
+    nested_block_size = BitsAndBytesScales.NESTED_BLOCK_SIZE
+    return (
+        all(is_positive_int(size) for size in (rows, columns, state["blocksize"]))
+        and state["blocksize"] in BitsAndBytesScales.BLOCK_SIZES
+        and state["quant_type"] == quant_type
+        and state.get("nested_blocksize", nested_block_size) == nested_block_size
+        and isinstance(state.get("nested_offset", 0.0), float)
+    )
+
+
+def _take_scales(tensors: LayerTensors, state: dict[str, Any], num_blocks: int) -> Tensor | BitsAndBytesScales:
+    """Take a 4-bit weight's scales, which are either plain or double-quantized."""
+    if "nested_offset" not in state:
+        return tensors.take("weight.absmax", FLOAT32, (num_blocks,))
+    num_nested_blocks = ceil_div(num_blocks, BitsAndBytesScales.NESTED_BLOCK_SIZE)
+    return BitsAndBytesScales(
+        absmax=tensors.take("weight.absmax", UINT8, (num_blocks,)),
+        nested_absmax=tensors.take("weight.nested_absmax", FLOAT32, (num_nested_blocks,)),
+        nested_quant_map=tensors.take("weight.nested_quant_map", FLOAT32, (256,)),
+        nested_offset=torch.tensor(state["nested_offset"], dtype=torch.float32, device="cpu"),
+    )
+
+
+def _has_unwritten_blocks(data: Tensor, scales: Tensor, block_size: int) -> bool:
+    """Whether some sampled blocks have only zero bytes, though their scales say that they hold ordinary weights.
+
+    A download that stopped leaves such zeros. The general check for them goes by rows, which a flat weight lacks.
+    """
+    block_bytes = block_size // 2
+    num_blocks = min(len(scales), len(data) // block_bytes)
+    blocks = data[: num_blocks * block_bytes].view(num_blocks, block_bytes)
+    is_blank = ~blocks[::SAMPLE_SPACING].any(dim=1).bool()
+    has_ordinary_scale = scales[:num_blocks:SAMPLE_SPACING] > scales.mean() / 4
+    return bool((is_blank & has_ordinary_scale).sum() > 1 and not is_blank.all())
+
+
+def _read_int8(tensors: LayerTensors) -> StoredWeight:
+    signed_codes = tensors.take("weight", (torch.int8,), (None, None))
+    rows, columns = signed_codes.shape
+    row_absmax = tensors.take("SCB", FLOAT32, (rows,))
+    if "weight_format" in tensors and tensors.take("weight_format", UINT8, ()) != 0:
+        raise tensors.fault("weight_format", "names a layout other than row-major")
+    spec = WeightSpec(rows, columns, bits=8, values="int", block=(1, columns))
+
+    def read() -> QuantizedWeight:
+        codes = signed_codes.view(torch.uint8) ^ 0x80  # adds 128
+        return QuantizedWeight(spec, codes=codes, scales=row_absmax[:, None] / 127)
+
+    return StoredWeight(spec, read)
+
+
+# Writing
+
+
+def _quant_type(spec: WeightSpec) -> str | None:
+    """bitsandbytes' name for the weight's table of values, if it has one."""
+    return next((name for name, table in TABLES.items() if table == spec.values), None)
+
+
+def _has_flat_blocks(spec: WeightSpec) -> bool:
+    """Whether the blocks are equal runs of the flattened weight, of a size that bitsandbytes has."""
+    block_rows, block_size = spec.block
+    is_flat = block_rows == 1 and (spec.wraps or spec.columns % block_size == 0)
+    return is_flat and block_size in BitsAndBytesScales.BLOCK_SIZES
+
+
+def _flat_codes(weight: QuantizedWeight) -> Tensor:
+    """The packed codes as one column, with no padding between the rows."""
+    spec = weight.spec
+    if spec.columns % 2 == 0:
+        return weight.codes.reshape(-1, 1)
+    codes = unpack_codes(weight.codes, 4, spec.columns).flatten()
+    code_of_zero = int(spec.table().abs().argmin())
+    padding = codes.new_full((len(codes) % 2,), code_of_zero)
+    return pack_codes(torch.cat([codes, padding]), 4).reshape(-1, 1)
+
+
 def _layer_tensors(weight: QuantizedWeight, dtype_name: str) -> dict[str, Tensor]:
-    spec, codes, parts = weight.spec, weight.codes, {"absmax": weight.scales.flatten(), **weight.extras}
-    if spec.columns % 2:
-        flat = unpack_codes(codes, 4, spec.columns).flatten()
-        zero_code = flat.new_full((len(flat) % 2,), int(spec.table().abs().argmin()))
-        codes = pack_codes(torch.cat([flat, zero_code]), 4)
-    state: dict[str, Any] = {
-        "quant_type": _kind(spec),
+    spec = weight.spec
+    quant_type = _quant_type(spec)
+    state: dict[str, object] = {
+        "quant_type": quant_type,
         "blocksize": spec.block[1],
         "dtype": dtype_name,
         "shape": [spec.rows, spec.columns],
     }
     if weight.extras:
-        offset = parts.pop("nested_offset").item()
-        state |= {"nested_blocksize": NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": offset}
+        nested = BitsAndBytesScales(**weight.extras)
+        state["nested_blocksize"] = nested.NESTED_BLOCK_SIZE
+        state["nested_dtype"] = "float32"
+        state["nested_offset"] = nested.nested_offset.item()
+        scale_tensors = {
+            "weight.absmax": nested.absmax,
+            "weight.nested_absmax": nested.nested_absmax,
+            "weight.nested_quant_map": nested.nested_quant_map,
+        }
+    else:
+        scale_tensors = {"weight.absmax": weight.scales.flatten()}
+    state_bytes = list(json.dumps(state).encode())
     return {
-        "weight": codes.reshape(-1, 1),
+        "weight": _flat_codes(weight),
         "weight.quant_map": spec.table(),
-        f"{STATE}{_kind(spec)}": torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8, device="cpu"),
-        **{f"weight.{part}": tensor for part, tensor in parts.items()},
+        f"{STATE}{quant_type}": torch.tensor(state_bytes, dtype=torch.uint8, device="cpu"),
+        **scale_tensors,
     }
-
-
-def _read_state(tensors: LayerTensors, kind: str) -> dict[str, Any]:
-    data = tensors.take(STATE + kind, (torch.uint8,), (None,))
-    try:
-        state = json.loads(data.numpy().tobytes())
-        rows, columns = state["shape"]
-        sizes_are_valid = all(type(size) is int and size > 0 for size in (rows, columns, state["blocksize"]))
-        nesting = state.get("nested_blocksize", NESTED_BLOCK), type(state.get("nested_offset", 0.0))
-        if (
-            sizes_are_valid
-            and state["blocksize"] in BLOCK_SIZES
-            and state["quant_type"] == kind
-            and nesting == (NESTED_BLOCK, float)
-        ):
-            return state
-    except (LookupError, TypeError, ValueError):
-        pass
-    raise tensors.fault(STATE + kind, f"is not a valid description of an {kind} weight")
-
-
-def _read_int8(tensors: LayerTensors) -> StoredWeight:
-    codes = tensors.take("weight", (torch.int8,), (None, None))
-    scales = tensors.take("SCB", FLOAT32, (len(codes),))
-    if "weight_format" in tensors and tensors.take("weight_format", (torch.uint8,), ()) != 0:
-        raise tensors.fault("weight_format", "names a layout other than row-major")
-    spec = WeightSpec(len(codes), codes.shape[1], 8, "int", (1, codes.shape[1]))
-    return StoredWeight(spec, lambda: QuantizedWeight(spec, codes.view(torch.uint8) ^ 0x80, scales[:, None] / 127))

@@ -1,4 +1,21 @@
-"""compressed-tensors: FP8 and integer weights, plain or packed."""
+"""compressed-tensors, the format of llm-compressor and vLLM: FP8 and integer weights. It is read and written.
+
+A layer has its codes in one of two forms:
+
+    weight              int8 or float8_e4m3fn   [out_features, in_features]
+    weight_packed       int32                   [out_features, in_features * bits / 32], with `weight_shape`
+
+and beside them:
+
+    weight_scale        float           one for the tensor, or for each channel, group or block
+    weight_zero_point   int8 or int32   if asymmetric; beside `weight_packed` it may be packed along the outputs
+    weight_g_idx        int32           [in_features], the group of each input, if the groups are scattered
+
+Packed codes are unsigned, with the first in a word's lowest bits. While the config's status is "frozen", `weight`
+is still dense, and is rounded here with the stored scales.
+
+The config has `config_groups`. Each has `targets`, which say what layers it covers, and their scheme under `weights`.
+"""
 
 import json
 import math
@@ -6,13 +23,22 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qbackend.formats.common import column_order, refuse_unless
-from qbackend.formats.vllm import fusion_caveats, group_caveats, with_groups, with_served_groups
+from qbackend.formats.common import (
+    INDEX_DTYPES,
+    INT32,
+    column_order,
+    layer_with_suffix,
+    prefixed,
+    refuse_unless,
+    reorder_columns,
+)
+from qbackend.formats.vllm import fusion_caveats, group_caveats, with_groups, with_vllm_groups
 from qbackend.plugin import (
     E4M3_MAX,
     SCALE_DTYPES,
@@ -37,67 +63,13 @@ LAYOUTS = (
     None, "dense", "fakequant", "float-quantized", "int-quantized", "mixed-precision", "naive-quantized",
     "pack-quantized",
 )  # fmt: skip
-INTEGERS = (torch.int32, torch.int64)
-
-
-def _groups(config: Config) -> list[Config]:
-    groups = config.get("config_groups")
-    if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
-        raise CheckpointError("Its quantization config has no valid config_groups.")
-    return [group for group in groups.values() if isinstance(group.get("weights"), dict)]
-
-
-def _closeness(group: Config, name: str) -> int:
-    """An exact name beats a pattern, which beats a class. -1 for a group that cannot mean this layer."""
-
-    def of(target: str) -> int:
-        if target.startswith("re:"):
-            return 1 if re.match(target[3:], name) else -1
-        return 2 if target == name else -1 if "." in target else 0
-
-    return max(map(of, group.get("targets") or ()), default=-1)
-
-
-def _group_for(config: Config, layer: LayerTensors) -> Config:
-    """The library matches targets against names in memory, but the writer's may have been those on disk."""
-
-    def rank(group: Config) -> tuple[int, int]:
-        in_memory = _closeness(group, layer.module_name)
-        return max(in_memory, _closeness(group, layer.name)), in_memory
-
-    group = max(_groups(config), key=rank)
-    if rank(group)[0] < 0:
-        raise ValueError("none targets it")
-    return group
-
-
-def _spec(scheme: Config, rows: int, columns: int) -> WeightSpec:
-    blocks = {
-        "tensor": (rows, columns),
-        "channel": (1, columns),
-        "group": (1, scheme.get("group_size")),
-        "block": tuple(scheme.get("block_structure") or ()),
-    }
-    block: Any = blocks[scheme["strategy"]]
-    if [type(size) for size in block] != [int, int]:
-        raise ValueError(f"its block is {block}")
-    values: Any = "e4m3" if scheme.get("type") == "float" else "int"
-    return WeightSpec(rows, columns, scheme["num_bits"], values, block, has_zeros=not scheme.get("symmetric", True))
-
-
-def _round(weight: Tensor, spec: WeightSpec, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    """In the file's own dtypes, as the library does, since their rounding decides some codes."""
-    rows, half = torch.arange(spec.rows, device="cpu"), 2 ** (spec.bits - 1)
-    scaled = (weight / spec.spread(scales, rows)).nan_to_num(0.0)
-    if spec.values == "e4m3":
-        return scaled.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-    shifted = scaled if zeros is None else scaled + spec.spread(zeros, rows)
-    return uncentred(shifted.clamp(-half, half - 1).round(), spec.bits)
 
 
 class CompressedTensorsFormat(Format):
+    """Reads and writes checkpoints whose `quant_method` is `compressed-tensors`."""
+
     name = "compressed-tensors"
-    priority = 40
+    priority = 40  # below GPTQ, which more tools read
 
     def check_config(self, config: Config) -> None:
         refuse_unless(config, "quantization_status", "compressed", "frozen")
@@ -105,72 +77,61 @@ class CompressedTensorsFormat(Format):
         sparsity = config.get("sparsity_config")
         if not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
             refuse_unless(config, "sparsity_config", None, {})
-        for described in (config, *_groups(config)):
-            refuse_unless(described, "format", *LAYOUTS)
-        for scheme in (group["weights"] for group in _groups(config)):
+        groups = _config_groups(config)
+        for section in (config, *groups):
+            refuse_unless(section, "format", *LAYOUTS)
+        for group in groups:
+            scheme = group["weights"]
             refuse_unless(scheme, "type", None, "int", "float")
-            refuse_unless(scheme, "num_bits", *((8,) if scheme.get("type") == "float" else (4, 8)))
+            allowed_bits = (8,) if scheme.get("type") == "float" else (4, 8)
+            refuse_unless(scheme, "num_bits", *allowed_bits)
             refuse_unless(scheme, "strategy", "tensor", "channel", "group", "block")
 
     def layer_of(self, key: str, tensor: Tensor) -> str | None:
-        name, _, part = key.rpartition(".")
-        return name if part in ("weight_scale", "weight_packed") else None
+        return layer_with_suffix(key, "weight_scale", "weight_packed")
 
     def read(self, config: Config, tensors: LayerTensors) -> StoredWeight:
-        packed = "weight_packed" in tensors
-        part = "weight_packed" if packed else "weight"
-        # Until the status is "compressed", a weight is still dense beside its scales.
-        plain = torch.int8, torch.float8_e4m3fn, *SCALE_DTYPES * (config["quantization_status"] == "frozen")
-        stored = tensors.take(part, (torch.int32,) if packed else plain, (None, None))
+        is_packed = "weight_packed" in tensors
+        if is_packed:
+            weight_name = "weight_packed"
+            stored = tensors.take(weight_name, INT32, (None, None))
+            rows, columns = tensors.take("weight_shape", INDEX_DTYPES, (2,)).tolist()
+        else:
+            weight_name = "weight"
+            stored = tensors.take(weight_name, _unpacked_dtypes(config), (None, None))
+            rows, columns = stored.shape
         is_dense = stored.dtype in SCALE_DTYPES
-        rows, columns = tensors.take("weight_shape", INTEGERS, (2,)).tolist() if packed else stored.shape
-        scales, order = tensors.take("weight_scale", SCALE_DTYPES), None
+        scales = tensors.take("weight_scale", SCALE_DTYPES)
+
         try:
-            group = _group_for(config, tensors)
-            spec = _spec(group["weights"], rows, columns)
-            has_type = is_dense or (spec.values == "int") != stored.is_floating_point()
-            if not has_type:
+            scheme = _group_for(config, tensors)["weights"]
+            spec = _spec(scheme, rows, columns)
+            if not is_dense and stored.is_floating_point() != (spec.values == "e4m3"):
                 raise ValueError("none targets it with that type")
         except (AttributeError, TypeError, ValueError, re.error) as error:
-            raise tensors.fault(part, f"fits none of the config's groups: {error}") from error
-        bits, (scale_rows, scale_columns) = spec.bits, spec.scale_shape
-        tensors.require_shape(part, stored, (rows, ceil_div(columns * bits, 32) if packed else columns))
-        scales = scales.reshape(1, 1) if scales.numel() == 1 else scales
-        tensors.require_shape("weight_scale", scales, spec.scale_shape)
+            raise tensors.fault(weight_name, f"fits none of the config's groups: {error}") from error
 
-        zeros = None
-        if spec.has_zeros and packed and spec.block[0] == 1:
-            words = tensors.take("weight_zero_point", (torch.int32,), (ceil_div(rows * bits, 32), scale_columns))
-            zeros = centred(unpack_fields(words.T, bits, rows).T, bits)
-        elif spec.has_zeros:
-            zeros = tensors.take("weight_zero_point", (torch.int8,))
-            zeros = zeros.reshape(1, 1) if zeros.numel() == 1 else zeros
-            tensors.require_shape("weight_zero_point", zeros, (scale_rows, scale_columns))
-        elif "weight_zero_point" in tensors and tensors.take("weight_zero_point").float().any():
-            raise tensors.fault("weight_zero_point", "is not zero, though the scheme is symmetric")
-        if "weight_g_idx" in tensors or group["weights"].get("actorder") in ("group", "dynamic", True):
-            group_of = tensors.take("weight_g_idx", INTEGERS, (columns,))
-            try:
-                order, size = (None, spec.block[1]) if (group_of == -1).any() else column_order(group_of, scale_columns)
-            except ValueError as error:
-                raise tensors.fault("weight_g_idx", str(error)) from error
-            spec = replace(spec, block=(spec.block[0], size))
+        stored_columns = ceil_div(columns * spec.bits, 32) if is_packed else columns
+        tensors.require_shape(weight_name, stored, (rows, stored_columns))
+        scales = _scalar_as_matrix(scales)
+        tensors.require_shape("weight_scale", scales, spec.scale_shape)
+        zeros = _take_zeros(tensors, spec, is_packed)
+        order, group_size = _take_column_order(tensors, scheme, spec)
+        spec = replace(spec, block=(spec.block[0], group_size))
         tensors.discard("input_scale", "input_zero_point", "output_scale", "output_zero_point")
 
         def read() -> QuantizedWeight:
             if is_dense:
                 if not stored.isfinite().all():
-                    raise tensors.fault(part, "holds NaN or infinite values")
-                codes = _round(stored if order is None else stored[:, order], spec, scales, zeros)
-                return QuantizedWeight(spec, pack_codes(codes, bits), scales.float(), zeros, order)
-            if packed:
-                codes = unpack_fields(stored, bits, columns)
+                    raise tensors.fault(weight_name, "holds NaN or infinite values")
+                codes = _round(reorder_columns(stored, order), spec, scales, zeros)
+            elif is_packed:
+                codes = reorder_columns(unpack_fields(stored, spec.bits, columns), order)
             else:
-                codes = uncentred(stored, bits) if spec.values == "int" else stored.view(torch.uint8)
-                if codes.max().item() >= 2**bits:
-                    raise tensors.fault(part, f"holds values that do not fit {bits} bits")
-            codes = pack_codes(codes if order is None else codes[:, order], bits)
-            return QuantizedWeight(spec, codes, scales.float(), zeros, order)
+                codes = reorder_columns(_unsigned_codes(tensors, stored, spec), order)
+            return QuantizedWeight(
+                spec, codes=pack_codes(codes, spec.bits), scales=scales.float(), zeros=zeros, order=order
+            )
 
         return StoredWeight(spec, read)
 
@@ -183,24 +144,28 @@ class CompressedTensorsFormat(Format):
         return None
 
     def write(self, weights: Mapping[str, QuantizedWeight], dense: Sequence[str], dtype: torch.dtype) -> Written:
-        tensors: dict[str, Tensor] = {}
-        members = defaultdict(list)
         weights = {name: _in_whole_groups(weight) for name, weight in weights.items()}
         has_experts = any(".experts." in name for name in weights)
-        # As few groups as can be, since vLLM needs the layers that it fuses to share one.
-        popularity = Counter(way for weight in weights.values() for way in _strategies(weight.spec))
+        # As few config groups as can be, since vLLM needs the layers that it fuses to be in the same one.
+        popularity: Counter[_Strategy] = Counter()
+        for weight in weights.values():
+            popularity.update(_strategies(weight.spec))
+
+        tensors: dict[str, Tensor] = {}
+        layers_by_group: dict[str, list[str]] = defaultdict(list)  # by the group's JSON, since a dict is no key
         for name, weight in weights.items():
-            strategy = dict(max(_strategies(weight.spec), key=popularity.__getitem__))
-            if has_experts and strategy["strategy"] == "tensor":
-                # vLLM takes activation scales by token only beside experts' scales by channel.
+            strategy = max(_strategies(weight.spec), key=lambda candidate: popularity[candidate])
+            if has_experts and strategy.name == "tensor":
+                # vLLM scales activations by token only if the experts' weights are scaled by channel.
                 weight = with_groups(weight, weight.spec.columns)
-                strategy = {"strategy": "channel"}
-            tensors |= {f"{name}.{part}": tensor for part, tensor in _layer_tensors(weight, strategy).items()}
-            members[json.dumps(_group(weight, strategy))].append(name)
-        groups = [
-            {**json.loads(group), "targets": names if len(members) > 1 else ["Linear"]}
-            for group, names in members.items()
-        ]
+                strategy = _Strategy("channel")
+            tensors |= prefixed(name, _layer_tensors(weight, strategy))
+            layers_by_group[json.dumps(_config_group(weight.spec, strategy))].append(name)
+
+        groups = []
+        for group_json, names in layers_by_group.items():
+            targets = names if len(layers_by_group) > 1 else ["Linear"]
+            groups.append({**json.loads(group_json), "targets": targets})
         layouts = {group["format"] for group in groups}
         config = {
             "quant_method": self.name,
@@ -212,50 +177,209 @@ class CompressedTensorsFormat(Format):
         return Written(tensors, config, caveats=group_caveats(weights) + fusion_caveats(weights, dense))
 
 
+# Finding a layer's scheme in the config
+
+
+class _Match(IntEnum):
+    """How closely a config group's target names a layer. The closest wins."""
+
+    NONE = 0
+    CLASS = 1
+    PATTERN = 2
+    NAME = 3
+
+
+def _config_groups(config: Config) -> list[Config]:
+    """The config groups that quantize weights."""
+    groups = config.get("config_groups")
+    if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
+        raise CheckpointError("Its quantization config has no valid config_groups.")
+    return [group for group in groups.values() if isinstance(group.get("weights"), dict)]
+
+
+def _match(target: str, name: str) -> _Match:
+    if target.startswith("re:"):
+        return _Match.PATTERN if re.match(target.removeprefix("re:"), name) else _Match.NONE
+    if target == name:
+        return _Match.NAME
+    return _Match.NONE if "." in target else _Match.CLASS
+
+
+def _best_match(group: Config, name: str) -> _Match:
+    targets = group.get("targets") or ()
+    return max((_match(target, name) for target in targets), default=_Match.NONE)
+
+
+def _group_for(config: Config, layer: LayerTensors) -> Config:
+    """The config group that targets a layer most closely.
+
+    The library matches targets against names in memory, but the writer's may have been those on disk. Both count,
+    and the name in memory breaks a tie.
+    """
+
+    def rank(group: Config) -> tuple[_Match, _Match]:
+        in_memory = _best_match(group, layer.module_name)
+        on_disk = _best_match(group, layer.name)
+        return max(in_memory, on_disk), in_memory
+
+    group = max(_config_groups(config), key=rank)
+    if max(rank(group)) == _Match.NONE:
+        raise ValueError("none targets it")
+    return group
+
+
+def _spec(scheme: Config, rows: int, columns: int) -> WeightSpec:
+    blocks = {
+        "tensor": (rows, columns),
+        "channel": (1, columns),
+        "group": (1, scheme.get("group_size")),
+        "block": tuple(scheme.get("block_structure") or ()),
+    }
+    block = blocks[scheme["strategy"]]
+    if len(block) != 2 or type(block[0]) is not int or type(block[1]) is not int:
+        raise ValueError(f"its block is {block}")
+    values: Literal["e4m3", "int"] = "e4m3" if scheme.get("type") == "float" else "int"
+    return WeightSpec(
+        rows,
+        columns,
+        bits=scheme["num_bits"],
+        values=values,
+        block=(block[0], block[1]),
+        has_zeros=not scheme.get("symmetric", True),
+    )
+
+
+# Reading a layer's tensors
+
+
+def _unpacked_dtypes(config: Config) -> tuple[torch.dtype, ...]:
+    """The dtypes that `weight` may have."""
+    code_dtypes = (torch.int8, torch.float8_e4m3fn)
+    if config["quantization_status"] == "frozen":
+        return (*code_dtypes, *SCALE_DTYPES)  # it may still be dense
+    return code_dtypes
+
+
+def _scalar_as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(1, 1) if tensor.numel() == 1 else tensor
+
+
+def _take_zeros(tensors: LayerTensors, spec: WeightSpec, is_packed: bool) -> Tensor | None:
+    """Take the zero points, and give them as `QuantizedWeight` holds them. None if the scheme is symmetric."""
+    name = "weight_zero_point"
+    if not spec.has_zeros:
+        if name in tensors and tensors.take(name).float().any():
+            raise tensors.fault(name, "is not zero, though the scheme is symmetric")
+        return None
+    if is_packed and spec.block[0] == 1:
+        words = tensors.take(name, INT32, (ceil_div(spec.rows * spec.bits, 32), spec.scale_shape[1]))
+        fields = unpack_fields(words.T, spec.bits, spec.rows).T
+        return centred(fields, spec.bits)
+    zeros = _scalar_as_matrix(tensors.take(name, (torch.int8,)))
+    tensors.require_shape(name, zeros, spec.scale_shape)
+    return zeros
+
+
+def _take_column_order(tensors: LayerTensors, scheme: Config, spec: WeightSpec) -> tuple[Tensor | None, int]:
+    """Take `weight_g_idx`, if the layer has or needs one. Returns the column order, if any, and the group size."""
+    needs_g_idx = scheme.get("actorder") in ("group", "dynamic", True)
+    if "weight_g_idx" not in tensors and not needs_g_idx:
+        return None, spec.block[1]
+    g_idx = tensors.take("weight_g_idx", INDEX_DTYPES, (spec.columns,))
+    if (g_idx == -1).any():  # the library's mark for one that was never filled in
+        return None, spec.block[1]
+    try:
+        return column_order(g_idx, num_groups=spec.scale_shape[1])
+    except ValueError as error:
+        raise tensors.fault("weight_g_idx", str(error)) from error
+
+
+def _unsigned_codes(tensors: LayerTensors, stored: Tensor, spec: WeightSpec) -> Tensor:
+    """The uint8 codes of an int8 or FP8 `weight`."""
+    codes = uncentred(stored, spec.bits) if spec.values == "int" else stored.view(torch.uint8)
+    if codes.max().item() >= 2**spec.bits:
+        raise tensors.fault("weight", f"holds values that do not fit {spec.bits} bits")
+    return codes
+
+
+def _round(weight: Tensor, spec: WeightSpec, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """Round a dense weight to codes. It works in the file's dtypes, as the library does, since they decide some."""
+    all_rows = torch.arange(spec.rows, device="cpu")
+    scaled = (weight / spec.spread(scales, all_rows)).nan_to_num(0.0)
+    if spec.values == "e4m3":
+        return scaled.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    if zeros is not None:
+        scaled = scaled + spec.spread(zeros, all_rows)
+    half_range = 2 ** (spec.bits - 1)
+    return uncentred(scaled.clamp(-half_range, half_range - 1).round(), spec.bits)
+
+
+# Writing
+
+
+class _Strategy(NamedTuple):
+    """The config's description of which weights share a scale."""
+
+    name: str
+    group_size: int | None = None
+    block_structure: tuple[int, int] | None = None
+
+    def settings(self) -> dict[str, object]:
+        settings = {"strategy": self.name, "group_size": self.group_size, "block_structure": self.block_structure}
+        return {key: value for key, value in settings.items() if value is not None}
+
+
 def _in_whole_groups(weight: QuantizedWeight) -> QuantizedWeight:
-    """The library rejects a short last group, and vLLM integers whose scales span rows."""
+    """Regroup a weight if need be: the library rejects a short last group, and vLLM integers whose scales span rows."""
     if weight.spec.values == "int":
-        weight = with_served_groups(weight)
-    rows, size = weight.spec.block
+        weight = with_vllm_groups(weight)
+    block_rows, group_size = weight.spec.block
     columns = weight.spec.columns
-    if rows > 1 or columns % size == 0:
+    if block_rows > 1 or columns % group_size == 0:
         return weight
-    return with_groups(weight, math.gcd(min(size, columns), columns))
+    return with_groups(weight, math.gcd(min(group_size, columns), columns))
 
 
-def _strategies(spec: WeightSpec) -> list[tuple[tuple[str, Any], ...]]:
+def _strategies(spec: WeightSpec) -> list[_Strategy]:
     """Each way in which the format can describe a weight's blocks, plainest first."""
-    ways = [
-        (spec.block == (1, spec.columns), (("strategy", "channel"),)),
-        (spec.block == (spec.rows, spec.columns), (("strategy", "tensor"),)),
-        (spec.block[0] == 1, (("strategy", "group"), ("group_size", spec.block[1]))),
-        (True, (("strategy", "block"), ("block_structure", spec.block))),
-    ]
-    return [way for fits, way in ways if fits]
+    strategies = []
+    if spec.block == (1, spec.columns):
+        strategies.append(_Strategy("channel"))
+    if spec.block == (spec.rows, spec.columns):
+        strategies.append(_Strategy("tensor"))
+    if spec.block[0] == 1:
+        strategies.append(_Strategy("group", group_size=spec.block[1]))
+    strategies.append(_Strategy("block", block_structure=spec.block))
+    return strategies
 
 
-def _group(weight: QuantizedWeight, strategy: Config) -> dict[str, Any]:
-    spec = weight.spec
-    scheme = {"num_bits": spec.bits, "type": "int", "symmetric": not spec.has_zeros, "dynamic": False, **strategy}
+def _config_group(spec: WeightSpec, strategy: _Strategy) -> dict[str, Any]:
+    """The config group for a layer, without its targets."""
+    scheme = {
+        "num_bits": spec.bits,
+        "type": "int" if spec.values == "int" else "float",
+        "symmetric": not spec.has_zeros,
+        "dynamic": False,
+        **strategy.settings(),
+    }
     if spec.values == "int":
         return {"format": "pack-quantized", "weights": scheme, "input_activations": None}
-    # Dynamic activation scales need no stored tensor, and let vLLM use its FP8 products.
-    inputs = (
-        {"strategy": "group", "group_size": spec.block[1]} if scheme["strategy"] == "block" else {"strategy": "token"}
-    )
-    return {
-        "format": "float-quantized",
-        "weights": {**scheme, "type": "float"},
-        "input_activations": {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True, **inputs},
-    }
+    # Dynamic activation scales need no stored tensor, and let vLLM use its FP8 matmuls.
+    input_strategy = _Strategy("group", group_size=spec.block[1]) if strategy.name == "block" else _Strategy("token")
+    input_scheme = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True, **input_strategy.settings()}
+    return {"format": "float-quantized", "weights": scheme, "input_activations": input_scheme}
 
 
-def _layer_tensors(weight: QuantizedWeight, strategy: Config) -> dict[str, Tensor]:
-    spec, codes = weight.spec, unpack_codes(weight.codes, weight.spec.bits, weight.spec.columns)
-    tensors = {"weight_scale": weight.scales.flatten() if strategy["strategy"] == "tensor" else weight.scales}
+def _layer_tensors(weight: QuantizedWeight, strategy: _Strategy) -> dict[str, Tensor]:
+    spec = weight.spec
+    codes = unpack_codes(weight.codes, spec.bits, spec.columns)
+    tensors = {"weight_scale": weight.scales.flatten() if strategy.name == "tensor" else weight.scales}
     if spec.values == "e4m3":
-        return tensors | {"weight": codes.view(torch.float8_e4m3fn)}
+        tensors["weight"] = codes.view(torch.float8_e4m3fn)
+        return tensors
     if weight.zeros is not None:
-        tensors["weight_zero_point"] = pack_fields(uncentred(weight.zeros.T, spec.bits), spec.bits).T
-    shape = torch.tensor([spec.rows, spec.columns], device="cpu")
-    return tensors | {"weight_packed": pack_fields(codes, spec.bits), "weight_shape": shape}
+        zero_fields = uncentred(weight.zeros.T, spec.bits)
+        tensors["weight_zero_point"] = pack_fields(zero_fields, spec.bits).T
+    tensors["weight_packed"] = pack_fields(codes, spec.bits)
+    tensors["weight_shape"] = torch.tensor([spec.rows, spec.columns], device="cpu")
+    return tensors
