@@ -342,7 +342,7 @@ def test_awq_scales_of_activations_are_applied(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "part"), [("mistral", "o_proj"), ("mixtral", "experts")])
-def test_a_copied_stand_in_is_an_error_and_not_a_dense_layer(kind, part, tmp_path, monkeypatch):
+def test_a_copied_placeholder_is_an_error_and_not_a_dense_layer(kind, part, tmp_path, monkeypatch):
     load(tiny_model(kind), "nf4").save_pretrained(tmp_path)
     stock_build = Checkpoint._build
 

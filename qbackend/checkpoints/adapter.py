@@ -1,8 +1,10 @@
 """A PEFT adapter that lies beside a checkpoint's weights."""
 
+from __future__ import annotations
+
 from importlib.util import find_spec
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -10,11 +12,14 @@ from qbackend.checkpoints.files import ADAPTER_CONFIG, Files
 from qbackend.errors import CheckpointError, first_line
 from qbackend.utils.building import building
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class Adapter:
-    """Raises as it is made, so before the model is quantized, if the adapter cannot be read."""
+    """An adapter's tensors. They are read at once, so that a bad file is reported before the model is quantized."""
 
     def __init__(self, files: Files) -> None:
         self._name = files.name
@@ -23,7 +28,7 @@ class Adapter:
                 f"{files.name!r} holds an adapter beside its weights, which needs peft. "
                 "Run `pip install peft`, or pass adapter=False to leave the adapter out."
             )
-        path = next(filter(None, map(files.find, WEIGHT_FILES)), None)
+        path = files.find_first(WEIGHT_FILES)
         if path is None:
             raise CheckpointError(
                 f"{files.name!r} has {ADAPTER_CONFIG}, but {WEIGHT_FILES[0]} {files.absence(WEIGHT_FILES[0])}. "
@@ -33,24 +38,27 @@ class Adapter:
         # Copies, so that the model does not change when the file is overwritten.
         self._tensors = {key: tensor.clone() for key, tensor in files.read_tensors(path).items()}
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: PreTrainedModel) -> None:
+        """Add the adapter to a model. Raises unless its tensors and the model's adapter layers match exactly."""
         try:
             with building():
                 info = model.load_adapter(str(self._folder), adapter_state_dict=self._tensors)
         except Exception as error:  # each kind of adapter fails in its own way
             raise CheckpointError(f"Cannot add the adapter in {self._name!r}: {first_line(error)}") from error
         # transformers only logs these, and before version 5 does not return them.
-        if unplaced := getattr(info, "unexpected_keys", None):
+        unexpected = getattr(info, "unexpected_keys", None)
+        missing = getattr(info, "missing_keys", None)
+        if unexpected:
             raise CheckpointError(
-                f"Tensor {min(unplaced)!r} of the adapter in {self._name!r} has no place in the model."
+                f"Tensor {min(unexpected)!r} of the adapter in {self._name!r} has no place in the model."
             )
-        if missing := getattr(info, "missing_keys", None):
+        if missing:
             raise CheckpointError(f"The adapter in {self._name!r} lacks tensor {min(missing)!r}.")
         _move_beside_base_layers(model)
 
 
 def _move_beside_base_layers(model: nn.Module) -> None:
-    """transformers puts the whole adapter on the first device of a split model."""
+    """Move each adapter layer to its base layer's device. transformers puts them all on a split model's first."""
     for module in model.modules():
         children = dict(module.named_children())
         base = children.pop("base_layer", None)
@@ -61,7 +69,10 @@ def _move_beside_base_layers(model: nn.Module) -> None:
 
 
 def find_adapter(files: Files, wanted: bool | None) -> Adapter | None:
-    """`wanted` is the `adapter` option. None takes an adapter that is plainly meant for these weights."""
+    """The adapter to add to a checkpoint's model, if there is one.
+
+    `wanted` is the `adapter` option. None takes an adapter that is plainly meant for these weights.
+    """
     if wanted is False:
         return None
     settings = files.read_json(ADAPTER_CONFIG)

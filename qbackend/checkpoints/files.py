@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import zipfile
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -25,6 +26,7 @@ PARALLEL_DOWNLOADS = 8
 
 
 def refuse_lfs_pointer(path: Path) -> None:
+    """Raise if a file is the small text file that a clone without Git LFS leaves in place of the real one."""
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise CheckpointError(f"{path} is a Git LFS pointer, and not the file. Run `git lfs pull` in its folder.")
@@ -39,8 +41,13 @@ class Files:
         self.is_local = os.path.isdir(name)
         self.origins: dict[str, str] = {}  # tensor name to file name
 
+    @property
+    def _subfolder(self) -> str:
+        return self.hub_options.get("subfolder") or ""
+
     def find(self, filename: str) -> Path | None:
-        # Of a hub model's config, so that the reason for a failed download is not swallowed.
+        """The local path of a file, which is downloaded if need be, or None if there is no such file."""
+        # A hub model's config is required, so that the reason for a failed download is not swallowed.
         is_required = filename == "config.json" and not self.is_local
         try:
             path = compat.cached_file(self.name, filename, is_required, self.hub_options)
@@ -52,6 +59,14 @@ class Files:
                 f"spelling, and pass token= if the model is private. ({first_line(error)})"
             ) from error
         return None if path is None else Path(path)
+
+    def find_first(self, filenames: Iterable[str]) -> Path | None:
+        """The local path of the first of these files that exists. The later ones are not downloaded."""
+        for filename in filenames:
+            path = self.find(filename)
+            if path is not None:
+                return path
+        return None
 
     def read_config(self) -> dict[str, Any]:
         """Read config.json. A hub model's other files then come from the same commit, even if its branch moves."""
@@ -65,32 +80,39 @@ class Files:
             raise CheckpointError(f"{self.name!r} has no config.json, so it is not a transformers model.")
         if not self.is_local:
             # The cache keeps a file at snapshots/COMMIT/SUBFOLDER/NAME.
-            depth = len(PurePosixPath(self.hub_options.get("subfolder") or "").parts)
+            depth = len(PurePosixPath(self._subfolder).parts)
             self.hub_options = self.hub_options | {"revision": path.parents[depth].name}
         return _parse_json(path)
 
     def _refuse_other_kinds(self) -> None:
-        """Say what a folder or repository holds, if that is known and is not a model's weights."""
-        if (adapter := self.read_json(ADAPTER_CONFIG)) is not None:
+        """Raise if the folder or repository is known to hold something else: a lone adapter, or GGUF files."""
+        adapter = self.read_json(ADAPTER_CONFIG)
+        if adapter is not None:
             base = adapter.get("base_model_name_or_path")
+            what_to_load = repr(base) if base else "that"
             raise CheckpointError(
-                f"{self.name!r} holds a PEFT adapter without its base model. Load {repr(base) if base else 'that'}, "
+                f"{self.name!r} holds a PEFT adapter without its base model. Load {what_to_load}, "
                 f"then call model.load_adapter({self.name!r})."
             )
         if self.is_local:
-            holds_gguf = any(Path(self.name, self.hub_options.get("subfolder") or "").glob("*.gguf"))
+            holds_gguf = any(Path(self.name, self._subfolder).glob("*.gguf"))
         else:
             holds_gguf = "gguf" in self.name.lower()
         if holds_gguf:
             raise CheckpointError(f"{self.name!r} holds GGUF files. {NO_GGUF}")
 
     def _may_be_on_hub(self, filename: str) -> bool:
-        """The cache records each file that the hub has said it lacks, so only such a record proves that."""
+        """Whether a file that was not found may exist all the same, on a hub that could not be reached.
+
+        The cache records each file that the hub has said it lacks, and only such a record proves its absence.
+        """
         if self.is_local:
             return False
-        path = PurePosixPath(self.hub_options.get("subfolder") or "", filename)
-        where = {name: self.hub_options.get(name) for name in ("cache_dir", "revision")}
-        return try_to_load_from_cache(self.name, str(path), **where) is None
+        path = PurePosixPath(self._subfolder, filename)
+        record = try_to_load_from_cache(
+            self.name, str(path), cache_dir=self.hub_options.get("cache_dir"), revision=self.hub_options.get("revision")
+        )
+        return record is None
 
     def absence(self, filename: str) -> str:
         """The end of a sentence about a file that was not found."""
@@ -99,59 +121,69 @@ class Files:
         return "is missing"
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
+        """The object in a JSON file, or None if there is no such file."""
         path = self.find(filename)
         return None if path is None else _parse_json(path)
 
     def tensors(self, stems: list[str], variant: str | None = None) -> dict[str, Tensor]:
         """Every tensor of the first set of weight files found. `stems` are safetensors names to try."""
         tag = f".{variant}" if variant else ""
-        kinds = [*((stem, "safetensors") for stem in stems), ("pytorch_model", "bin")]
-        names = [name for stem, kind in kinds for name in (f"{stem}{tag}.{kind}", f"{stem}.{kind}.index{tag}.json")]
-        for path in filter(None, map(self.find, names)):
-            return self._read_whole_or_index(path)
+        filenames = []
+        for stem in stems:
+            filenames += [f"{stem}{tag}.safetensors", f"{stem}.safetensors.index{tag}.json"]
+        filenames += [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
+        path = self.find_first(filenames)
+        if path is not None:
+            return self._read_file_or_shards(path)
         self._refuse_other_kinds()
-        if any(map(self._may_be_on_hub, names)):
+        if any(self._may_be_on_hub(filename) for filename in filenames):
             raise CheckpointError(f"The weights of {self.name!r} are not cached, and could not be downloaded.")
         raise CheckpointError(f"{self.name!r} has no model{tag}.safetensors, pytorch_model{tag}.bin or shard index.")
 
     def named_tensors(self, filename: str) -> dict[str, Tensor]:
         """Every tensor of the weight file or shard index that config.json names."""
-        return self._read_whole_or_index(self._find_listed(filename, "config.json"))
+        return self._read_file_or_shards(self._find_listed(filename, "config.json"))
 
-    def _read_whole_or_index(self, path: Path) -> dict[str, Tensor]:
+    def _read_file_or_shards(self, path: Path) -> dict[str, Tensor]:
         if path.suffix == ".json":
             return self._read_shards(path.name, _parse_json(path).get("weight_map"))
         return self.read_tensors(path)
 
-    def _find_listed(self, filename: str, lister: str) -> Path:
+    def _find_listed(self, filename: str, listed_in: str) -> Path:
+        """Find a file that another file names. The name must not lead out of the checkpoint."""
         listed = PurePosixPath(filename)
         if listed.is_absolute() or ".." in listed.parts or set(filename) & set("\\:\0"):
-            raise CheckpointError(f"{lister} names the file {filename!r}, which is outside the checkpoint.")
+            raise CheckpointError(f"{listed_in} names the file {filename!r}, which is outside the checkpoint.")
         path = self.find(filename)
         if path is None:
-            raise CheckpointError(f"{lister} names the file {filename!r}, which {self.absence(filename)}.")
+            raise CheckpointError(f"{listed_in} names the file {filename!r}, which {self.absence(filename)}.")
         return path
 
     def _read_shards(self, index_name: str, weight_map: object) -> dict[str, Tensor]:
         if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
             raise CheckpointError(f"{index_name} has no weight_map from tensor names to file names.")
+        shard_names = sorted(set(weight_map.values()))
         with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-            paths = list(pool.map(lambda shard: self._find_listed(shard, index_name), sorted(set(weight_map.values()))))
+            paths = list(pool.map(lambda name: self._find_listed(name, index_name), shard_names))
         tensors: dict[str, Tensor] = {}
         for path in paths:
-            found = self.read_tensors(path)
-            if twice := found.keys() & tensors.keys():
-                raise CheckpointError(f"{path.name} holds tensor {min(twice)!r}, and so does another shard.")
-            tensors |= found
-        if absent := weight_map.keys() - tensors.keys():
-            raise CheckpointError(f"{weight_map[min(absent)]} lacks tensor {min(absent)!r}, which {index_name} lists.")
+            shard = self.read_tensors(path)
+            duplicates = shard.keys() & tensors.keys()
+            if duplicates:
+                raise CheckpointError(f"{path.name} holds tensor {min(duplicates)!r}, and so does another shard.")
+            tensors |= shard
+        missing = weight_map.keys() - tensors.keys()
+        if missing:
+            key = min(missing)
+            raise CheckpointError(f"{weight_map[key]} lacks tensor {key!r}, which {index_name} lists.")
         return tensors
 
     def read_tensors(self, path: Path) -> dict[str, Tensor]:
+        """Map the tensors of one safetensors or PyTorch file into memory, and note them in `origins`."""
         try:
             refuse_lfs_pointer(path)
             if path.suffix == ".bin":
-                tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             else:
                 with safe_open(path, framework="pt") as file:
                     tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
@@ -163,9 +195,10 @@ class Files:
             raise CheckpointError(f"{path} is damaged or cut short: {first_line(error)}") from error
         if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise CheckpointError(f"{path} does not map names to tensors.")
-        if key := unwritten_tensor(tensors):
+        damaged_key = unwritten_tensor(tensors)
+        if damaged_key:
             raise CheckpointError(
-                f"{path} is damaged: tensor {key!r} holds a run of zeros, as a download that stopped leaves. "
+                f"{path} is damaged: tensor {damaged_key!r} holds a run of zeros, as a download that stopped leaves. "
                 "Download the file again."
             )
         self.origins |= dict.fromkeys(tensors, path.name)

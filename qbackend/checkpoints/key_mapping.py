@@ -6,6 +6,8 @@ from qbackend.utils import compat
 
 
 class KeyNames:
+    """Maps the names in a checkpoint to those in its model. `key_mapping` is the option of `from_pretrained`."""
+
     def __init__(self, skeleton: nn.Module, key_mapping: dict[str, str] | None) -> None:
         self._modules = {name for name, _ in skeleton.named_modules(remove_duplicate=False)}
         self._prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
@@ -14,10 +16,12 @@ class KeyNames:
     def in_memory(self, name: str) -> str | None:
         """The model's name for a module of the checkpoint, or None if it has no such module."""
         renamed = self._conversions.renamed(f"{name}.weight").removesuffix(".weight")
-        candidates = (
-            x for base in (renamed, name) for x in (base, self._prefix + base, base.removeprefix(self._prefix))
-        )
-        return next((candidate for candidate in candidates if candidate in self._modules), None)
+        for base in (renamed, name):
+            # A base model's checkpoint can fill a model with a head, and the other way round.
+            for candidate in (base, self._prefix + base, base.removeprefix(self._prefix)):
+                if candidate in self._modules:
+                    return candidate
+        return None
 
     def is_rearranged(self, name: str) -> bool:
         """Whether transformers splits, merges or permutes this module's weight."""

@@ -1,11 +1,14 @@
 """A folder or a hub model: its config, its class, and its tensors."""
 
+from __future__ import annotations
+
 import copy
 import os
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, cast
 
 import torch
 import transformers
@@ -15,10 +18,12 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from qbackend.checkpoints.adapter import Adapter, find_adapter
 from qbackend.checkpoints.assembly import Assembly
 from qbackend.checkpoints.config_limits import check_counts, check_settings
+from qbackend.checkpoints.contents import Contents
 from qbackend.checkpoints.files import HUB_OPTIONS, NO_GGUF, Files
 from qbackend.checkpoints.key_mapping import KeyNames
-from qbackend.checkpoints.quantized import take_description, take_layers
+from qbackend.checkpoints.quantized import take_layers, take_quantization
 from qbackend.checkpoints.source import ModuleSource, OpenedModel, Source
+from qbackend.checkpoints.validation import LoadingInfo
 from qbackend.core.weights import WeightSpec
 from qbackend.errors import CheckpointError, OptionError, first_line, unknown_choice
 from qbackend.nn.experts import Experts, split_experts
@@ -26,7 +31,8 @@ from qbackend.utils import compat
 from qbackend.utils.building import BUILD_LOCK, building, empty_parameters
 
 BUILD_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
-OUR_DECISIONS = {
+# Options of `from_pretrained`, each with the option of qbackend that takes its place.
+REPLACED_OPTIONS = {
     "device_map": "device",
     "torch_dtype": "dtype",
     "quantization_config": "quant",
@@ -34,7 +40,8 @@ OUR_DECISIONS = {
     "load_in_8bit": "quant",
     "use_auth_token": "token",
 }
-OPTION_TYPES: dict[str, tuple[Any, str]] = {
+# Each option's type, and that type in the words of an error message.
+OPTION_TYPES: dict[str, tuple[type | UnionType, str]] = {
     "adapter": (bool, "True or False"),
     "cache_dir": (str | os.PathLike, "a folder"),
     "code_revision": (str, "a branch, tag or commit"),
@@ -52,8 +59,8 @@ AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMa
 
 
 def without_unset(options: dict[str, Any]) -> dict[str, Any]:
-    """None leaves an option of loading unset. For a field of the config, it is a value."""
-    optional = {*LOADING_OPTIONS, *OUR_DECISIONS, "gguf_file"}
+    """Drop the loading options that are None. An override of a config field stays, since there None is a value."""
+    optional = {*LOADING_OPTIONS, *REPLACED_OPTIONS, "gguf_file"}
     return {name: value for name, value in options.items() if value is not None or name not in optional}
 
 
@@ -61,37 +68,45 @@ def _check_options(options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name == "gguf_file":
             raise OptionError(NO_GGUF)
-        if name in OUR_DECISIONS:
-            raise OptionError(f"qbackend does not take {name}=. Use {OUR_DECISIONS[name]}= instead.")
-        if name in OPTION_TYPES and not isinstance(value, OPTION_TYPES[name][0]):
-            raise OptionError(f"{name} must be {OPTION_TYPES[name][1]}, not {type(value).__name__}.")
+        if name in REPLACED_OPTIONS:
+            raise OptionError(f"qbackend does not take {name}=. Use {REPLACED_OPTIONS[name]}= instead.")
+        if name in OPTION_TYPES:
+            expected_type, description = OPTION_TYPES[name]
+            if not isinstance(value, expected_type):
+                raise OptionError(f"{name} must be {description}, not {type(value).__name__}.")
 
 
-def _take(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+def _pop_options(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
 class Checkpoint(Source):
+    """A model in a folder or on the hub. Only its config is read until the weights are asked for.
+
+    `options` are those of `from_pretrained`, and any that is not a loading option overrides a field of the config.
+    `other_options` names the caller's own options, which are suggested for a misspelt one.
+    """
+
     def __init__(self, name: str, options: dict[str, Any], other_options: Collection[str] = ()) -> None:
-        """`other_options` are those that the caller takes, which a misspelt one may have meant."""
         super().__init__()
         self._other_options = other_options
         options = without_unset(options)
         _check_options(options)
         self.name = name
-        self.files = Files(name, _take(options, HUB_OPTIONS))
+        self.files = Files(name, _pop_options(options, HUB_OPTIONS))
         self._variant = options.pop("variant", None)
         self._wants_adapter = options.pop("adapter", None)
         self._adapter: Adapter | None = None
-        self._build_options = _take(options, BUILD_OPTIONS)
-        self._code_options = _take(options, ["code_revision"])
+        self._build_options = _pop_options(options, BUILD_OPTIONS)
+        self._code_options = _pop_options(options, ["code_revision"])
         # An explicit False, since transformers would otherwise ask on the terminal.
         self._trusted = options.pop("trust_remote_code", False)
 
-        check_counts(name, self.files.read_config() | options)
+        config_overrides = options
+        check_counts(name, self.files.read_config() | config_overrides)
         self.tokenizer_options = {"trust_remote_code": self._trusted, **self._code_options, **self.files.hub_options}
-        self.config = self._read_config(options)
-        self._stored_as = take_description(self.config, self.files)
+        self.config = self._read_config(config_overrides)
+        self._quantization = take_quantization(self.config, self.files)
         # Removed, since it would be untrue of the files that this model saves.
         self._weights_file = vars(self.config).pop("transformers_weights", None)
         self.dtype = compat.config_dtype(self.config) or torch.float32
@@ -101,9 +116,11 @@ class Checkpoint(Source):
         if has_split_experts and "experts_implementation" in self._build_options:
             self.notes.append("experts_implementation has no effect, since qbackend runs these experts itself")
 
-    def _read_config(self, overrides: dict[str, Any]) -> Any:
-        # The skeleton needs it too, in case the config names one that is not installed.
-        attention = {name: x for name, x in self._build_options.items() if name == "attn_implementation"}
+    def _read_config(self, overrides: dict[str, Any]) -> transformers.PretrainedConfig:
+        # The skeleton needs this option too, in case the config names an attention that is not installed.
+        attention = {}
+        if "attn_implementation" in self._build_options:
+            attention["attn_implementation"] = self._build_options["attn_implementation"]
         try:
             with BUILD_LOCK:  # transformers' lazy imports are not safe in two threads
                 config, unused = transformers.AutoConfig.from_pretrained(
@@ -112,11 +129,13 @@ class Checkpoint(Source):
             if not isinstance(config.get_text_config(decoder=True), transformers.PretrainedConfig):
                 raise ValueError(f"a {config.model_type} model has no separate config for its text model.")
         except Exception as error:  # each architecture validates in its own way
-            needs_trust = "trust_remote_code" in str(error)
-            cause = "it needs its own code. Pass trust_remote_code=True if you trust it." if needs_trust else None
-            raise CheckpointError(f"Cannot read the config of {self.name!r}: {cause or first_line(error)}") from error
-        for option in sorted(unused.keys() & overrides.keys()):
-            raise unknown_choice("option", option, [*self._other_options, *LOADING_OPTIONS])
+            cause = first_line(error)
+            if "trust_remote_code" in str(error):
+                cause = "it needs its own code. Pass trust_remote_code=True if you trust it."
+            raise CheckpointError(f"Cannot read the config of {self.name!r}: {cause}") from error
+        unknown = unused.keys() & overrides.keys()
+        if unknown:
+            raise unknown_choice("option", min(unknown), [*self._other_options, *LOADING_OPTIONS])
         return config
 
     def _build_skeleton(self) -> None:
@@ -124,53 +143,64 @@ class Checkpoint(Source):
             with building():
                 self._class = self._model_class()
                 with empty_parameters():
-                    self.skeleton = self._class(copy.deepcopy(self.config))
-                self.skeleton.tie_weights()
-                split_experts(self.skeleton)
+                    skeleton = self._class(copy.deepcopy(self.config))
+                skeleton.tie_weights()
+                self.skeleton = split_experts(skeleton)
         except Exception as error:  # each architecture fails in its own way
             raise CheckpointError(
                 f"transformers cannot build the model in the config.json of {self.name!r}: {first_line(error)}"
             ) from error
 
-    def _model_class(self) -> Any:
-        saved_as = self.config.architectures or []
-        if self._trusted and (remote := getattr(self.config, "auto_map", None)):
-            references = [remote[auto] for auto in AUTO_CLASSES if auto in remote]
-            named = [reference for reference in remote.values() if str(reference).rpartition(".")[2] in saved_as]
-            for reference in named + references:
-                return get_class_from_dynamic_module(
-                    reference, self.name, **self._code_options, **self.files.hub_options
-                )
-        named_classes = [getattr(transformers, name, None) for name in saved_as]
-        by_task = [compat.class_for_task(auto, self.config) for auto in AUTO_CLASSES]
-        for found in named_classes + by_task:
-            if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-                return found
-        raise ValueError(f"transformers has no class for {saved_as or self.config.model_type}")
+    def _model_class(self) -> type[transformers.PreTrainedModel]:
+        """The class that the checkpoint was saved from, or else the first that an Auto class offers for it."""
+        architectures = self.config.architectures or []
+        remote_class = self._remote_class_reference(architectures) if self._trusted else None
+        if remote_class is not None:
+            return get_class_from_dynamic_module(
+                remote_class, self.name, **self._code_options, **self.files.hub_options
+            )
+        by_name = [getattr(transformers, name, None) for name in architectures]
+        by_task = [compat.class_for_task(auto_class, self.config) for auto_class in AUTO_CLASSES]
+        for candidate in by_name + by_task:
+            if isinstance(candidate, type) and issubclass(candidate, transformers.PreTrainedModel):
+                return candidate
+        raise ValueError(f"transformers has no class for {architectures or self.config.model_type}")
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _remote_class_reference(self, architectures: list[str]) -> str | None:
+        """The model's class in the checkpoint's own code, as `module.Class`, if the config names one."""
+        auto_map = getattr(self.config, "auto_map", None) or {}
+        by_name = [reference for reference in auto_map.values() if str(reference).rpartition(".")[2] in architectures]
+        by_task = [auto_map[auto_class] for auto_class in AUTO_CLASSES if auto_class in auto_map]
+        return next(iter(by_name + by_task), None)
+
+    def _read_tensors(self) -> dict[str, Tensor]:
         if self._weights_file is not None:
             return self.files.named_tensors(str(self._weights_file))
         stems = ["model"]
-        if self._stored_as:  # AutoGPTQ names its file after the settings
-            settings = self._stored_as[1]
-            usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
-            stems.append(Path(str(settings.get("model_file_base_name") or usual)).name)
+        if self._quantization:  # AutoGPTQ names its file after the settings
+            settings = self._quantization.settings
+            default_stem = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+            stem = settings.get("model_file_base_name") or default_stem
+            stems.append(Path(str(stem)).name)
         return self.files.tensors(stems, self._variant)
 
     @cached_property
     def _assembly(self) -> Assembly:
-        tensors = self._tensors()
+        tensors = self._read_tensors()
         names = KeyNames(self.skeleton, self._build_options.get("key_mapping"))
-        stored = take_layers(*self._stored_as, tensors, self.files, names.in_memory) if self._stored_as else {}
-        return Assembly(self.files, self.skeleton, names, self._build, tensors, stored)
+        quantized_layers = {}
+        if self._quantization:
+            reader, settings = self._quantization
+            quantized_layers = take_layers(reader, settings, tensors, self.files, names.in_memory)
+        contents = Contents(self.files, self.skeleton, names, tensors, quantized_layers)
+        return Assembly(contents, self.skeleton, self._build)
 
     @cached_property
     def stored_specs(self) -> dict[str, WeightSpec]:
-        return self._assembly.stored_specs(self.dtype) if self._stored_as else {}
+        return self._assembly.stored_specs(self.dtype) if self._quantization else {}
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
-        assembly = self._assembly  # first, so that an adapter with no base model is told apart
+        assembly = self._assembly  # first, since it has the better error for an adapter with no base model
         self._adapter = find_adapter(self.files, self._wants_adapter)
         opened = assembly.open(dtype, layers)
         self.notes += [note for note in assembly.notes if note not in self.notes]
@@ -178,37 +208,43 @@ class Checkpoint(Source):
 
     def attach_adapter(self, model: nn.Module) -> None:
         if self._adapter is not None:
-            self._adapter.attach(model)
+            self._adapter.attach(cast("transformers.PreTrainedModel", model))
 
-    def _build(self, tensors: dict[str, Tensor], dtype: torch.dtype) -> tuple[nn.Module, dict[str, Any]]:
-        saved = self.files.find("generation_config.json")
-        settings = transformers.GenerationConfig
+    def _build(
+        self, tensors: dict[str, Tensor], dtype: torch.dtype
+    ) -> tuple[transformers.PreTrainedModel, LoadingInfo]:
+        """Have transformers build the model around these tensors, and say which did not fit."""
+        generation_file = self.files.find("generation_config.json")
+        options: dict[str, Any] = self._build_options | {compat.DTYPE: dtype}
         try:
             with building():
-                generation = (
-                    settings.from_pretrained(saved.parent) if saved else settings.from_model_config(self.config)
-                )
-                model, info = self._class.from_pretrained(
+                if generation_file is None:
+                    generation_config = transformers.GenerationConfig.from_model_config(self.config)
+                else:
+                    generation_config = transformers.GenerationConfig.from_pretrained(generation_file.parent)
+                built = self._class.from_pretrained(
                     None,
                     config=copy.deepcopy(self.config),
                     state_dict=tensors,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
                     use_kernels=False,
-                    generation_config=generation,
-                    **{compat.DTYPE: dtype},
-                    **self._build_options,
+                    generation_config=generation_config,
+                    **options,
                 )
         except Exception as error:  # each architecture fails in its own way
             raise CheckpointError(f"transformers cannot build {self.name!r}: {first_line(error)}") from error
-        model.name_or_path = model.config.name_or_path = self.name
+        model, info = cast("tuple[transformers.PreTrainedModel, LoadingInfo]", built)
+        model.name_or_path = self.name
+        model.config.name_or_path = self.name
         if model.can_generate():
-            model.generation_config = generation  # transformers 4.55 keeps a copy that optimum-habana cannot use
+            # transformers 4.55 keeps a copy that optimum-habana cannot use.
+            model.generation_config = generation_config
         return model, info
 
 
 def open_source(model: object, options: dict[str, Any], other_options: Collection[str] = ()) -> Source:
-
+    """The source for a hub id, a folder or a module. See `Checkpoint` for the other arguments."""
     options = without_unset(options)
     if isinstance(model, str | os.PathLike):
         return Checkpoint(os.path.expanduser(os.fspath(model)), options, other_options)

@@ -1,7 +1,10 @@
 """Finds how a checkpoint is quantized, and has the right format read each of its layers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -11,32 +14,40 @@ from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import CheckpointError
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
 CONFIG_KEYS = ("quantization_config", "compression_config")
 OLDER_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
 # Scales for activations and the KV cache, which stay in floating point here.
 UNUSED_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
 
 
-def take_description(config: Any, files: Files) -> tuple[Format, Config] | None:
-    """The format and its settings, removed from `config` so that transformers builds a plain model."""
-    holders = config, config.get_text_config(decoder=True)
-    found = [vars(holder).pop(key, None) for holder in holders for key in CONFIG_KEYS]
+class Quantization(NamedTuple):
+    """How a checkpoint is quantized."""
+
+    format: Format
+    settings: Config
+
+
+def take_quantization(config: PretrainedConfig, files: Files) -> Quantization | None:
+    """A checkpoint's format and settings, or None if it is dense.
+
+    The settings are removed from `config`, so that transformers builds a plain model.
+    """
+    in_config = _pop_settings(config)
     # Older GPTQ and AWQ tools wrote only a file of their own.
-    settings = (
-        next(filter(None, found), None)
-        or files.read_json("quantize_config.json")
-        or files.read_json("quant_config.json")
-    )
+    settings = in_config or files.read_json("quantize_config.json") or files.read_json("quant_config.json")
     if not settings:
         return None
     if not isinstance(settings, dict):
         raise CheckpointError(f"The quantization config of {files.name!r} is not a JSON object.")
-    settings = {OLDER_KEYS.get(key, key): value for key, value in settings.items()}
+    settings = {OLDER_KEYS.get(key) or key: value for key, value in settings.items()}
     method = settings.get("quant_method")
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         method = "bitsandbytes"
-    elif not any(found):
-        method = method or ("awq" if "zero_point" in settings else "gptq")
+    elif not method and not in_config:
+        method = "awq" if "zero_point" in settings else "gptq"
     formats = registry().formats
     if not isinstance(method, str) or method not in formats:
         raise CheckpointError(
@@ -46,7 +57,15 @@ def take_description(config: Any, files: Files) -> tuple[Format, Config] | None:
         formats[method].check_config(settings)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot read {files.name!r}. {error}") from error
-    return formats[method], settings
+    return Quantization(formats[method], settings)
+
+
+def _pop_settings(config: PretrainedConfig) -> object:
+    """Remove all quantization settings from a config and from its text model's. Returns the first that is not empty."""
+    removed = []
+    for section in (config, config.get_text_config(decoder=True)):
+        removed += [vars(section).pop(key, None) for key in CONFIG_KEYS]
+    return next((settings for settings in removed if settings), None)
 
 
 def take_layers(
@@ -57,30 +76,34 @@ def take_layers(
     in_memory: Callable[[str], str | None] = lambda name: name,
 ) -> dict[str, StoredWeight]:
     """The quantized layers by their names in the checkpoint. Their tensors are removed from `tensors`."""
-    markers = {name: key for key, tensor in tensors.items() if (name := reader.layer_of(key, tensor))}
-    if not markers:
+    key_by_layer = {}  # one tensor that shows the layer to be quantized
+    for key, tensor in tensors.items():
+        name = reader.layer_of(key, tensor)
+        if name:
+            key_by_layer[name] = key
+    if not key_by_layer:
         raise CheckpointError(f"The config of {files.name!r} says {reader.name}, but no tensor is stored that way.")
+
     layers = {}
-    for name, marker in markers.items():
-        parts = LayerTensors(name, tensors, files.origins, files.origins[marker], in_memory(name))
-        stored = reader.read(settings, parts)
-        if "weight" in parts:
-            raise parts.fault("weight", "is a second weight for a quantized layer")
-        layers[name] = StoredWeight(stored.spec, _validated(stored.read, name, files.origins[marker]))
-    for key in [key for key in tensors if key.endswith(UNUSED_SCALES)]:
-        del tensors[key]
+    for name, key in key_by_layer.items():
+        filename = files.origins[key]
+        layer_tensors = LayerTensors(name, tensors, files.origins, filename, module_name=in_memory(name))
+        stored = reader.read(settings, layer_tensors)
+        if "weight" in layer_tensors:
+            raise layer_tensors.fault("weight", "is a second weight for a quantized layer")
+        layers[name] = StoredWeight(stored.spec, partial(_read_and_validate, stored, name, filename))
+    for key in list(tensors):
+        if key.endswith(UNUSED_SCALES):
+            del tensors[key]
     return layers
 
 
-def _validated(read: Callable[[], QuantizedWeight], name: str, file: str) -> Callable[[], QuantizedWeight]:
-    def checked() -> QuantizedWeight:
-        weight = read()
-        try:
-            weight.validate()
-        except ValueError as error:
-            raise CheckpointError(f"The tensors of {name!r} in {file} are damaged: {error}.") from error
-        # A copy, so that no kernel is left pointing into the file.
-        parts = {part: tensor.contiguous().clone() for part, tensor in weight.tensors().items()}
-        return QuantizedWeight(weight.spec, extras=weight.extras, **parts)
-
-    return checked
+def _read_and_validate(stored: StoredWeight, name: str, filename: str) -> QuantizedWeight:
+    weight = stored.read()
+    try:
+        weight.validate()
+    except ValueError as error:
+        raise CheckpointError(f"The tensors of {name!r} in {filename} are damaged: {error}.") from error
+    # Copies, so that no kernel is left pointing into the file.
+    copies = {field: tensor.contiguous().clone() for field, tensor in weight.tensors().items()}
+    return QuantizedWeight(weight.spec, extras=weight.extras, **copies)

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from qbackend.checkpoints.config_limits import check_counts, check_settings
 from qbackend.checkpoints.files import NO_GGUF
-from qbackend.checkpoints.source import OpenedModel, Source
+from qbackend.checkpoints.source import OpenedModel, Source, WeightReader
 from qbackend.errors import CheckpointError, first_line
 from qbackend.nn.experts import split_experts
 from qbackend.nn.tree import convert_tensors, dense_weight
 from qbackend.utils import compat
 from qbackend.utils.building import building, empty_parameters
 
-SPREAD = 0.02
-LARGEST_CONFIG = 2**24  # bytes
+INIT_STD = 0.02
+MAX_CONFIG_BYTES = 2**24
 
 
 class RandomWeights(Source):
@@ -31,16 +31,16 @@ class RandomWeights(Source):
         super().__init__()
         if config_file.suffix.lower() == ".gguf":
             raise CheckpointError(f"{config_file} is a GGUF file. {NO_GGUF}")
-        if config_file.stat().st_size > LARGEST_CONFIG:
+        if config_file.stat().st_size > MAX_CONFIG_BYTES:
             raise CheckpointError(f"{config_file} is too large to be a config. For weights, pass their folder.")
         try:
             check_counts(str(config_file), json.loads(config_file.read_bytes()))
             config = transformers.AutoConfig.from_pretrained(config_file, trust_remote_code=False)
             with building():
                 with empty_parameters():
-                    self.skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-                self.skeleton.tie_weights()  # type: ignore[operator]
-                split_experts(self.skeleton)
+                    skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+                skeleton.tie_weights()
+                self.skeleton = split_experts(skeleton)
         except CheckpointError:
             raise
         except Exception as error:  # each architecture validates in its own way
@@ -51,17 +51,24 @@ class RandomWeights(Source):
         self.device = device
 
     def _draw(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """Random values for a parameter. They depend on its name, and not on the order of drawing."""
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        is_gain = len(shape) == 1 and not name.endswith("bias")
-        return torch.empty(shape, dtype=dtype, device=self.device).normal_(float(is_gain), SPREAD, generator=generator)
+        is_norm_weight = len(shape) == 1 and not name.endswith("bias")
+        mean = 1.0 if is_norm_weight else 0.0
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(mean, INIT_STD, generator=generator)
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         model = copy.deepcopy(self.skeleton)
-        held_back = {f"{name}.weight" for name in layers}
+        deferred = {f"{name}.weight" for name in layers}
 
         def fill(name: str, tensor: Tensor) -> Tensor:
-            return self._draw(name, tensor.shape, dtype) if tensor.is_meta and name not in held_back else tensor
+            if tensor.is_meta and name not in deferred:
+                return self._draw(name, tensor.shape, dtype)
+            return tensor
 
         convert_tensors(model, fill, set())
-        shapes = {name: dense_weight(model.get_submodule(name)).shape for name in layers}
-        return OpenedModel(model, {name: partial(self._draw, f"{name}.weight", shapes[name], dtype) for name in layers})
+        readers: dict[str, WeightReader] = {}
+        for name in layers:
+            shape = dense_weight(model.get_submodule(name)).shape
+            readers[name] = partial(self._draw, f"{name}.weight", shape, dtype)
+        return OpenedModel(model, readers)

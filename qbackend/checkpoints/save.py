@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qbackend.checkpoints.assembly import EXPERT_KEY
+from qbackend.checkpoints.expert_keys import EXPERT_KEY
 from qbackend.checkpoints.files import ADAPTER_CONFIG
 from qbackend.checkpoints.staging import replace_files
 from qbackend.core.format import Format, Written
@@ -29,7 +29,7 @@ from qbackend.utils.dtypes import dtype_name
 
 # Where PEFT keeps a module that it has wrapped.
 WRAPPED_BY_PEFT = ("base_layer", "original_module")
-OWN_NAMES = (
+MEMORY_NAMES_CAVEAT = (
     "This checkpoint names its layers as transformers 5 does in memory, and not as the original one did. "
     "Tools that expect the original names, such as vLLM, may not open it."
 )
@@ -38,8 +38,12 @@ OWN_NAMES = (
 def save(
     model: PreTrainedModel, stock_save: Callable[..., None], directory: str | os.PathLike[str], **options: Any
 ) -> None:
+    """Save a model in the first standard format that holds its quantized weights exactly.
+
+    `stock_save` is transformers' own `save_pretrained`, which writes the files, and `options` are its options.
+    """
     if state_of(model).tensor_parallel:
-        raise CheckpointError("A tensor-parallel model is one rank's share. Save from a single process.")
+        raise CheckpointError("Each rank holds only a shard of a tensor-parallel model. Save from a single process.")
     if compat.saves_adapter_alone(model):
         stock_save(model, directory, **options)
         return
@@ -48,19 +52,18 @@ def save(
             raise OptionError(f"save_pretrained does not take {name}= here. Save to a folder, and work from that.")
     if not options.get("is_main_process", True):
         return
-    if any(name.rpartition(".")[2] in WRAPPED_BY_PEFT for name, _ in model.named_modules()):
-        raise CheckpointError("This model has adapters. Save them with the PEFT model, or unload them first.")
-    if any(isinstance(module, ScaledActivation) for module in model.modules()):
-        raise CheckpointError("This model has AWQ's activation scales, which no format that qbackend writes can hold.")
+    _refuse_wrapped_modules(model)
 
     layers = quantized_layers(model)
     dtypes = stored_dtypes(model)
     dtype = dtypes.get("", model.dtype)
-    tensors = _in_dtypes(_dense_tensors(model, layers, options.pop("state_dict", None)), dtypes)
+    tensors = _dense_tensors(model, layers, options.pop("state_dict", None))
+    tensors = _restore_dtypes(tensors, dtypes)
     if not keeps_original_names(model, layers):
         options["save_original_format"] = False
-    is_renamed = options.get("save_original_format", True)
-    written = _write_layers(model, layers, dtype, is_renamed) if layers else Written({}, {})
+    written = Written(tensors={}, config={})
+    if layers:
+        written = _write_layers(model, layers, dtype, use_original_names=options.get("save_original_format", True))
     tensors |= {key: tensor.contiguous() for key, tensor in written.tensors.items()}
 
     def write(folder: Path) -> None:
@@ -84,19 +87,26 @@ def save(
         )
 
 
+def _refuse_wrapped_modules(model: nn.Module) -> None:
+    if any(name.rpartition(".")[2] in WRAPPED_BY_PEFT for name, _ in model.named_modules()):
+        raise CheckpointError("This model has adapters. Save them with the PEFT model, or unload them first.")
+    if any(isinstance(module, ScaledActivation) for module in model.modules()):
+        raise CheckpointError("This model has AWQ's activation scales, which no format that qbackend writes can hold.")
+
+
 def stored_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
     """The dtype that each tensor had in the source, by its name without adapters. Under "" is the model's own."""
-    recorded = state_of(model).stored_dtypes
-    return {
-        ".".join(part for part in name.split(".") if part not in WRAPPED_BY_PEFT): dtype
-        for name, dtype in recorded.items()
-    }
+    return {_without_peft_wrappers(name): dtype for name, dtype in state_of(model).stored_dtypes.items()}
 
 
-def _is_quantized_part(key: str, layers: Collection[str]) -> bool:
+def _without_peft_wrappers(name: str) -> str:
+    return ".".join(piece for piece in name.split(".") if piece not in WRAPPED_BY_PEFT)
+
+
+def _is_quantized_entry(key: str, layers: Collection[str]) -> bool:
     """Whether an entry of a state dict describes the weight of one of these quantized layers."""
-    layer, _, part = key.rpartition(".")
-    return layer in layers and part != "bias"
+    layer, _, leaf = key.rpartition(".")
+    return layer in layers and leaf != "bias"
 
 
 def _dense_tensors(
@@ -106,35 +116,37 @@ def _dense_tensors(
     state = model.state_dict()
     if given is not None:
         for key in sorted(state.keys() | given.keys()):
-            if _is_quantized_part(key, layers) and not _same_tensor(state.get(key), given.get(key)):
+            if _is_quantized_entry(key, layers) and not _same_tensor(state.get(key), given.get(key)):
                 raise OptionError(
                     f"state_dict= must hold the quantized layers as model.state_dict() gives them, and {key!r} is "
                     "missing, extra or different. To save other quantized weights, call load_state_dict first."
                 )
         state = dict(given)
-    return {key: tensor for key, tensor in state.items() if not _is_quantized_part(key, layers)}
+    return {key: tensor for key, tensor in state.items() if not _is_quantized_entry(key, layers)}
 
 
-def _same_tensor(first: Tensor | None, second: Tensor | None) -> bool:
-    return first is not None and second is not None and torch.equal(first.cpu(), second.cpu())
+def _same_tensor(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is not None and b is not None and torch.equal(a.cpu(), b.cpu())
 
 
-def _in_dtypes(tensors: dict[str, Tensor], dtypes: dict[str, torch.dtype]) -> dict[str, Tensor]:
+def _restore_dtypes(tensors: dict[str, Tensor], dtypes: dict[str, torch.dtype]) -> dict[str, Tensor]:
     """Cast each tensor to its dtype in `dtypes`, unless that would round it, as it would one that was trained."""
-    # transformers tells tied tensors by their memory, so each must be cast only once.
-    cast: dict[tuple[object, ...], Tensor] = {}
-    places = {}
+    # transformers tells tied tensors by their memory, so all keys of one tensor must get the same cast copy.
+    identities = {}
+    cast_copies: dict[tuple[object, ...], Tensor] = {}
     for key, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
             continue
-        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        places[key] = place
-        if place not in cast and dtypes.get(key, tensor.dtype) != tensor.dtype:
-            current = tensor.detach().cpu()
-            stored = current.to(dtypes[key])
-            if torch.equal(stored.to(current.dtype), current):
-                cast[place] = stored
-    return tensors | {key: cast[place] for key, place in places.items() if place in cast}
+        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        identities[key] = identity
+        stored_dtype = dtypes.get(key, tensor.dtype)
+        if identity in cast_copies or stored_dtype == tensor.dtype:
+            continue
+        original = tensor.detach().cpu()
+        cast_copy = original.to(stored_dtype)
+        if torch.equal(cast_copy.to(original.dtype), original):
+            cast_copies[identity] = cast_copy
+    return tensors | {key: cast_copies[identity] for key, identity in identities.items() if identity in cast_copies}
 
 
 def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
@@ -147,38 +159,52 @@ def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
 
 
 def _write_layers(
-    model: nn.Module, layers: dict[str, QuantizedLinear], dtype: torch.dtype, is_renamed: bool
+    model: PreTrainedModel, layers: dict[str, QuantizedLinear], dtype: torch.dtype, use_original_names: bool
 ) -> Written:
+    """Have a format turn the quantized layers into tensors and a config.
+
+    The format works with the names that the layers will have on disk, since its config lists them. The tensors
+    are returned under the names in memory, since transformers renames them itself as it saves.
+    """
     weighted_routers = {name: router for name, router in routers(model).items() if hasattr(router, "weight")}
     dense = [name for name in linear_layers(model) | weighted_routers if name not in layers]
-    names = compat.names_on_disk(model, [*layers, *dense]) if is_renamed else {}
-    on_disk = {name: names.get(name) or name for name in (*layers, *dense)}
-    weights = {on_disk[name]: layer.quantized_weight().to("cpu") for name, layer in layers.items()}
-    in_memory = {on_disk[name]: name for name in layers}
+    original_names = compat.names_on_disk(model, [*layers, *dense]) if use_original_names else {}
+    name_on_disk = {name: original_names.get(name) or name for name in (*layers, *dense)}
 
-    def renamed(key: str) -> str:
-        layer = key
-        while layer not in in_memory:
-            layer = layer[: layer.rindex(".")]
-        return in_memory[layer] + key[len(layer) :]
-
+    weights = {name_on_disk[name]: layer.quantized_weight().to("cpu") for name, layer in layers.items()}
     # Some tools match skipped layers by their names in memory, and some by their names on disk.
-    skipped = sorted({*dense, *(on_disk[name] for name in dense)})
-    written = _choose_format(weights).write(weights, skipped, dtype)
-    if any(name != layer for layer, name in compat.names_on_disk(model, list(layers)).items()) and not is_renamed:
-        written = replace(written, caveats=(*written.caveats, OWN_NAMES))
-    # transformers renames tensors for the disk itself.
-    return replace(written, tensors={renamed(key): tensor for key, tensor in written.tensors.items()})
+    skipped = set(dense) | {name_on_disk[name] for name in dense}
+    written = _choose_format(weights).write(weights, sorted(skipped), dtype)
+
+    caveats = list(written.caveats)
+    if not use_original_names and _has_other_original_names(model, layers):
+        caveats.append(MEMORY_NAMES_CAVEAT)
+    name_in_memory = {name_on_disk[name]: name for name in layers}
+    tensors = {_rename_layer(key, name_in_memory): tensor for key, tensor in written.tensors.items()}
+    return replace(written, tensors=tensors, caveats=caveats)
+
+
+def _has_other_original_names(model: PreTrainedModel, layers: Collection[str]) -> bool:
+    original_names = compat.names_on_disk(model, list(layers))
+    return any(original != name for name, original in original_names.items())
+
+
+def _rename_layer(key: str, new_names: Mapping[str, str]) -> str:
+    """Replace the layer's name at the start of a key. The rest may have dots too, as `weight.absmax` does."""
+    layer = key
+    while layer not in new_names:
+        layer = layer[: layer.rindex(".")]
+    return new_names[layer] + key.removeprefix(layer)
 
 
 def keeps_original_names(model: nn.Module, quantized: Collection[str]) -> bool:
     """Whether each quantized layer has a name of its own in this architecture's original checkpoints.
 
-    If not, the names in memory serve. Raises if transformers would rearrange a tensor saved under one of those.
+    If not, the names in memory are used. Raises if transformers would rearrange a tensor saved under one of those.
     """
     if None not in compat.names_on_disk(model, list(quantized)).values():
         return True
-    conversions = compat.KeyConversions(model, None)
+    conversions = compat.KeyConversions(model, key_mapping=None)
     keys = [*(f"{name}.weight" for name in quantized), *dict(model.named_parameters())]
     if any(conversions.rearranges(key) for key in keys if not EXPERT_KEY.fullmatch(key)):
         raise CheckpointError(
@@ -188,6 +214,7 @@ def keeps_original_names(model: nn.Module, quantized: Collection[str]) -> bool:
 
 
 def _choose_format(weights: Mapping[str, QuantizedWeight]) -> Format:
+    """The format of the highest priority that accepts all the weights."""
     refusals = []
     for writer in sorted(registry().formats.values(), key=lambda writer: -writer.priority):
         reason = writer.refusal(weights)
@@ -199,12 +226,12 @@ def _choose_format(weights: Mapping[str, QuantizedWeight]) -> Format:
 
 def require_format(specs: Mapping[str, WeightSpec]) -> None:
     """Raise if no format could hold layers of these kinds, whatever their values."""
-    _choose_format({name: _stand_in(spec) for name, spec in specs.items()})
+    _choose_format({name: _placeholder(spec) for name, spec in specs.items()})
 
 
-def _stand_in(spec: WeightSpec) -> QuantizedWeight:
+def _placeholder(spec: WeightSpec) -> QuantizedWeight:
     """A weight of zeros that takes no memory."""
     codes = torch.zeros((), dtype=torch.uint8, device="cpu").expand(spec.code_shape)
     scales = torch.ones((), dtype=torch.float32, device="cpu").expand(spec.scale_shape)
     zeros = torch.zeros((), dtype=torch.int8, device="cpu").expand(spec.scale_shape)
-    return QuantizedWeight(spec, codes, scales, zeros if spec.has_zeros else None)
+    return QuantizedWeight(spec, codes=codes, scales=scales, zeros=zeros if spec.has_zeros else None)

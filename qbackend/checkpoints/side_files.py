@@ -21,7 +21,7 @@ WEIGHTS = re.compile(
     r"(\.index(\.\w+)?\.json)?"
 )
 # Saving writes these itself, or they describe weights that are not carried over.
-OF_THE_WEIGHTS = re.compile(r"(config|generation_config|quant(ize)?_config|hf_quant_config|params|recipe)\.(json|yaml)")
+WEIGHT_CONFIGS = re.compile(r"(config|generation_config|quant(ize)?_config|hf_quant_config|params|recipe)\.(json|yaml)")
 # What transformers, PEFT, sentence-transformers and vLLM open without being told its name.
 OPENED_BY_NAME = re.compile(
     r"""
@@ -40,41 +40,43 @@ DOCUMENTS = re.compile(r"(readme|licen[cs]e|notice|copying).*|.*\.md", re.IGNORE
 
 @dataclass
 class SideFiles:
+    """The tokenizer, code and documents of a source model, to be copied beside its quantized weights."""
+
     paths: dict[str, Path] = field(default_factory=dict)  # where each is on this machine, by its name in the model
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def fetch(cls, files: Files, output: Path) -> "SideFiles":
         """Find, and download if need be, all but the weights and configs of a folder or a hub model."""
-        found = cls()
-        names = found._list(files, output)
-        modules = _module_folders(files)
+        side_files = cls()
+        names = side_files._list_names(files, output)
         # A folder that holds weights is another form of the model, such as onnx/ or a trainer's checkpoint.
-        left_out = {_top(name) for name in names if WEIGHTS.fullmatch(name)} - modules
+        left_out = {_top_level(name) for name in names if WEIGHTS.fullmatch(name)} - _module_folders(files)
         for name in names:
-            is_hidden = any(part.startswith((".", "__pycache__")) for part in name.split("/"))
-            if is_hidden or _top(name) in left_out or OF_THE_WEIGHTS.fullmatch(name):
+            if _is_hidden(name) or _top_level(name) in left_out or WEIGHT_CONFIGS.fullmatch(name):
                 continue
             path = files.find(name)
             if path is None:
                 raise CheckpointError(f"{files.name!r} lists the file {name!r}, which cannot be read.")
             if OPENED_BY_NAME.fullmatch(PurePosixPath(name).name):
                 refuse_lfs_pointer(path)
-            found.paths[name] = path
+            side_files.paths[name] = path
         others = sorted(name for name in left_out if not name.startswith(".") and not OPENED_BY_NAME.fullmatch(name))
         if others:
-            found.notes.append(f"other weights of the source were left out: {', '.join(others)}")
-        return found
+            side_files.notes.append(f"other weights of the source were left out: {', '.join(others)}")
+        return side_files
 
-    def _list(self, files: Files, output: Path) -> list[str]:
+    def _list_names(self, files: Files, output: Path) -> list[str]:
+        """All the source's files, as the hub lists them, or else as they are found on this machine."""
         config = files.find("config.json")
         assert config is not None
         if files.hub_options.get("local_files_only") and not files.is_local:
             self.notes.append("only cached side files were copied")
         elif not files.is_local:
-            options = {name: files.hub_options.get(name) for name in ("revision", "token")}
+            revision = files.hub_options.get("revision")
+            token = files.hub_options.get("token")
             try:
-                return huggingface_hub.list_repo_files(files.name, **options)
+                return huggingface_hub.list_repo_files(files.name, revision=revision, token=token)
             except Exception as error:  # its types depend on the HTTP library
                 self.notes.append(f"only cached side files were copied, as the hub did not answer: {first_line(error)}")
         return _names_under(config.parent, output)
@@ -90,23 +92,30 @@ class SideFiles:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
         displaced = sorted(path for path in output.iterdir() if _must_be_set_aside(path, staging / path.name))
-        kept = output / f".replaced-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:6]}"
+        backup = output / f".replaced-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:6]}"
         if displaced:
             names = ", ".join(path.name for path in displaced)
-            self.notes.append(f"earlier files of the output were moved to {kept}: {names}")
-        return [(path, kept / path.name) for path in displaced]
+            self.notes.append(f"earlier files of the output were moved to {backup}: {names}")
+        return [(path, backup / path.name) for path in displaced]
 
 
-def _top(name: str) -> str:
+def _top_level(name: str) -> str:
+    """The file or folder at the model's top level that a file is, or is in."""
     return name.partition("/")[0]
+
+
+def _is_hidden(name: str) -> bool:
+    return any(piece.startswith((".", "__pycache__")) for piece in name.split("/"))
 
 
 def _names_under(folder: Path, output: Path) -> list[str]:
     """The files of a folder and of its visible subfolders, apart from `output`."""
     names = []
-    for parent, folders, leaves in os.walk(folder):
-        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() != output.resolve()]
-        paths = (Path(parent, leaf) for leaf in leaves)
+    for parent, subfolders, filenames in os.walk(folder):
+        visible = [name for name in subfolders if not name.startswith(".")]
+        # Assigned in place, so that os.walk enters only these.
+        subfolders[:] = [name for name in visible if Path(parent, name).resolve() != output.resolve()]
+        paths = [Path(parent, filename) for filename in filenames]
         names += [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
     return sorted(names)
 
@@ -117,9 +126,10 @@ def _module_folders(files: Files) -> set[str]:
     if path is None:
         return set()
     try:
-        return {part for module in json.loads(path.read_bytes()) for part in PurePosixPath(module["path"]).parts[:1]}
+        module_paths = [PurePosixPath(module["path"]) for module in json.loads(path.read_bytes())]
     except (LookupError, OSError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} does not list modules and their paths: {first_line(error)}") from error
+    return {module_path.parts[0] for module_path in module_paths if module_path.parts}
 
 
 def _must_be_set_aside(old: Path, new: Path) -> bool:
@@ -137,8 +147,8 @@ def _written_by_transformers(path: Path) -> bool:
     return path.is_file() and b'"transformers_version"' in path.read_bytes()
 
 
-def _same_content(first: Path, second: Path) -> bool:
-    if first.is_dir() and second.is_dir():
-        names = {*os.listdir(first), *os.listdir(second)}
-        return all(_same_content(first / name, second / name) for name in names)
-    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+def _same_content(old: Path, new: Path) -> bool:
+    if old.is_dir() and new.is_dir():
+        names = {*os.listdir(old), *os.listdir(new)}
+        return all(_same_content(old / name, new / name) for name in names)
+    return old.is_file() and new.is_file() and filecmp.cmp(old, new, shallow=False)

@@ -1,4 +1,10 @@
-"""Where a model comes from. Each source gives a skeleton to plan on, then the model with its weights on tap."""
+"""Where a model comes from: a checkpoint, a module in memory, or random weights.
+
+Loading first plans on a source's `skeleton`, which has the model's modules and shapes. Then it calls `open`, and
+reads the weights to be quantized one at a time, so that the dense model never has to fit in memory.
+"""
+
+from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
@@ -20,23 +26,31 @@ from qbackend.nn.tree import dense_weight, linear_layers, quantized_layers, shal
 
 VOCABULARY_FILES = ("tokenizer", "vocab", "merges", "spiece", "sentencepiece")
 
+WeightReader = Callable[[], Tensor | QuantizedWeight]
+
 
 @dataclass
 class OpenedModel:
-    """A model on the CPU. Each layer in `weights` has a weight that must be fetched from there, one at a time."""
+    """A model on the CPU. For a layer named in `weights`, call that function to get its weight."""
 
     model: nn.Module
-    weights: dict[str, Callable[[], Tensor | QuantizedWeight]]
+    weights: dict[str, WeightReader]
     stored_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of the other tensors, by name, where known
 
 
-def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
+def dense_weight_readers(model: nn.Module, layers: Collection[str]) -> dict[str, WeightReader]:
+    """For each named layer, a function that returns the weight which the layer holds at the time of the call."""
+    return {name: partial(dense_weight, model.get_submodule(name)) for name in layers}
+
+
+def load_tokenizer(name: str, options: dict[str, Any]) -> transformers.PreTrainedTokenizerBase:
+    """Load the tokenizer of a folder or a hub model, or raise `CheckpointError`."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:  # its failures come as half a dozen types
         if os.path.isdir(name):
-            for path in filter(Path.is_file, Path(name).iterdir()):
-                if path.name.startswith(VOCABULARY_FILES):
+            for path in Path(name).iterdir():
+                if path.is_file() and path.name.startswith(VOCABULARY_FILES):
                     refuse_lfs_pointer(path)
         raise CheckpointError(f"Cannot load a tokenizer for {name!r}: {first_line(error)}") from error
     # Given a folder with no vocabulary, transformers makes up a tokenizer that knows only special tokens.
@@ -46,12 +60,14 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
 
 
 class Source(ABC):
+    """A model that can be planned for before its weights are read."""
+
     name: str
     skeleton: nn.Module  # has the model's structure and shapes, but perhaps no values
     dtype: torch.dtype  # the one that the weights were saved in
 
     def __init__(self) -> None:
-        self.notes: list[str] = []
+        self.notes: list[str] = []  # for the report
         self.tokenizer_options: dict[str, Any] = {}
 
     @property
@@ -61,17 +77,20 @@ class Source(ABC):
 
     @abstractmethod
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
-        """The model in `dtype`, with the weights of `layers` left where they are."""
+        """The model in `dtype`, with the weights of `layers` not yet read or cast."""
 
     def attach_adapter(self, model: nn.Module) -> None:  # noqa: B027 (optional)
         """Add the adapter that came with the weights, if any, once the model is quantized."""
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
+        """The model's tokenizer, which is loaded on first use."""
         return load_tokenizer(self.name, self.tokenizer_options)
 
 
 class ModuleSource(Source):
+    """A module that is already in memory. It is quantized in place."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         if linear_layers(module).get(""):
@@ -80,7 +99,8 @@ class ModuleSource(Source):
             raise OptionError("This module is already quantized. Load its checkpoint, or move it with .to(device).")
         if any(parameter.is_meta for parameter in module.parameters()):
             raise OptionError("This module has weights on the meta device. Pass its folder or hub id instead.")
-        self.module, self.skeleton = module, split_experts(shallow_copy(module))
+        self.module = module
+        self.skeleton = split_experts(shallow_copy(module))
         self.name = getattr(module, "name_or_path", "") or type(module).__name__
         self.dtype = next((tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()), torch.float32)
         # A module built in memory has no name that the hub should be asked about.
@@ -88,6 +108,6 @@ class ModuleSource(Source):
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         model = split_experts(self.module)
-        weights = {name: partial(dense_weight, model.get_submodule(name)) for name in layers}
         tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-        return OpenedModel(model, dict(weights), {name: tensor.dtype for name, tensor in tensors})
+        stored_dtypes = {name: tensor.dtype for name, tensor in tensors}
+        return OpenedModel(model, dense_weight_readers(model, layers), stored_dtypes)

@@ -14,10 +14,11 @@ from qbackend.errors import CheckpointError, first_line
 # What an earlier save may have left, and a reader would prefer to the new files or mix with them.
 STALE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|quant(ize)?_config\.json")
 
-Moves = list[tuple[Path, Path]]
+Moves = list[tuple[Path, Path]]  # each is (source, target)
 
 
 def require_writable(directory: Path) -> None:
+    """Raise `CheckpointError` if nothing can be saved to a folder, so that no long job finds that out at its end."""
     with _staging_folder(directory) as staging:
         (staging / "probe").write_bytes(b"\0")
 
@@ -33,14 +34,22 @@ def replace_files(directory: Path, write: Callable[[Path], Moves | None]) -> Non
         new.mkdir()
         old.mkdir()
         moves = dict(write(new) or [])
-        for path in filter(Path.is_file, new.rglob("*")):
+        _flush_to_disk(new)
+        new_names = sorted(path.name for path in new.iterdir())
+        # The old files go into the staging folder, and are deleted with it.
+        for path in directory.iterdir():
+            if path.name in new_names or STALE.fullmatch(path.name):
+                moves.setdefault(path, old / path.name)
+        for name in new_names:
+            moves[new / name] = directory / name
+        _move_all(list(moves.items()))
+
+
+def _flush_to_disk(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        names = sorted(path.name for path in new.iterdir())
-        for path in directory.iterdir():
-            if path.name in names or STALE.fullmatch(path.name):
-                moves.setdefault(path, old / path.name)
-        _move_all([*moves.items(), *((new / name, directory / name) for name in names)])
 
 
 @contextmanager
@@ -60,6 +69,7 @@ def _staging_folder(directory: Path) -> Iterator[Path]:
 
 
 def _move_all(moves: Moves) -> None:
+    """Make the moves in order. On any failure or interrupt, undo those that were made."""
     try:
         for source, target in moves:
             target.parent.mkdir(exist_ok=True)
