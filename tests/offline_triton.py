@@ -11,13 +11,16 @@ def compiling_for(capability):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import JITFunction
 
-    from qbackend.backends.cuda import launch, operations, products
+    from qbackend.backends.cuda import launch, matmul, operations
 
-    compiled, run = [], JITFunction.run
+    compiled = []
+    run = JITFunction.run
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     driver.get_current_device.return_value = capability  # Triton keeps its programs by device
-    card = mock.Mock(return_value=launch.Card(132, capability // 10, 227 * 1024 if capability >= 90 else 163 * 1024))
+    shared_memory = 227 * 1024 if capability >= 90 else 163 * 1024
+    gpu = launch.Card(multiprocessors=132, generation=capability // 10, shared_memory=shared_memory)
+    card = mock.Mock(return_value=gpu)
 
     def compile_only(self, *args, warmup, **kwargs):
         compiled.append(run(self, *args, warmup=True, **kwargs))
@@ -25,7 +28,7 @@ def compiling_for(capability):
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(products, "card", card),
+        mock.patch.object(matmul, "card", card),
         mock.patch.object(operations, "card", card),
     ):
         yield compiled

@@ -1,4 +1,8 @@
-"""The CUDA backend. Triton is imported only when a kernel is first needed."""
+"""The CUDA backend. Triton is imported only when a kernel is first needed.
+
+`kernel` and `operations` are what the rest of qbackend calls. Both go through `matmul`, which selects one of the
+Triton kernels in `programs` and sizes it by `tilings`. `layout` describes how weights lie in memory.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,8 +10,8 @@ from contextlib import AbstractContextManager
 import torch
 
 from qbackend.backends.cuda.graphs import Result, capture
-from qbackend.backends.cuda.kernel import FP8ProductKernel, TritonKernel, triton_refusal
-from qbackend.backends.cuda.rehearsal import compile_ahead
+from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel, triton_refusal
+from qbackend.backends.cuda.precompile import compile_in_parallel
 from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, Operations, hookimpl
 
 qbackend_api = 1
@@ -16,6 +20,8 @@ PCIE_5_RATE = 64e9  # bytes a second over sixteen lanes
 
 
 class CudaBackend(Backend):
+    """GPUs that torch drives through `torch.cuda`."""
+
     name = "cuda"
     priority = 100
     runs_ahead = True
@@ -25,8 +31,11 @@ class CudaBackend(Backend):
             raise BackendUnavailableError(f"torch {torch.__version__} was built without CUDA")
         if not torch.cuda.is_available():
             raise BackendUnavailableError("torch sees no GPU; check the driver and CUDA_VISIBLE_DEVICES")
-        cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-        return [DeviceInfo(torch.device("cuda", at), card.name, card.total_memory) for at, card in enumerate(cards)]
+        devices = []
+        for index in range(torch.cuda.device_count()):
+            properties = torch.cuda.get_device_properties(index)
+            devices.append(DeviceInfo(torch.device("cuda", index), properties.name, properties.total_memory))
+        return devices
 
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
         if torch.cuda.get_device_capability(device) >= (8, 0):
@@ -34,8 +43,9 @@ class CudaBackend(Backend):
         return torch.float16, torch.float32
 
     def free_memory(self, device: torch.device) -> int:
-        held_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + held_unused
+        cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free, _ = torch.cuda.mem_get_info(device)
+        return free + cached_by_torch
 
     def guard(self, device: torch.device) -> AbstractContextManager[object]:
         # Triton launches on the current device, whichever one the tensors are on.
@@ -45,7 +55,8 @@ class CudaBackend(Backend):
         torch.cuda.synchronize(device)
 
     def fetch(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+        copy = tensor.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
 
         def wait() -> torch.Tensor:
             copied.synchronize()
@@ -63,7 +74,7 @@ class CudaBackend(Backend):
         return capture(device, work)
 
     def rehearse(self, device: torch.device, work: Callable[[], object]) -> None:
-        compile_ahead(device, work)
+        compile_in_parallel(device, work)
 
     def work_device(self, device: torch.device) -> torch.device:
         return device
@@ -83,4 +94,4 @@ def qbackend_backends() -> list[Backend]:
 
 @hookimpl
 def qbackend_kernels() -> list[Kernel]:
-    return [TritonKernel(), FP8ProductKernel()]
+    return [TritonKernel(), FP8MatmulKernel()]

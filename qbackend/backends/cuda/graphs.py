@@ -1,4 +1,4 @@
-"""Recording work as a CUDA graph."""
+"""Captures work as a CUDA graph."""
 
 import threading
 from collections.abc import Callable
@@ -13,17 +13,20 @@ _lock = threading.Lock()
 
 
 @cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
 def capture(device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
-    graph, stream, current = torch.cuda.CUDAGraph(), _stream(device), torch.cuda.current_stream(device)
+    """Run `work` once to warm up, then capture it. The function returned replays it, into the same result tensors."""
+    graph = torch.cuda.CUDAGraph()
+    stream = _capture_stream(device)
+    caller_stream = torch.cuda.current_stream(device)
     # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
     with _lock, torch.cuda.stream(stream):
-        stream.wait_stream(current)
+        stream.wait_stream(caller_stream)
         work()  # compiles, loads and allocates what cannot be during capture
-        current.wait_stream(stream)
+        caller_stream.wait_stream(stream)
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             result = work()

@@ -1,4 +1,4 @@
-"""The CUDA kernels: what they accept, and on which cards."""
+"""The CUDA kernels: what they accept, and on which GPUs."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -16,18 +16,22 @@ OLDEST_TRITON = (3, 6)
 
 @cache
 def triton_refusal(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run on this device, or None if they can."""
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "needs an NVIDIA card from Ampere on"
+        return "needs an NVIDIA GPU of compute capability 8.0 (Ampere) or later"
     if find_spec("triton") is None:
         return "needs Triton, which is not installed"
     import triton
 
-    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
-        return f"needs Triton {'.'.join(map(str, OLDEST_TRITON))} or later, not {triton.__version__}"
+    major, minor = triton.__version__.split(".")[:2]
+    if (int(major), int(minor)) < OLDEST_TRITON:
+        return f"needs Triton {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]} or later, not {triton.__version__}"
     return None
 
 
 class TritonKernel(Kernel):
+    """Weight-only quantized matmuls. `matmul` needs Triton, so each method imports it when called."""
+
     name = "cuda-triton"
     device_type = "cuda"
 
@@ -43,29 +47,30 @@ class TritonKernel(Kernel):
         return layout.unpack(packed, spec)
 
     def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-        from qbackend.backends.cuda.products import to_dense
+        from qbackend.backends.cuda.matmul import dequantize
 
-        return to_dense(operand(packed, spec, None), spec.columns, dtype, exact=True)
+        return dequantize(operand(packed, spec, None), spec.columns, dtype, exact=True)
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
-        from qbackend.backends.cuda.products import multiply_one
+        from qbackend.backends.cuda.matmul import multiply_cached
 
-        return multiply_one(x, operand(packed, spec, bias))
+        return multiply_cached(x, operand(packed, spec, bias))
 
     def multiply_groups(self, x: Tensor, stacked: Packed, spec: WeightSpec, groups: Tensor) -> Tensor:
-        from qbackend.backends.cuda.products import group_rows, multiply
+        from qbackend.backends.cuda.matmul import group_by_expert, multiply
 
         stack = operand(stacked, spec, None)
-        return multiply(x, [stack], grouping=group_rows(groups, [(stack, spec.columns)], x.dtype, False, False))
+        grouping = group_by_expert(groups, [(stack, spec.columns)], x.dtype)
+        return multiply(x, [stack], grouping=grouping)
 
     def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
-        from qbackend.backends.cuda.products import ROW_THRESHOLDS
+        from qbackend.backends.cuda.matmul import ROW_THRESHOLDS
 
         return ROW_THRESHOLDS
 
 
-class FP8ProductKernel(Kernel):
-    """Multiplies in FP8, for weights that ask for FP8 activations."""
+class FP8MatmulKernel(Kernel):
+    """Quantizes each token to FP8 and calls torch's FP8 matmul, for weights that ask for FP8 activations."""
 
     name = "cuda-fp8-gemm"
     device_type = "cuda"
@@ -76,14 +81,15 @@ class FP8ProductKernel(Kernel):
         if not spec.fp8_inputs or spec.values != "e4m3":
             return "is for FP8 activations"
         if spec.block[1] < spec.columns or spec.wraps or spec.rows % 16 or spec.columns % 16:
-            return "needs at most one scale a row, and widths that 16 divides"
+            return "needs at most one scale a row, and in_features and out_features that are multiples of 16"
         if dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) < (8, 9):
-            return "needs bfloat16, and a card from Ada on"
+            return "needs bfloat16, and a GPU of compute capability 8.9 (Ada) or later"
         return triton_refusal(device)
 
     def prepare(self, weight: QuantizedWeight) -> Packed:
         rows = torch.arange(weight.spec.rows, device=weight.codes.device)
-        return {"codes": weight.codes.contiguous(), "scales": weight.scales[rows // weight.spec.block[0]]}
+        row_scales = weight.scales[rows // weight.spec.block[0]]
+        return {"codes": weight.codes.contiguous(), "scales": row_scales}
 
     def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
         return QuantizedWeight(spec, packed["codes"], packed["scales"][:: spec.block[0]].contiguous())
@@ -91,10 +97,11 @@ class FP8ProductKernel(Kernel):
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         from qbackend.backends.cuda.programs.rowwise import to_fp8
 
-        codes, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty((len(x), 1), dtype=torch.float32)
-        block = 1 << (spec.columns - 1).bit_length()
-        launch(
-            to_fp8, (len(x),), x, codes, scales, WIDTH=spec.columns, BLOCK=block, num_warps=4 if block <= 4096 else 16
-        )
+        x_fp8 = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+        x_scales = x.new_empty((len(x), 1), dtype=torch.float32)
+        block = 1 << (spec.columns - 1).bit_length()  # the next power of two
+        num_warps = 4 if block <= 4096 else 16
+        launch(to_fp8, (len(x),), x, x_fp8, x_scales, WIDTH=spec.columns, BLOCK=block, num_warps=num_warps)
         weight = packed["codes"].view(torch.float8_e4m3fn).T
-        return torch._scaled_mm(codes, weight, scales, packed["scales"].view(1, -1), bias, out_dtype=x.dtype)
+        weight_scales = packed["scales"].view(1, -1)
+        return torch._scaled_mm(x_fp8, weight, x_scales, weight_scales, bias, out_dtype=x.dtype)

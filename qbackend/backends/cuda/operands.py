@@ -1,66 +1,97 @@
-"""A layer's tensors and encoding, as the programs take them."""
+"""A layer's tensors and encoding, as the kernels take them."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qbackend.backends.cuda import ptx
-from qbackend.backends.cuda.layout import WINDOW
+from qbackend.backends.cuda.layout import K_TILE
 from qbackend.plugin import Packed, WeightSpec, code_values
 
 
 class Encoding(NamedTuple):
-    """What a program is compiled for. Layers that have the same one can share a launch."""
+    """What a kernel is compiled for. Layers that have the same encoding can share a launch."""
 
     bits: int  # 16 for a dense weight
-    values: Any
-    group: int  # columns to a scale, or 0 for one a row
+    values: Literal["int", "e4m3"] | tuple[float, ...] | None  # as in `WeightSpec`, or None for a dense weight
+    group_size: int  # input features to a scale, or 0 for one scale a row
     wraps: bool
     has_zeros: bool
 
+    @property
+    def is_dense(self) -> bool:
+        return self.bits == 16
+
+
+DENSE = Encoding(bits=16, values=None, group_size=0, wraps=False, has_zeros=False)
+
 
 class Operand(NamedTuple):
+    """The weight side of a matmul. Where there are no scales or zero points, `codes` is their placeholder."""
+
     encoding: Encoding
-    width: int
+    out_features: int
     codes: Tensor
     scales: Tensor
     zeros: Tensor
     bias: Tensor | None
 
+    @property
+    def weight_tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.codes, self.scales, self.zeros
+
     def halves(self) -> list["Operand"]:
-        """The two halves of the outputs, if a strip ends between them."""
-        width = self.width // 2
-        parts = (tensor.chunk(2) for tensor in (self.codes, self.scales, self.zeros))
+        """Split a fused gate and up projection in two. Each half must be a whole number of strips."""
+        codes = self.codes.chunk(2)
+        scales = self.scales.chunk(2)
+        zeros = self.zeros.chunk(2)
         biases = (None, None) if self.bias is None else self.bias.chunk(2)
-        return [Operand(self.encoding, width, *half) for half in zip(*parts, biases, strict=True)]
+        return [
+            Operand(self.encoding, self.out_features // 2, codes[half], scales[half], zeros[half], biases[half])
+            for half in range(2)
+        ]
 
 
 def operand(packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Operand:
-    group = 0 if spec.block[1] >= spec.columns and not spec.wraps else spec.block[1]
-    encoding, codes = Encoding(spec.bits, spec.values, group, spec.wraps, spec.has_zeros), packed["codes"]
+    """The operand for what `layout.pack` made of a weight, or for several experts' weights stacked."""
+    one_scale_a_row = spec.block[1] >= spec.columns and not spec.wraps
+    group_size = 0 if one_scale_a_row else spec.block[1]
+    encoding = Encoding(spec.bits, spec.values, group_size, spec.wraps, spec.has_zeros)
+    codes = packed["codes"]
     return Operand(encoding, spec.rows, codes, packed["scales"], packed.get("zeros", codes), bias)
 
 
 def dense_operand(weight: Tensor, bias: Tensor | None) -> Operand:
-    return Operand(Encoding(16, None, 0, False, False), len(weight), weight, weight, weight, bias)
+    """The operand for an unquantized, row-major weight."""
+    return Operand(DENSE, out_features=len(weight), codes=weight, scales=weight, zeros=weight, bias=bias)
+
+
+class Dequantizer(NamedTuple):
+    """Two ways for a kernel to turn codes into values. A dense weight has neither."""
+
+    code_values: Tensor | None  # the float32 value of each code
+    ptx: str | None  # gives the same values without reading memory, in 16-bit dtypes only
 
 
 @cache
-def decoder(encoding: Encoding, dtype: torch.dtype, device: torch.device) -> tuple[Tensor | None, str | None]:
-    """The value of each code, and the PTX that gives the same without reading memory."""
-    if encoding.bits == 16:
-        return None, None
+def dequantizer(encoding: Encoding, dtype: torch.dtype, device: torch.device) -> Dequantizer:
+    """How to dequantize an encoding to `dtype`."""
+    if encoding.values is None:
+        return Dequantizer(code_values=None, ptx=None)
     values = code_values(encoding.values, encoding.bits)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False):  # the table outlives this call
         table = torch.tensor(values, dtype=torch.float32, device=device)
     if dtype == torch.float32:
-        return table, None
-    return table, ptx.decode_nibbles(values, dtype) if encoding.bits == 4 else ptx.decode_bytes(encoding.values, dtype)
+        return Dequantizer(table, ptx=None)
+    if encoding.bits == 4:
+        return Dequantizer(table, ptx.dequantize_4bit(values, dtype))
+    return Dequantizer(table, ptx.dequantize_8bit(encoding.values, dtype))
 
 
-def suits_fragments(layer: Operand, columns: int, dtype: torch.dtype) -> bool:
-    """Whether the programs that are written from one thread's view can take it."""
-    whole_windows = columns % WINDOW == 0 and layer.encoding.group % WINDOW == 0 and not layer.encoding.wraps
-    return whole_windows and dtype != torch.float32 and layer.codes.data_ptr() % 16 == 0
+def suits_fragments(layer: Operand, in_features: int, dtype: torch.dtype) -> bool:
+    """Whether the kernels built on `programs.fragments` (skinny and warpgroup) can take this layer."""
+    encoding = layer.encoding
+    whole_k_tiles = in_features % K_TILE == 0 and encoding.group_size % K_TILE == 0 and not encoding.wraps
+    return whole_k_tiles and dtype != torch.float32 and layer.codes.data_ptr() % 16 == 0

@@ -1,4 +1,4 @@
-"""How products and attention are cut up, from shapes alone: no timer has a say, so results repeat."""
+"""How matmuls and attention are divided among programs. There is no autotuning, so results repeat exactly."""
 
 from typing import NamedTuple
 
@@ -7,55 +7,115 @@ from triton import next_power_of_2
 from qbackend.backends.cuda.launch import Card
 from qbackend.plugin import ceil_div
 
-WARPGROUP_OUTPUTS = 128
-MOST_SPLITS = 16
+TILED_FEATURES = 64  # output features to a program
+WARPGROUP_FEATURES = 128
+MAX_ATTENTION_SPLITS = 16
 
 
-class Tile(NamedTuple):
-    rows: int
-    outputs: int
-    depth: int  # windows that are fetched ahead
-    parts: int  # into which the columns are split, so that the card is full
+class SkinnyTiling(NamedTuple):
+    """The constants of the same names in `skinny_matmul`."""
+
+    strips: int
+    warps: int
+    unroll: int
+    prefetch_inputs: bool
 
 
-def skinny(strips: int, columns: int, bits: int, octets: int, gated: bool, gpu: Card) -> dict[str, int]:
-    """`WARPS` must not depend on the row count, since it decides the order of the sums.
+class Tiling(NamedTuple):
+    """For the tiled and warpgroup matmuls."""
+
+    tokens: int
+    features: int
+    depth: int  # k-tiles that are fetched ahead
+    splits: int  # of the k-tiles (split-K), so that the GPU is full
+
+
+class AttentionTiling(NamedTuple):
+    """For attention in splits."""
+
+    splits: int  # programs that share one token's KV head
+    stages: int  # of each program's pipeline
+
+
+def _has_large_shared_memory(gpu: Card) -> bool:
+    return gpu.shared_memory > 128 * 1024
+
+
+def skinny(num_strips: int, in_features: int, bits: int, octets: int, gated: bool, gpu: Card) -> SkinnyTiling:
+    """Tile a skinny matmul of one or two octets (sets of eight tokens).
 
     Registers go to fetching ahead where there are too few programs to hide the wait in other ways.
     """
-    narrow, wide = strips <= 2 * gpu.multiprocessors, strips >= 8 * gpu.multiprocessors
+    narrow = num_strips <= 2 * gpu.multiprocessors
+    wide = num_strips >= 8 * gpu.multiprocessors
     if octets == 1:
-        two_strips, deep = gated or (wide and bits == 4), narrow and bits == 4 and not gated and columns > 8192
-        ahead, unroll = narrow and bits < 16 and not deep, 4 if deep else 1 if two_strips and bits == 16 else 2
+        two_strips = gated or (wide and bits == 4)
+        deep = narrow and bits == 4 and not gated and in_features > 8192
+        prefetch_inputs = narrow and bits < 16 and not deep
+        if deep:
+            unroll = 4
+        elif two_strips and bits == 16:
+            unroll = 1
+        else:
+            unroll = 2
     else:
-        two_strips = gated or wide or (narrow and bits == 4 and strips > gpu.multiprocessors)
-        ahead, unroll = two_strips and bits == 4, 2 if narrow and (bits == 4 or not two_strips) else 1
-    return {"STRIPS": 2 if two_strips else 1, "WARPS": 4 if wide else 8, "UNROLL": unroll, "AHEAD": ahead}
+        two_strips = gated or wide or (narrow and bits == 4 and num_strips > gpu.multiprocessors)
+        prefetch_inputs = two_strips and bits == 4
+        unroll = 2 if narrow and (bits == 4 or not two_strips) else 1
+    return SkinnyTiling(
+        strips=2 if two_strips else 1,
+        warps=4 if wide else 8,  # decides the order of the sums, so must not depend on the number of tokens
+        unroll=unroll,
+        prefetch_inputs=prefetch_inputs,
+    )
 
 
-def skinny_groups(columns: int, bits: int, octets: int) -> dict[str, int]:
-    unroll = 2 if bits == 4 and octets == 1 and columns >= 1024 else 1
-    return {"STRIPS": 2, "WARPS": 4, "UNROLL": unroll, "AHEAD": False}
+def skinny_groups(in_features: int, bits: int, octets: int) -> SkinnyTiling:
+    """Tile a skinny matmul over experts."""
+    unroll = 2 if bits == 4 and octets == 1 and in_features >= 1024 else 1
+    return SkinnyTiling(strips=2, warps=4, unroll=unroll, prefetch_inputs=False)
 
 
-def tiled(rows: int, width: int, columns: int, gpu: Card) -> Tile:
-    tile_rows = min(max(32, next_power_of_2(rows)), 256 if gpu.shared_memory > 2**17 else 128)
-    stages, resident = (5, 3) if tile_rows <= 64 else (3, 2)
-    tiles = ceil_div(rows, tile_rows) * ceil_div(width, 64)
-    return Tile(tile_rows, 64, stages, max(1, min(resident * gpu.multiprocessors // tiles, columns // 1024)))
+def tiled(num_tokens: int, out_features: int, in_features: int, gpu: Card) -> Tiling:
+    """Tile a tiled matmul. It gets as many splits as the GPU runs at once, of at least 1,024 input features each."""
+    max_tile_tokens = 256 if _has_large_shared_memory(gpu) else 128
+    tile_tokens = min(max(32, next_power_of_2(num_tokens)), max_tile_tokens)
+    if tile_tokens <= 64:
+        depth = 5
+        programs_at_once = 3 * gpu.multiprocessors
+    else:
+        depth = 3
+        programs_at_once = 2 * gpu.multiprocessors
+    num_tiles = ceil_div(num_tokens, tile_tokens) * ceil_div(out_features, TILED_FEATURES)
+    splits = max(1, min(programs_at_once // num_tiles, in_features // 1024))
+    return Tiling(tokens=tile_tokens, features=TILED_FEATURES, depth=depth, splits=splits)
 
 
-def warpgroup(rows: int, width: int, columns: int, gpu: Card) -> Tile:
-    tile_rows = min(max(32, next_power_of_2(rows)), 256)
-    tiles, resident = ceil_div(rows, tile_rows) * ceil_div(width, WARPGROUP_OUTPUTS), 2 if tile_rows <= 64 else 1
-    parts = max(1, min(resident * gpu.multiprocessors // tiles, columns // 512))
-    return Tile(tile_rows, WARPGROUP_OUTPUTS, 4 if tile_rows <= 64 and parts == 1 and columns % 256 == 0 else 2, parts)
+def tiled_groups(tile_tokens: int) -> Tiling:
+    """Tile a tiled matmul over experts."""
+    return Tiling(tokens=tile_tokens, features=TILED_FEATURES, depth=3, splits=1)
 
 
-def attention(heads: int, invariant: bool, gpu: Card) -> tuple[int, int]:
-    """For so many key-value heads of all new tokens: how many programs share each, and their pipeline's stages."""
-    if invariant:  # the splits decide the order of the sums
-        return MOST_SPLITS, 2
-    splits = max(1, min(8 * gpu.multiprocessors // heads, MOST_SPLITS))
+def warpgroup(num_tokens: int, out_features: int, in_features: int, gpu: Card) -> Tiling:
+    """Tile a warpgroup matmul. It gets as many splits as the GPU runs at once, of at least 512 input features each."""
+    tile_tokens = min(max(32, next_power_of_2(num_tokens)), 256)
+    programs_at_once = 2 * gpu.multiprocessors if tile_tokens <= 64 else gpu.multiprocessors
+    num_tiles = ceil_div(num_tokens, tile_tokens) * ceil_div(out_features, WARPGROUP_FEATURES)
+    splits = max(1, min(programs_at_once // num_tiles, in_features // 512))
+    depth = 4 if tile_tokens <= 64 and splits == 1 and in_features % 256 == 0 else 2
+    return Tiling(tokens=tile_tokens, features=WARPGROUP_FEATURES, depth=depth, splits=splits)
+
+
+def attention(total_kv_heads: int, batch_invariant: bool, gpu: Card) -> AttentionTiling:
+    """Split attention, given the number of new tokens times the number of KV heads."""
+    if batch_invariant:  # the splits decide the order of the sums
+        return AttentionTiling(splits=MAX_ATTENTION_SPLITS, stages=2)
+    splits = max(1, min(8 * gpu.multiprocessors // total_kv_heads, MAX_ATTENTION_SPLITS))
     # Stages hide the wait for keys where no other program can. Elsewhere their shared memory costs more than that.
-    return splits, 2 if heads * splits > gpu.multiprocessors else 4 if gpu.shared_memory > 2**17 else 3
+    if total_kv_heads * splits > gpu.multiprocessors:
+        stages = 2
+    elif _has_large_shared_memory(gpu):
+        stages = 4
+    else:
+        stages = 3
+    return AttentionTiling(splits=splits, stages=stages)

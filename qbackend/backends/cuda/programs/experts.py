@@ -1,4 +1,22 @@
-"""Programs around a mixture of experts' products, and how a product finds the rows of its tile."""
+"""The kernels around a mixture of experts' matmuls, and the helpers by which a matmul finds its tokens and weights.
+
+An MoE layer is `route`, `group_by_expert`, two grouped matmuls (gate and up, then down), and `weighted_sum`. Nothing
+is read back by the host, so all of it can be captured in a CUDA graph.
+
+The grouped matmuls have one output row for each token and choice: row `token * top_k + choice`. Activations are
+never sorted. Instead, `group_by_expert` writes a tile table, in which each tile lists rows that have one expert,
+and a matmul runs one program for each tile. With tiles of four rows, and the experts `[2, 0, 2, 2, 0, 2, 2]`:
+
+    tile    output rows       expert
+    0        1   4  -1  -1      0
+    1       -1  -1  -1  -1      1        an empty tile, whose programs return at once
+    2        0   2   3   5      2
+    3        6  -1  -1  -1      2
+
+A grouped matmul takes three more arguments: the `tile_table`; `expert_strides`, the distance from one expert to the
+next in the codes and in the scales; and `top_k`, by which it divides an output row to find its input row. That is 1
+for the down projection, whose input already has a row for each choice.
+"""
 
 import triton
 import triton.language as tl
@@ -6,93 +24,141 @@ import triton.language as tl
 from qbackend.backends.cuda.programs import threads
 
 
-@triton.jit(do_not_specialize=["rows", "spacing"], do_not_specialize_on_alignment=["groups"])
-def group(
-    groups: tl.tensor, tiles: tl.tensor, rows: tl.tensor, spacing: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """Deal one group's rows into tiles: each has `ROWS` row numbers, with -1 for none, and then the group's number.
-
-    A group's tiles start at its rank among the rows, or with `spacing`, at that over `ROWS` plus its number.
-    Either way no two groups meet, every tile is written, and no size has to be known on the host.
-    """
-    threads.start_next_launch(OVERLAP)
-    number, span = tl.program_id(0), tl.arange(0, BLOCK)
-    threads.await_inputs(OVERLAP)
-    before, own = 0, 0
-    for first in range(0, rows, BLOCK):
-        found = tl.load(groups + first + span, first + span < rows, number + 1)
-        before, own = before + tl.sum((found < number).to(tl.int32)), own + tl.sum((found == number).to(tl.int32))
-    start = tl.where(spacing != 0, before // ROWS + number, before)
-    end = tl.where(spacing != 0, (before + own) // ROWS + number + 1, before + own)
-    for first in range(0, (end - start) * (ROWS + 1), BLOCK):
-        tile, at = (first + span) // (ROWS + 1), (first + span) % (ROWS + 1)
-        unfilled = (start + tile < end) & ((at == ROWS) | (tile * ROWS + at >= own))
-        tl.store(tiles + (start + tile) * (ROWS + 1) + at, tl.where(at == ROWS, number, -1), unfilled)
-    dealt = 0
-    for first in range(0, tl.where(own > 0, rows, 0), BLOCK):
-        is_own = tl.load(groups + first + span, first + span < rows, -1) == number
-        rank = dealt + tl.cumsum(is_own.to(tl.int32)) - 1
-        tl.store(tiles + (start + rank // ROWS) * (ROWS + 1) + rank % ROWS, first + span, is_own)
-        dealt += tl.sum(is_own.to(tl.int32))
-
-
-@triton.jit
-def is_empty(tiles: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    return tl.load(tiles + tl.program_id(0) * (ROWS + 1)) < 0
-
-
-@triton.jit
-def place(tiles: tl.tensor, row: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The output row for a row of this program's tile, or -1. Without `tiles`, the rows come in order."""
-    if tiles is None:
-        found = tl.where(tl.program_id(0) * ROWS + row < rows, tl.program_id(0) * ROWS + row, -1)
-    else:
-        found = tl.load(tiles + tl.program_id(0) * (ROWS + 1) + row)
-    return found
-
-
-@triton.jit
-def select(layer: tl.tuple, tiles: tl.tensor, strides: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
-    """The codes, scales and zero points for this program's tile."""
-    if tiles is None:
-        found = layer[0], layer[1], layer[2]
-    else:
-        number = tl.load(tiles + tl.program_id(0) * (ROWS + 1) + ROWS).to(tl.int64)
-        found = layer[0] + number * strides[0], layer[1] + number * strides[1], layer[2] + number * strides[1]
-    return found
-
-
 @triton.jit
 def route(
-    logits: tl.tensor, chosen: tl.tensor, weights: tl.tensor, EXPERTS: tl.constexpr, CHOICES: tl.constexpr,
-    NORMALIZES: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,
+    expert_ids: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALIZE: tl.constexpr,  # take the softmax over the chosen experts, and not over all
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """For one token: write its `TOP_K` experts, the best first, and their softmax weights."""
     threads.start_next_launch(OVERLAP)
-    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    expert = tl.arange(0, BLOCK)
     threads.await_inputs(OVERLAP)
-    scores = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
-    shares, rank = tl.exp(scores - tl.max(scores)), tl.full([BLOCK], CHOICES, tl.int32)
-    # As integers that sort like the 16-bit scores, with room to break ties, so that even NaN makes a valid choice.
+    scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
+    exponentials = tl.exp(scores - tl.max(scores))
+    rank = tl.full([BLOCK], TOP_K, tl.int32)  # `TOP_K` means not chosen
+    # Compare integers that sort like the 16-bit scores, with the expert in their low bits to break ties.
+    # All are distinct, so even NaN makes a valid choice.
     bits = scores.to(logits.dtype.element_ty).to(tl.int16, bitcast=True).to(tl.int32)
-    keys = tl.where(expert < EXPERTS, (bits ^ (bits >> 15 & 0x7FFF)) * 65536 + (65535 - expert), -(2**31))
-    for choice in tl.static_range(CHOICES):
-        rank = tl.where(keys == tl.max(tl.where(rank == CHOICES, keys, -(2**31))), choice, rank)
-    total = tl.sum(tl.where(rank < CHOICES, shares, 0.0) if NORMALIZES else shares)
-    tl.store(chosen + row * CHOICES + rank, expert, rank < CHOICES)
-    tl.store(weights + row * CHOICES + rank, shares / total, rank < CHOICES)
+    sortable_bits = bits ^ (bits >> 15 & 0x7FFF)
+    sort_keys = tl.where(expert < EXPERTS, sortable_bits * 65536 + (65535 - expert), -(2**31))
+    for choice in tl.static_range(TOP_K):
+        best_remaining = tl.max(tl.where(rank == TOP_K, sort_keys, -(2**31)))
+        rank = tl.where(sort_keys == best_remaining, choice, rank)
+    denominator = tl.sum(tl.where(rank < TOP_K, exponentials, 0.0) if NORMALIZE else exponentials)
+    tl.store(expert_ids + token * TOP_K + rank, expert, rank < TOP_K)
+    tl.store(weights + token * TOP_K + rank, exponentials / denominator, rank < TOP_K)
+
+
+@triton.jit(do_not_specialize=["num_rows", "compact"], do_not_specialize_on_alignment=["expert_ids"])
+def group_by_expert(
+    expert_ids: tl.tensor,
+    tile_table: tl.tensor,
+    num_rows: tl.tensor,
+    compact: tl.tensor,
+    TILE_TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Write one expert's tiles of the tile table.
+
+    If lower-numbered experts have `n` rows, this one's tiles start at `n // TILE_TOKENS + expert` if `compact`, and
+    else at `n`, which makes a smaller table when there are few rows. Either way, no two experts' tiles overlap,
+    every tile is written, and the table's size does not depend on the routing.
+    """
+    threads.start_next_launch(OVERLAP)
+    TILE_ENTRIES: tl.constexpr = TILE_TOKENS + 1
+    expert = tl.program_id(0)
+    offsets = tl.arange(0, BLOCK)
+    threads.await_inputs(OVERLAP)
+
+    # Count the rows, to find this expert's tiles.
+    rows_before = 0
+    expert_rows = 0
+    for start in range(0, num_rows, BLOCK):
+        ids = tl.load(expert_ids + start + offsets, start + offsets < num_rows, expert + 1)
+        rows_before += tl.sum((ids < expert).to(tl.int32))
+        expert_rows += tl.sum((ids == expert).to(tl.int32))
+    first_tile = tl.where(compact != 0, rows_before // TILE_TOKENS + expert, rows_before)
+    end_tile = tl.where(
+        compact != 0, (rows_before + expert_rows) // TILE_TOKENS + expert + 1, rows_before + expert_rows
+    )
+
+    # Write every entry that will not hold a row: the padding, and each tile's expert.
+    for start in range(0, (end_tile - first_tile) * TILE_ENTRIES, BLOCK):
+        tile = (start + offsets) // TILE_ENTRIES
+        entry = (start + offsets) % TILE_ENTRIES
+        mask = (first_tile + tile < end_tile) & ((entry == TILE_TOKENS) | (tile * TILE_TOKENS + entry >= expert_rows))
+        target = tile_table + (first_tile + tile) * TILE_ENTRIES + entry
+        tl.store(target, tl.where(entry == TILE_TOKENS, expert, -1), mask)
+
+    # Write the rows, in order. An expert with none skips the loop.
+    rows_written = 0
+    for start in range(0, tl.where(expert_rows > 0, num_rows, 0), BLOCK):
+        matches = tl.load(expert_ids + start + offsets, start + offsets < num_rows, -1) == expert
+        rank = rows_written + tl.cumsum(matches.to(tl.int32)) - 1
+        row_target = tile_table + (first_tile + rank // TILE_TOKENS) * TILE_ENTRIES + rank % TILE_TOKENS
+        tl.store(row_target, start + offsets, matches)
+        rows_written += tl.sum(matches.to(tl.int32))
 
 
 @triton.jit
-def mix(
-    outputs: tl.tensor, weights: tl.tensor, add: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, CHOICES: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
+def is_empty_tile(tile_table: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tensor:
+    """Whether this program's tile has no rows."""
+    return tl.load(tile_table + tl.program_id(0) * (TILE_TOKENS + 1)) < 0
+
+
+@triton.jit
+def output_row(tile_table: tl.tensor, index: tl.tensor, num_rows: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tensor:
+    """The output row at `index` in this program's tile, or -1. Without a tile table, the rows come in order."""
+    if tile_table is None:
+        row = tl.program_id(0) * TILE_TOKENS + index
+        row = tl.where(row < num_rows, row, -1)
+    else:
+        row = tl.load(tile_table + tl.program_id(0) * (TILE_TOKENS + 1) + index)
+    return row
+
+
+@triton.jit
+def select_expert(
+    layer: tl.tuple, tile_table: tl.tensor, expert_strides: tl.tuple, TILE_TOKENS: tl.constexpr
+) -> tl.tuple:
+    """The codes, scales and zero points of this program's expert. Without a tile table, they are the layer's own."""
+    codes = layer[0]
+    scales = layer[1]
+    zeros = layer[2]
+    if tile_table is not None:
+        expert = tl.load(tile_table + tl.program_id(0) * (TILE_TOKENS + 1) + TILE_TOKENS).to(tl.int64)
+        codes += expert * expert_strides[0]
+        scales += expert * expert_strides[1]
+        zeros += expert * expert_strides[1]
+    return codes, scales, zeros
+
+
+@triton.jit
+def weighted_sum(
+    expert_outputs: tl.tensor,
+    weights: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """For one token and block of features: add its experts' outputs, times their weights, to the residual."""
     threads.start_next_launch(OVERLAP)
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     threads.await_inputs(OVERLAP)
-    total = tl.load(add + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    for choice in tl.static_range(CHOICES):
-        output = tl.load(outputs + (row * CHOICES + choice) * WIDTH + column, column < WIDTH, 0.0)
-        total += output.to(tl.float32) * tl.load(weights + row * CHOICES + choice)
-    tl.store(out + row * WIDTH + column, total, column < WIDTH)
+    total = tl.load(residual + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    for choice in tl.static_range(TOP_K):
+        output = tl.load(expert_outputs + (token * TOP_K + choice) * WIDTH + column, column < WIDTH, 0.0)
+        total += output.to(tl.float32) * tl.load(weights + token * TOP_K + choice)
+    tl.store(out + token * WIDTH + column, total, column < WIDTH)

@@ -1,7 +1,26 @@
-"""Weights and inputs as tensor cores take them, for programs written from one thread's point of view.
+"""Loads and dequantizes fragments: each thread's part of a tensor-core operand. `skinny` and `warpgroup` use these.
 
-In a window of 64 columns, a thread holds 16 columns of two weight rows and of one input row. Which 16 does
-not matter, so long as both sides agree.
+A warp multiplies one strip's k-tile (16 weight rows by 64 columns) by eight tokens. With `g = lane // 4` and
+`q = lane % 4`, a thread holds:
+
+    weights    rows g ("upper") and g + 8 ("lower")     16 columns of each, as 8 pairs
+    inputs     token g                                  the same 16 columns, as 8 pairs
+    results    4 floats: (upper, token 2q), (upper, token 2q + 1), (lower, token 2q), (lower, token 2q + 1)
+
+A dot product can be summed in any order, so which 16 columns a thread takes does not matter, so long as weights
+and inputs agree. Each takes those that it can load whole, and no weight ever moves between threads:
+
+    bits    the thread's columns                     pair i
+    4       8q .. 8q + 7 and the same plus 32        columns 8q + i and 8q + i + 32, which are one byte of codes
+    8       16q .. 16q + 15                          two neighbours
+    16      8q .. 8q + 7 and the same plus 32        two neighbours
+
+8-bit codes are dequantized by arithmetic (see `ptx`). A byte of two 4-bit codes is looked up in a table in shared
+memory. Each entry is repeated for every lane, so that each lane has a bank to itself and lookups never conflict:
+
+    address = table + byte * 128 + lane * 4    ->    the pair (value of the low nibble, value of the high nibble)
+
+A "layer" here is a tuple of pointers: `(codes, scales, zeros, bias)`.
 """
 
 import triton
@@ -13,97 +32,122 @@ TABLE_BYTES = tl.constexpr(256 * 32 * 4)
 
 
 @triton.jit
-def locate(layers: tl.tuple, widths: tl.tuple, strip: tl.tensor) -> tl.tuple:
-    """Of layers that lie side by side: a strip's layer (codes, scales, zeros, bias), width, and place in it."""
-    layer, width = layers[0], widths[0]
-    for later in tl.static_range(1, len(layers)):
-        if strip * 16 >= width:
-            strip -= width // 16
-            layer, width = layers[later], widths[later]
-    return layer, width, strip
+def locate_strip(layers: tl.tuple, layer_widths: tl.tuple, strip: tl.tensor) -> tl.tuple:
+    """Find a strip among layers whose outputs are concatenated. Returns `(layer, its out_features, strip in it)`."""
+    layer = layers[0]
+    out_features = layer_widths[0]
+    for index in tl.static_range(1, len(layers)):
+        if strip * 16 >= out_features:
+            strip -= out_features // 16
+            layer = layers[index]
+            out_features = layer_widths[index]
+    return layer, out_features, strip
 
 
 @triton.jit
 def load_weights(
-    place: tl.tuple, window: tl.tensor, lane: tl.tensor, columns: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr,
-    ZEROS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """For each of a thread's two rows: its words of codes, its scale and its zero point."""
-    layer, width, strip = place
-    strip = tl.minimum(strip, (width - 1) // 16).to(tl.int64)
-    wanted, rows = window < columns // 64, ()
+    location: tl.tuple,  # as `locate_strip` gives it
+    k_tile: tl.tensor,
+    lane: tl.tensor,
+    in_features: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # 0 for one scale a row
+    HAS_ZEROS: tl.constexpr,
+) -> tl.tuple:
+    """Load `(words of codes, scale, zero point)` for each of a thread's two weight rows.
+
+    A strip past the end reads the last one again, and a k-tile past the end reads nothing.
+    """
+    layer, out_features, strip = location
+    codes, scales, zeros, _ = layer
+    strip = tl.minimum(strip, (out_features - 1) // 16).to(tl.int64)
+    mask = k_tile < in_features // 64
+    rows = ()
     for half in tl.static_range(2):
         row = lane // 4 + 8 * half
-        scale, zero = wanted.to(tl.float32), tl.zeros(lane.shape, tl.float32)
+        scale = mask.to(tl.float32)
+        zero = tl.zeros(lane.shape, tl.float32)
         if BITS == 16:  # a dense, row-major weight
-            start = layer[0] + tl.minimum(strip * 16 + row, width - 1) * columns + (window * 64 + lane % 4 * 8)
-            words = threads.stream_16_bytes(start, wanted) + threads.stream_16_bytes(start + 32, wanted)
+            row_start = codes + tl.minimum(strip * 16 + row, out_features - 1) * in_features
+            start = row_start + (k_tile * 64 + lane % 4 * 8)
+            words = threads.stream_16_bytes(start, mask) + threads.stream_16_bytes(start + 32, mask)
         else:
-            start = (
-                layer[0] + strip * (columns * 2 * BITS) + (window * (128 * BITS) + (row * 4 + lane % 4) * (2 * BITS))
-            )
-            words = threads.stream_8_bytes(start, wanted) if BITS == 4 else threads.stream_16_bytes(start, wanted)
-            at = strip * 16 + row
-            if GROUP:  # which is 0 for one scale a row
-                at = strip * ((columns + GROUP - 1) // GROUP * 16) + (window // (GROUP // 64) * 16 + row)
-            scale = tl.load(layer[1] + at, wanted, 0.0)
-            if ZEROS:
-                zero = tl.load(layer[2] + at, wanted, 0).to(tl.float32)
+            # 16 weights take `2 * BITS` bytes. That is one column of a strip, or one thread's part of a row.
+            strip_start = codes + strip * (in_features * 2 * BITS)
+            start = strip_start + (k_tile * (128 * BITS) + (row * 4 + lane % 4) * (2 * BITS))
+            words = threads.stream_8_bytes(start, mask) if BITS == 4 else threads.stream_16_bytes(start, mask)
+            scale_index = strip * 16 + row
+            if GROUP_SIZE:
+                strip_offset = strip * ((in_features + GROUP_SIZE - 1) // GROUP_SIZE * 16)
+                group = k_tile // (GROUP_SIZE // 64)
+                scale_index = strip_offset + (group * 16 + row)
+            scale = tl.load(scales + scale_index, mask, 0.0)
+            if HAS_ZEROS:
+                zero = tl.load(zeros + scale_index, mask, 0).to(tl.float32)
         rows += ((words, scale, zero),)
     return rows
 
 
 @triton.jit
-def load_inputs(start: tl.tensor, wanted: tl.tensor, lane: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
-    """A thread's eight words of one input row's window."""
+def load_inputs(start: tl.tensor, mask: tl.tensor, lane: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """Load a thread's 16 columns, as eight words, from the k-tile of one token that begins at `start`."""
     start += lane % 4 * (16 if BITS == 8 else 8)
-    return threads.load_16_bytes(start, wanted) + threads.load_16_bytes(start + (8 if BITS == 8 else 32), wanted)
+    return threads.load_16_bytes(start, mask) + threads.load_16_bytes(start + (8 if BITS == 8 else 32), mask)
 
 
 @triton.jit
 def pair_inputs(words: tl.tuple, BITS: tl.constexpr) -> tl.tuple:
-    """Those words as pairs that match the thread's pairs of weights."""
+    """Rearrange what `load_inputs` gave into eight pairs that match the thread's pairs of weights."""
     pairs = ()
-    for at in tl.static_range(8):
-        if BITS == 4:
-            pairs += (threads.permute_bytes(words[at // 2], words[at // 2 + 4], 0x7632 if at % 2 else 0x5410),)
+    for i in tl.static_range(8):
+        if BITS == 4:  # the high halves of two words 32 columns apart, or their low halves
+            pairs += (threads.permute_bytes(words[i // 2], words[i // 2 + 4], 0x7632 if i % 2 else 0x5410),)
         else:
-            pairs += (words[at],)
+            pairs += (words[i],)
     return pairs
 
 
 @triton.jit
-def decode(
-    row: tl.tuple, table: tl.tensor, BITS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, DTYPE: tl.constexpr
+def dequantize(
+    row: tl.tuple,  # one of the two that `load_weights` gives
+    lane_table: tl.tensor,  # the address of this lane's copy of the table's first entry
+    BITS: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    DEQUANTIZE_PTX: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tuple:
+    """Turn a row's codes into eight pairs of values, less the zero point. The caller applies the scale."""
     words, _, zero = row
     pairs = ()
     for word in tl.static_range(len(words)):
         if BITS == 4:
             for byte in tl.static_range(4):
                 # One instruction picks a byte out, multiplies it by the table's stride, and adds the base.
-                pairs += (threads.load_shared(threads.dot_bytes(words[word], 128 << 8 * byte, table)),)
+                address = threads.dot_bytes(words[word], 128 << 8 * byte, lane_table)
+                pairs += (threads.load_shared(address),)
         elif BITS == 8:
-            pairs += tl.inline_asm_elementwise(DECODE, "=r,=r,r", [words[word]], (tl.int32, tl.int32), True, 1)
+            pairs += tl.inline_asm_elementwise(DEQUANTIZE_PTX, "=r,=r,r", [words[word]], (tl.int32, tl.int32), True, 1)
         else:
             pairs += (words[word],)
-    if ZEROS:
-        shift, shifted = threads.pair(-zero, -zero, DTYPE), ()
-        for at in tl.static_range(8):
-            shifted += (threads.add_pairs(pairs[at], shift, DTYPE),)
+    if HAS_ZEROS:
+        minus_zero = threads.make_pair(-zero, -zero, DTYPE)
+        shifted = ()
+        for i in tl.static_range(8):
+            shifted += (threads.add_pairs(pairs[i], minus_zero, DTYPE),)
         pairs = shifted
     return pairs
 
 
 @triton.jit
 def fill_table(
-    room: tl.tensor, values: tl.tensor, thread: tl.tensor, THREADS: tl.constexpr, DTYPE: tl.constexpr
+    table: tl.tensor, code_values: tl.tensor, thread: tl.tensor, THREADS: tl.constexpr, DTYPE: tl.constexpr
 ) -> None:
-    """Each byte's two values, 32 times over, so that every lane reads from a bank of its own."""
-    for first in tl.static_range(0, 256, THREADS):
-        byte = (first + thread) % 256
-        both = threads.pair(tl.load(values + byte % 16), tl.load(values + byte // 16), DTYPE)
-        for part in tl.static_range(8 * 256 // max(THREADS, 256)):
-            offset = (thread + thread // 256 * 4 + part) % 8 * 16
-            threads.store_shared(room + byte * 128 + offset, (both, both, both, both))
+    """Write the 4-bit lookup table to shared memory. A thread writes an entry's 32 copies, four at a time."""
+    for first_byte in tl.static_range(0, 256, THREADS):
+        byte = (first_byte + thread) % 256
+        pair = threads.make_pair(tl.load(code_values + byte % 16), tl.load(code_values + byte // 16), DTYPE)
+        for step in tl.static_range(8 * 256 // max(THREADS, 256)):
+            # Neighbouring threads start at different copies, so that their stores go to different banks.
+            offset = (thread + thread // 256 * 4 + step) % 8 * 16
+            threads.store_shared(table + byte * 128 + offset, (pair, pair, pair, pair))
     tl.debug_barrier()

@@ -1,7 +1,23 @@
-"""The product for a few rows, which is bound by reading the weights once.
+"""The matmul for up to 16 tokens at a time, as in decoding. Its speed is that of reading the weights once.
 
-A program takes some strips of 16 outputs, and its warps take turns over the windows of 64 columns. The
-weights are the tensor cores' 16-row operand and the inputs their 8-column one.
+The weights are the tensor cores' 16-row operand and the tokens their 8-column one, so little is wasted on a single
+token. Weights go from global memory straight to registers, and are dequantized there (see `fragments`).
+
+The grid is (tiles of 8 or 16 tokens, sets of `STRIPS` strips). A program's warps split the k-tiles between them.
+With `WARPS = 4` and `UNROLL = 2`:
+
+    k-tile     0  1  2  3  4  5  6  7  |  8  9 10 11 12 13 14 15  | ...
+    warp       0  1  2  3  0  1  2  3  |  0  1  2  3  0  1  2  3  |
+               ---- iteration 0 -----     ---- iteration 1 -----
+
+In each iteration a warp:
+
+1. starts loading the next iteration's weights;
+2. dequantizes this iteration's, and multiplies each k-tile by the inputs, unscaled, in four `mma` instructions;
+3. multiplies each result by the k-tile's scale, and adds it to a float32 accumulator.
+
+At the end the warps' accumulators meet in shared memory and are summed in order. So the order of an output's sums
+depends on `WARPS` alone, and not on the other tokens: this kernel is batch invariant.
 """
 
 import triton
@@ -10,141 +26,219 @@ import triton.language as tl
 from qbackend.backends.cuda.programs import experts, fragments, threads
 
 
-@triton.jit
-def _load_turn(
-    sources: tl.tuple, first: tl.tensor, lane: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr,
-    WARPS: tl.constexpr, UNROLL: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The inputs for each of a warp's windows in one turn, and each set of eight rows."""
-    inputs = ()
-    for slot in tl.static_range(UNROLL * len(sources)):
-        window = first + slot // len(sources) * WARPS
-        start, exists = sources[slot % len(sources)]
-        inputs += (fragments.load_inputs(start + window * 64, exists & (window < COLUMNS // 64), lane, BITS),)
-    return inputs
-
-
-@triton.jit(do_not_specialize=["rows", "out_stride", "repeats"])
-def skinny_product(
-    x: tl.tensor, layers: tl.tuple, widths: tl.tuple, values: tl.tensor, add: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, out_stride: tl.tensor, tiles: tl.tensor, strides: tl.tuple, repeats: tl.tensor,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, BIAS: tl.constexpr,
-    DECODE: tl.constexpr, GATED: tl.constexpr, OCTETS: tl.constexpr, STRIPS: tl.constexpr, WARPS: tl.constexpr,
-    UNROLL: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """`OCTETS` is how many sets of eight input rows a program takes. An output's bits depend on `WARPS` alone.
-
-    Weights are loaded a turn of `UNROLL` windows early, and with `AHEAD`, so are inputs.
-    With `tiles`, the layers are stacks, as `experts.group` describes.
-    """
+@triton.jit(do_not_specialize=["num_tokens", "out_stride", "top_k"])
+def skinny_matmul(
+    x: tl.tensor,
+    layers: tl.tuple,  # `(codes, scales, zeros, bias)` for each of the layers whose outputs are concatenated
+    layer_widths: tl.tuple,  # the out_features of each
+    code_values: tl.tensor,
+    residual: tl.tensor,  # None, or added to the output, whose strides it has
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    out_stride: tl.tensor,
+    tile_table: tl.tensor,  # this and the next two are None except for experts: see `experts`
+    expert_strides: tl.tuple,
+    top_k: tl.tensor,
+    IN_FEATURES: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    DEQUANTIZE_PTX: tl.constexpr,
+    GATED: tl.constexpr,  # the layers are a gate and an up projection, and the output is `silu(gate) * up`
+    OCTETS: tl.constexpr,  # how many sets of eight tokens a program takes
+    STRIPS: tl.constexpr,
+    WARPS: tl.constexpr,
+    UNROLL: tl.constexpr,  # k-tiles for each warp in one iteration
+    PREFETCH_INPUTS: tl.constexpr,  # load the inputs an iteration early, like the weights
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Compute `out = x @ weight.T + bias + residual` for one tile of tokens and `STRIPS` strips."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     THREADS: tl.constexpr = 32 * WARPS
-    TURN: tl.constexpr = WARPS * UNROLL
+    K_TILES: tl.constexpr = IN_FEATURES // 64
+    K_STEP: tl.constexpr = WARPS * UNROLL
+    TILE_TOKENS: tl.constexpr = 8 * OCTETS
     thread = tl.arange(0, THREADS)
-    lane, warp = thread % 32, thread // 32
-    if tiles is not None:
-        threads.await_inputs(OVERLAP)
-        if experts.is_empty(tiles, 8 * OCTETS):
+    lane = thread % 32
+    warp = thread // 32
+    if tile_table is not None:
+        threads.await_inputs(OVERLAP)  # which weights to load depends on the table
+        if experts.is_empty_tile(tile_table, TILE_TOKENS):
             return
-    own, places, sources = (), (), ()
-    for index in tl.static_range(len(layers)):
-        codes, scales, zeros = experts.select(layers[index], tiles, strides, 8 * OCTETS)
-        own += ((codes, scales, zeros, layers[index][3]),)
-    for index in tl.static_range(STRIPS):
-        if GATED:
-            places += ((own[index % 2], widths[index % 2], tl.program_id(1) * (STRIPS // 2) + index // 2),)
-        else:
-            places += (fragments.locate(own, widths, tl.program_id(1) * STRIPS + index),)
-    for octet in tl.static_range(OCTETS):
-        place = experts.place(tiles, octet * 8 + lane // 4, rows, 8 * OCTETS)
-        sources += ((x + (place if tiles is None else place // repeats).to(tl.int64) * COLUMNS, place >= 0),)
 
-    # Weights do not depend on the program before this one, so they are on their way while it ends.
-    coming = ()
-    for slot in tl.static_range(UNROLL * STRIPS):
-        coming += (
-            fragments.load_weights(
-                places[slot % STRIPS], warp + slot // STRIPS * WARPS, lane, COLUMNS, BITS, GROUP, ZEROS
-            ),
-        )
-    room = threads.shared_memory(thread, fragments.TABLE_BYTES if BITS == 4 else STRIPS * OCTETS * THREADS * 16)
+    # Find this program's strips, and the token that this thread reads in each octet.
+    selected = ()
+    for index in tl.static_range(len(layers)):
+        codes, scales, zeros = experts.select_expert(layers[index], tile_table, expert_strides, TILE_TOKENS)
+        selected += ((codes, scales, zeros, layers[index][3]),)
+    locations = ()
+    for index in tl.static_range(STRIPS):
+        if GATED:  # a strip of the gate, then the same strip of the up projection
+            strip = tl.program_id(1) * (STRIPS // 2) + index // 2
+            locations += ((selected[index % 2], layer_widths[index % 2], strip),)
+        else:
+            locations += (fragments.locate_strip(selected, layer_widths, tl.program_id(1) * STRIPS + index),)
+    input_rows = ()
+    for octet in tl.static_range(OCTETS):
+        out_row = experts.output_row(tile_table, octet * 8 + lane // 4, num_tokens, TILE_TOKENS)
+        x_row = out_row if tile_table is None else out_row // top_k
+        input_rows += ((x + x_row.to(tl.int64) * IN_FEATURES, out_row >= 0),)
+
+    # Weights do not depend on the previous kernel, so they are on their way while it ends.
+    next_weights = _load_weights(locations, warp, lane, IN_FEATURES, BITS, GROUP_SIZE, HAS_ZEROS, WARPS, UNROLL)
+    SHARED_BYTES: tl.constexpr = fragments.TABLE_BYTES if BITS == 4 else STRIPS * OCTETS * THREADS * 16
+    shared = threads.static_shared_memory(thread, SHARED_BYTES)
     if BITS == 4:
-        fragments.fill_table(room, values, thread, THREADS, DTYPE)
+        fragments.fill_table(shared, code_values, thread, THREADS, DTYPE)
     threads.await_inputs(OVERLAP)
     threads.start_next_launch(OVERLAP)
 
-    if AHEAD:
-        next_inputs = _load_turn(sources, warp, lane, COLUMNS, BITS, WARPS, UNROLL)
-    nothing = tl.zeros([THREADS], tl.float32)
-    totals = ((nothing, nothing, nothing, nothing),) * (STRIPS * OCTETS)
-    for turn in range(0, COLUMNS // 64, TURN):
-        if AHEAD:
+    if PREFETCH_INPUTS:
+        next_inputs = _load_inputs(input_rows, warp, lane, IN_FEATURES, BITS, WARPS, UNROLL)
+    zero = tl.zeros([THREADS], tl.float32)
+    accumulators = ((zero, zero, zero, zero),) * (STRIPS * OCTETS)
+    for k in range(0, K_TILES, K_STEP):
+        if PREFETCH_INPUTS:
             inputs = next_inputs
-            next_inputs = _load_turn(sources, turn + TURN + warp, lane, COLUMNS, BITS, WARPS, UNROLL)
+            next_inputs = _load_inputs(input_rows, k + K_STEP + warp, lane, IN_FEATURES, BITS, WARPS, UNROLL)
         else:
-            inputs = _load_turn(sources, turn + warp, lane, COLUMNS, BITS, WARPS, UNROLL)
-        present, coming = coming, ()
-        for slot in tl.static_range(UNROLL * STRIPS):
-            window = turn + TURN + warp + slot // STRIPS * WARPS
-            coming += (fragments.load_weights(places[slot % STRIPS], window, lane, COLUMNS, BITS, GROUP, ZEROS),)
+            inputs = _load_inputs(input_rows, k + warp, lane, IN_FEATURES, BITS, WARPS, UNROLL)
+        weights = next_weights
+        next_weights = _load_weights(
+            locations, k + K_STEP + warp, lane, IN_FEATURES, BITS, GROUP_SIZE, HAS_ZEROS, WARPS, UNROLL
+        )
         threads.issue_loads()
         for step in tl.static_range(UNROLL):
             updated = ()
             for index in tl.static_range(STRIPS):
-                upper_row, lower_row = present[step * STRIPS + index]
-                upper = fragments.decode(upper_row, room + lane * 4, BITS, ZEROS, DECODE, DTYPE)
-                lower = fragments.decode(lower_row, room + lane * 4, BITS, ZEROS, DECODE, DTYPE)
+                upper_row, lower_row = weights[step * STRIPS + index]
+                upper = fragments.dequantize(upper_row, shared + lane * 4, BITS, HAS_ZEROS, DEQUANTIZE_PTX, DTYPE)
+                lower = fragments.dequantize(lower_row, shared + lane * 4, BITS, HAS_ZEROS, DEQUANTIZE_PTX, DTYPE)
                 for octet in tl.static_range(OCTETS):
-                    pairs = fragments.pair_inputs(inputs[step * OCTETS + octet], BITS)
-                    sums = nothing, nothing, nothing, nothing
-                    for at in tl.static_range(0, 8, 2):
-                        weights = upper[at], lower[at], upper[at + 1], lower[at + 1]
-                        sums = threads.multiply_tiles(weights, (pairs[at], pairs[at + 1]), sums, DTYPE)
-                    four = ()
-                    for at in tl.static_range(4):
-                        total = totals[index * OCTETS + octet][at]
-                        added = tl.fma(sums[at], upper_row[1] if at < 2 else lower_row[1], total)
-                        if COLUMNS // 64 % TURN:
-                            added = tl.where(turn + warp + step * WARPS < COLUMNS // 64, added, total)
-                        four += (added,)
-                    updated += (four,)
-            totals = updated
+                    input_pairs = fragments.pair_inputs(inputs[step * OCTETS + octet], BITS)
+                    unscaled = _multiply_k_tile(upper, lower, input_pairs, zero, DTYPE)
+                    fragment = ()
+                    for i in tl.static_range(4):
+                        scale = upper_row[1] if i < 2 else lower_row[1]
+                        old = accumulators[index * OCTETS + octet][i]
+                        new = tl.fma(unscaled[i], scale, old)
+                        if K_TILES % K_STEP:  # the last iteration runs past the end, where registers hold anything
+                            new = tl.where(k + warp + step * WARPS < K_TILES, new, old)
+                        fragment += (new,)
+                    updated += (fragment,)
+            accumulators = updated
 
-    tl.debug_barrier()  # the table's room is about to hold the warps' totals
+    tl.debug_barrier()  # the accumulators are about to overwrite the lookup table
     for slot in tl.static_range(STRIPS * OCTETS):
-        threads.store_shared(room + (slot * THREADS + thread) * 16, totals[slot])
+        threads.store_shared(shared + (slot * THREADS + thread) * 16, accumulators[slot])
     tl.debug_barrier()
-    _finish(room, places, thread, tiles, rows, add, out, out_stride, BIAS, GATED, OCTETS, WARPS)
+    _reduce_and_store(
+        shared, locations, thread, tile_table, num_tokens, residual, out, out_stride, HAS_BIAS, GATED, OCTETS, WARPS
+    )
 
 
 @triton.jit
-def _finish(
-    room: tl.tensor, places: tl.tuple, thread: tl.tensor, tiles: tl.tensor, rows: tl.tensor, add: tl.tensor,
-    out: tl.tensor, out_stride: tl.tensor, BIAS: tl.constexpr, GATED: tl.constexpr, OCTETS: tl.constexpr,
+def _load_weights(
+    locations: tl.tuple,
+    first_k_tile: tl.tensor,
+    lane: tl.tensor,
+    IN_FEATURES: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
     WARPS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Sum the warps' totals in order, one output a thread."""
-    PARTS: tl.constexpr = 2 if GATED else 1
-    STRIPS: tl.constexpr = len(places) // PARTS
-    for first in tl.static_range(0, STRIPS * OCTETS * 128, 32 * WARPS):
-        element = (first + thread) % (STRIPS * OCTETS * 128)
-        output, which, row = element % 16, element // 16 % STRIPS, element // (16 * STRIPS)
-        fragment = (output % 8 * 4 + row % 8 // 2) * 16 + (output // 8 * 2 + row % 2) * 4
-        target = experts.place(tiles, row, rows, 8 * OCTETS)
-        wanted, results = (first + thread < STRIPS * OCTETS * 128) & (target >= 0), ()
-        for part in tl.static_range(PARTS):
+    UNROLL: tl.constexpr,
+) -> tl.tuple:
+    """Load a warp's weights for one iteration, flattened from `[UNROLL, STRIPS]`."""
+    weights = ()
+    for step in tl.static_range(UNROLL):
+        k_tile = first_k_tile + step * WARPS
+        for i in tl.static_range(len(locations)):
+            weights += (fragments.load_weights(locations[i], k_tile, lane, IN_FEATURES, BITS, GROUP_SIZE, HAS_ZEROS),)
+    return weights
+
+
+@triton.jit
+def _load_inputs(
+    input_rows: tl.tuple,
+    first_k_tile: tl.tensor,
+    lane: tl.tensor,
+    IN_FEATURES: tl.constexpr,
+    BITS: tl.constexpr,
+    WARPS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tuple:
+    """Load a warp's inputs for one iteration, flattened from `[UNROLL, OCTETS]`."""
+    inputs = ()
+    for step in tl.static_range(UNROLL):
+        k_tile = first_k_tile + step * WARPS
+        for octet in tl.static_range(len(input_rows)):
+            start, exists = input_rows[octet]
+            inputs += (fragments.load_inputs(start + k_tile * 64, exists & (k_tile < IN_FEATURES // 64), lane, BITS),)
+    return inputs
+
+
+@triton.jit
+def _multiply_k_tile(
+    upper: tl.tuple, lower: tl.tuple, inputs: tl.tuple, zero: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """Multiply `[16, 64]` weights by `[64, 8]` inputs, 16 columns at a time. Returns the thread's four results."""
+    sums = (zero, zero, zero, zero)
+    for i in tl.static_range(0, 8, 2):
+        weights = (upper[i], lower[i], upper[i + 1], lower[i + 1])
+        sums = threads.mma(weights, (inputs[i], inputs[i + 1]), sums, DTYPE)
+    return sums
+
+
+@triton.jit
+def _reduce_and_store(
+    shared: tl.tensor,  # float32 `[strip, octet, warp, lane, 4]`
+    locations: tl.tuple,
+    thread: tl.tensor,
+    tile_table: tl.tensor,
+    num_tokens: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    HAS_BIAS: tl.constexpr,
+    GATED: tl.constexpr,
+    OCTETS: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    """Sum the warps' accumulators in order, apply the bias, gate and residual, and store: one output a thread."""
+    PROJECTIONS: tl.constexpr = 2 if GATED else 1
+    OUT_STRIPS: tl.constexpr = len(locations) // PROJECTIONS
+    ELEMENTS: tl.constexpr = OUT_STRIPS * OCTETS * 128
+    for first_element in tl.static_range(0, ELEMENTS, 32 * WARPS):
+        element = (first_element + thread) % ELEMENTS
+        feature = element % 16
+        out_strip = element // 16 % OUT_STRIPS
+        token = element // (16 * OUT_STRIPS)
+        # The lane, and the register of its four, in which each warp had this output.
+        source_lane = feature % 8 * 4 + token % 8 // 2
+        byte_offset = source_lane * 16 + (feature // 8 * 2 + token % 2) * 4
+        out_row = experts.output_row(tile_table, token, num_tokens, 8 * OCTETS)
+        mask = (first_element + thread < ELEMENTS) & (out_row >= 0)
+        totals = ()
+        for projection in tl.static_range(PROJECTIONS):
             total = tl.zeros(thread.shape, tl.float32)
             for warp in tl.static_range(WARPS):
-                slot = (which * PARTS + part) * OCTETS + row // 8
-                total += threads.load_shared(room + (slot * WARPS + warp) * 512 + fragment).to(tl.float32, bitcast=True)
-            for index in tl.static_range(STRIPS):
-                layer, width, strip = places[index * PARTS + part]
-                wanted &= (which != index) | (strip * 16 + output < width)
-                if BIAS:
-                    total += tl.load(layer[3] + strip * 16 + output, wanted & (which == index), 0.0).to(tl.float32)
-            results += (total,)
-        result = results[0] * tl.sigmoid(results[0]) * results[1] if GATED else results[0]
-        at = target.to(tl.int64) * out_stride + ((tl.program_id(1) * STRIPS + which) * 16 + output)
-        if add is not None:
-            result += tl.load(add + at, wanted, 0.0).to(tl.float32)
-        tl.store(out + at, result, wanted)
+                slot = (out_strip * PROJECTIONS + projection) * OCTETS + token // 8
+                word = threads.load_shared(shared + (slot * WARPS + warp) * 512 + byte_offset)
+                total += word.to(tl.float32, bitcast=True)
+            # A tuple takes only constant indices, so go through every strip and mask out the others.
+            for index in tl.static_range(OUT_STRIPS):
+                layer, out_features, strip = locations[index * PROJECTIONS + projection]
+                mask &= (out_strip != index) | (strip * 16 + feature < out_features)
+                if HAS_BIAS:
+                    bias = layer[3]
+                    total += tl.load(bias + strip * 16 + feature, mask & (out_strip == index), 0.0).to(tl.float32)
+            totals += (total,)
+        result = totals[0]
+        if GATED:
+            result = result * tl.sigmoid(result) * totals[1]
+        offset = out_row.to(tl.int64) * out_stride + ((tl.program_id(1) * OUT_STRIPS + out_strip) * 16 + feature)
+        if residual is not None:
+            result += tl.load(residual + offset, mask, 0.0).to(tl.float32)
+        tl.store(out + offset, result, mask)

@@ -1,4 +1,18 @@
-"""The product for many rows and for every weight that the skinny one refuses, and decoding for the largest batches."""
+"""The general matmul, in ordinary Triton, and the kernel that dequantizes a whole weight for cuBLAS.
+
+These take every encoding, shape and dtype. A program of `tiled_matmul` computes one tile of the transposed output,
+since tensor cores can take their left operand straight from the registers in which it was dequantized:
+
+    for each k-tile:  accumulator[TILE_FEATURES, TILE_TOKENS] += weights[TILE_FEATURES, 64] @ x.T[64, TILE_TOKENS]
+
+The grid is (tiles of tokens, tiles of output features, splits). Where there are too few tiles to fill the GPU, the
+k-tiles are split between programs (split-K). Each split writes float32 partial sums, which `sum_splits` adds up:
+
+    k-tiles   0 1 2 3 | 4 5 6 7 | 8 9
+    split        0         1       2     ->  [splits, num_tokens, out_features]  ->  [num_tokens, out_features]
+
+A "layer" here is a tuple of pointers: `(codes, scales, zeros)`.
+"""
 
 import triton
 import triton.language as tl
@@ -7,131 +21,219 @@ from qbackend.backends.cuda.programs import experts, threads
 
 
 @triton.jit
-def _values(
-    rows: tl.tensor, values: tl.tensor, BITS: tl.constexpr, DECODE: tl.constexpr, DTYPE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A window's unscaled values, from a pointer to each row's bytes."""
-    codes = tl.load(rows + tl.arange(0, 8 * BITS)[None, :])
+def _load_values(
+    row_starts: tl.tensor, code_values: tl.tensor, BITS: tl.constexpr, DEQUANTIZE_PTX: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Load a k-tile's codes and return their unscaled values: in `DTYPE` by PTX, or else in float32 by lookup."""
+    codes = tl.load(row_starts + tl.arange(0, 8 * BITS)[None, :])
     if BITS == 4:
-        if DECODE is None:
-            low, high = tl.load(values + codes.to(tl.int32) % 16), tl.load(values + codes.to(tl.int32) // 16)
+        if DEQUANTIZE_PTX is None:
+            low = tl.load(code_values + codes.to(tl.int32) % 16)
+            high = tl.load(code_values + codes.to(tl.int32) // 16)
         else:
-            low, high = tl.inline_asm_elementwise(DECODE, "=r,=r,=r,=r,r", [codes], (tl.int16, tl.int16), True, 4)
-        found = tl.join(low, high).permute(0, 2, 1).reshape(codes.shape[0], 64)
-    elif DECODE is None:
-        found = tl.load(values + codes.to(tl.int32))
+            low, high = tl.inline_asm_elementwise(
+                DEQUANTIZE_PTX, "=r,=r,=r,=r,r", [codes], (tl.int16, tl.int16), True, 4
+            )
+        # The low nibbles are the first 32 columns, and the high ones the rest.
+        values = tl.join(low, high).permute(0, 2, 1).reshape(codes.shape[0], 64)
+    elif DEQUANTIZE_PTX is None:
+        values = tl.load(code_values + codes.to(tl.int32))
     else:
-        found = tl.inline_asm_elementwise(DECODE, "=r,=r,r", [codes], tl.int16, True, 4)
-    return found if DECODE is None else found.to(DTYPE, bitcast=True)
+        values = tl.inline_asm_elementwise(DEQUANTIZE_PTX, "=r,=r,r", [codes], tl.int16, True, 4)
+    return values if DEQUANTIZE_PTX is None else values.to(DTYPE, bitcast=True)
 
 
 @triton.jit
-def _window(
-    layer: tl.tuple, values: tl.tensor, outputs: tl.tensor, window: tl.tensor, width: tl.tensor, columns: tl.tensor,
-    BITS: tl.constexpr, GROUP: tl.constexpr, WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr,
-    DTYPE: tl.constexpr, SCALED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A window's `[outputs, 64]` weights. `GROUP` is 0 for one scale a row."""
-    strips, rows = (outputs // 16).to(tl.int64)[:, None], (outputs % 16)[:, None]
-    start = layer[0] + strips * (tl.cdiv(columns, 64) * (128 * BITS)) + rows * (8 * BITS)
-    weights = _values(start + window * (128 * BITS), values, BITS, DECODE, DTYPE)
-    column = window * 64
-    if WRAPS or GROUP % 64:
-        column = tl.minimum(column + tl.arange(0, 64)[None, :], columns - 1)
+def _dequantize_k_tile(
+    layer: tl.tuple,
+    code_values: tl.tensor,
+    features: tl.tensor,
+    k_tile: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # 0 for one scale a row
+    WRAPS: tl.constexpr,  # groups run over the flattened weight, from one row into the next
+    HAS_ZEROS: tl.constexpr,
+    DEQUANTIZE_PTX: tl.constexpr,
+    DTYPE: tl.constexpr,
+    APPLY_SCALES: tl.constexpr,
+) -> tl.tensor:
+    """Return one k-tile of the weights of some output features, as `[features, 64]`."""
+    codes, scales, zeros = layer
+    strip = (features // 16).to(tl.int64)[:, None]
+    row = (features % 16)[:, None]
+    row_starts = codes + strip * (tl.cdiv(in_features, 64) * (128 * BITS)) + row * (8 * BITS)
+    weights = _load_values(row_starts + k_tile * (128 * BITS), code_values, BITS, DEQUANTIZE_PTX, DTYPE)
+
+    column = k_tile * 64
+    if WRAPS or GROUP_SIZE % 64:  # the scale can change within a k-tile, so find one for each weight
+        column = tl.minimum(column + tl.arange(0, 64)[None, :], in_features - 1)
     if WRAPS:
-        at = (tl.minimum(outputs, width - 1).to(tl.int64)[:, None] * columns + column) // GROUP
-    elif GROUP:
-        at = strips * (tl.cdiv(columns, GROUP) * 16) + rows + column // GROUP * 16
+        flat_index = tl.minimum(features, out_features - 1).to(tl.int64)[:, None] * in_features + column
+        scale_index = flat_index // GROUP_SIZE
+    elif GROUP_SIZE:
+        scale_index = strip * (tl.cdiv(in_features, GROUP_SIZE) * 16) + row + column // GROUP_SIZE * 16
     else:
-        at = strips * 16 + rows
-    if ZEROS:
-        weights -= tl.load(layer[2] + at).to(tl.float32).to(weights.dtype)
-    if SCALED:
-        scales = tl.load(layer[1] + at)
+        scale_index = strip * 16 + row
+    if HAS_ZEROS:
+        weights -= tl.load(zeros + scale_index).to(tl.float32).to(weights.dtype)
+    if APPLY_SCALES:
+        scale = tl.load(scales + scale_index)
         # A scale can be too small for float16, though the weight that it gives is not.
-        weights = weights * scales.to(DTYPE) if weights.dtype == tl.bfloat16 else weights.to(tl.float32) * scales
+        weights = weights * scale.to(DTYPE) if weights.dtype == tl.bfloat16 else weights.to(tl.float32) * scale
     return weights.to(DTYPE)
 
 
 @triton.jit
-def store(total: tl.tensor, add: tl.tensor, out: tl.tensor, at: tl.tensor, wanted: tl.tensor) -> None:
-    if add is not None:
-        total += tl.load(add + at, wanted, 0.0).to(tl.float32)
-    tl.store(out + at, total, wanted)
+def add_and_store(total: tl.tensor, residual: tl.tensor, out: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> None:
+    """Store `total`, plus the residual if there is one. That must have the strides of `out`."""
+    if residual is not None:
+        total += tl.load(residual + offset, mask, 0.0).to(tl.float32)
+    tl.store(out + offset, total, mask)
 
 
-@triton.jit(do_not_specialize=["rows", "windows", "repeats"])
-def tiled_product(
-    x: tl.tensor, layer: tl.tuple, values: tl.tensor, bias: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, columns: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, tiles: tl.tensor,
-    strides: tl.tuple, repeats: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr, WRAPS: tl.constexpr,
-    ZEROS: tl.constexpr, DECODE: tl.constexpr, RAGGED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """The third grid axis splits the columns into runs of `windows`, each with its own `[rows, width]` of `out`.
-
-    With `tiles`, the layer is a stack, as `experts.group` describes.
-    """
+@triton.jit(do_not_specialize=["num_tokens", "k_tiles_per_split", "top_k"])
+def tiled_matmul(
+    x: tl.tensor,
+    layer: tl.tuple,
+    code_values: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    out_stride: tl.tensor,
+    k_tiles_per_split: tl.tensor,
+    tile_table: tl.tensor,  # this and the next two are None except for experts: see `experts`
+    expert_strides: tl.tuple,
+    top_k: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    WRAPS: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    DEQUANTIZE_PTX: tl.constexpr,
+    RAGGED: tl.constexpr,  # the last k-tile is not whole
+    TILE_TOKENS: tl.constexpr,
+    TILE_FEATURES: tl.constexpr,
+) -> None:
+    """Compute `out = x @ weight.T + bias + residual` for one tile of the output and one split."""
     DTYPE: tl.constexpr = x.dtype.element_ty
-    if tiles is not None:  # noqa: SIM102 (the first is decided when compiling)
-        if experts.is_empty(tiles, ROWS):
+    HAS_GROUPS: tl.constexpr = GROUP_SIZE != 0  # without groups, the scales are applied once, at the end
+    if tile_table is not None:  # noqa: SIM102 (the first is decided when compiling)
+        if experts.is_empty_tile(tile_table, TILE_TOKENS):
             return
-    own, row = experts.select(layer, tiles, strides, ROWS), experts.place(tiles, tl.arange(0, ROWS), rows, ROWS)
-    source = tl.maximum(row, 0) if tiles is None else tl.maximum(row, 0) // repeats
-    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    # Tiles past an edge read rows that exist, and are masked only when stored.
-    readable = outputs % (tl.cdiv(width, 16) * 16)
-    inputs = x + source.to(tl.int64)[None, :] * columns + tl.arange(0, 64)[:, None]
-    # The weights are the left operand, which tensor cores can take straight from registers.
-    total = tl.zeros([OUTPUTS, ROWS], tl.float32)
-    first = tl.program_id(2) * windows
-    for window in range(first, tl.minimum(first + windows, tl.cdiv(columns, 64))):
-        weights = _window(
-            own, values, readable, window, width, columns, BITS, GROUP, WRAPS, ZEROS, DECODE, DTYPE, GROUP != 0
+    selected = experts.select_expert(layer, tile_table, expert_strides, TILE_TOKENS)
+    out_row = experts.output_row(tile_table, tl.arange(0, TILE_TOKENS), num_tokens, TILE_TOKENS)
+    # Tiles past an edge read tokens and features that exist, and are masked only when stored.
+    x_row = tl.maximum(out_row, 0)
+    if tile_table is not None:
+        x_row = x_row // top_k
+    features = tl.program_id(1) * TILE_FEATURES + tl.arange(0, TILE_FEATURES)
+    safe_features = features % (tl.cdiv(out_features, 16) * 16)
+    x_pointers = x + x_row.to(tl.int64)[None, :] * in_features + tl.arange(0, 64)[:, None]
+
+    total = tl.zeros([TILE_FEATURES, TILE_TOKENS], tl.float32)
+    first_k_tile = tl.program_id(2) * k_tiles_per_split
+    end_k_tile = tl.minimum(first_k_tile + k_tiles_per_split, tl.cdiv(in_features, 64))
+    for k_tile in range(first_k_tile, end_k_tile):
+        weights = _dequantize_k_tile(
+            selected,
+            code_values,
+            safe_features,
+            k_tile,
+            out_features,
+            in_features,
+            BITS,
+            GROUP_SIZE,
+            WRAPS,
+            HAS_ZEROS,
+            DEQUANTIZE_PTX,
+            DTYPE,
+            HAS_GROUPS,
         )
         if RAGGED:
-            part = tl.load(inputs + window * 64, window * 64 + tl.arange(0, 64)[:, None] < columns, 0.0)
+            inputs = tl.load(x_pointers + k_tile * 64, k_tile * 64 + tl.arange(0, 64)[:, None] < in_features, 0.0)
         else:
-            part = tl.load(inputs + window * 64)
-        total = tl.dot(weights, part, total, input_precision="ieee")
+            inputs = tl.load(x_pointers + k_tile * 64)
+        total = tl.dot(weights, inputs, total, input_precision="ieee")
         if tl.float32 != DTYPE:
-            # Left to itself, Triton lets Hopper's product run on into the next turn, whose decoding then
+            # Left to itself, Triton lets Hopper's matmul run on into the next iteration, whose dequantizing then
             # overwrites the registers that it is still reading. Touching the total makes it wait.
             total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
-    if GROUP == 0:
-        total *= tl.load(own[1] + readable)[:, None]
+
+    if GROUP_SIZE == 0:
+        scales = selected[1]
+        total *= tl.load(scales + safe_features)[:, None]
     if bias is not None:
-        biased = tl.where(tl.program_id(2) == 0, width, 0)  # in the first part only
-        total += tl.load(bias + outputs, outputs < biased, 0.0).to(tl.float32)[:, None]
-    at = (tl.program_id(2) * rows + row).to(tl.int64)[None, :] * out_stride + outputs[:, None]
-    store(total, add, out, at, (row >= 0)[None, :] & (outputs < width)[:, None])
+        biased_features = tl.where(tl.program_id(2) == 0, out_features, 0)  # in the first split only
+        total += tl.load(bias + features, features < biased_features, 0.0).to(tl.float32)[:, None]
+    offset = (tl.program_id(2) * num_tokens + out_row).to(tl.int64)[None, :] * out_stride + features[:, None]
+    add_and_store(total, residual, out, offset, (out_row >= 0)[None, :] & (features < out_features)[:, None])
 
 
-@triton.jit(do_not_specialize=["rows", "count"])
-def sum_parts(
-    parts: tl.tensor, add: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, out_stride: tl.tensor,
-    count: tl.tensor, OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """Adds a split product's parts in order. Atomic adds would round differently from run to run."""
+@triton.jit(do_not_specialize=["num_tokens", "num_splits"])
+def sum_splits(
+    partial_sums: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    out_features: tl.tensor,
+    out_stride: tl.tensor,
+    num_splits: tl.tensor,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Add up a split-K matmul's partial sums, in order. Atomic adds would round differently from run to run."""
     threads.start_next_launch(OVERLAP)
-    row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    total = tl.zeros([OUTPUTS], tl.float32)
+    token = tl.program_id(0).to(tl.int64)
+    features = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
     threads.await_inputs(OVERLAP)
-    for first in range(0, count, 4):
-        for part in tl.static_range(4):
-            at = ((first + part) * rows + row) * width + outputs
-            total += tl.load(parts + at, outputs < tl.where(first + part < count, width, 0), 0.0)
-    store(total, add, out, row * out_stride + outputs, outputs < width)
+    for first_split in range(0, num_splits, 4):
+        for step in tl.static_range(4):  # four loads in flight at once
+            split = first_split + step
+            offset = (split * num_tokens + token) * out_features + features
+            total += tl.load(partial_sums + offset, features < tl.where(split < num_splits, out_features, 0), 0.0)
+    add_and_store(total, residual, out, token * out_stride + features, features < out_features)
 
 
 @triton.jit
-def decode_weight(
-    layer: tl.tuple, values: tl.tensor, out: tl.tensor, width: tl.tensor, columns: tl.tensor, BITS: tl.constexpr,
-    GROUP: tl.constexpr, WRAPS: tl.constexpr, ZEROS: tl.constexpr, DECODE: tl.constexpr, OUTPUTS: tl.constexpr,
-) -> None:  # fmt: skip
+def dequantize_weight(
+    layer: tl.tuple,
+    code_values: tl.tensor,
+    out: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    WRAPS: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    DEQUANTIZE_PTX: tl.constexpr,
+    TILE_FEATURES: tl.constexpr,
+) -> None:
+    """Write the dense, row-major weight. The grid is (k-tiles, tiles of output features)."""
     DTYPE: tl.constexpr = out.dtype.element_ty
-    window, outputs = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    readable = outputs % (tl.cdiv(width, 16) * 16)
-    weights = _window(layer, values, readable, window, width, columns, BITS, GROUP, WRAPS, ZEROS, DECODE, DTYPE, True)
-    column = window * 64 + tl.arange(0, 64)[None, :]
-    wanted = (outputs < width)[:, None] & (column < columns)
-    tl.store(out + outputs.to(tl.int64)[:, None] * columns + column, weights, wanted)
+    APPLY_SCALES: tl.constexpr = True
+    k_tile = tl.program_id(0)
+    features = tl.program_id(1) * TILE_FEATURES + tl.arange(0, TILE_FEATURES)
+    safe_features = features % (tl.cdiv(out_features, 16) * 16)
+    weights = _dequantize_k_tile(
+        layer,
+        code_values,
+        safe_features,
+        k_tile,
+        out_features,
+        in_features,
+        BITS,
+        GROUP_SIZE,
+        WRAPS,
+        HAS_ZEROS,
+        DEQUANTIZE_PTX,
+        DTYPE,
+        APPLY_SCALES,
+    )
+    column = k_tile * 64 + tl.arange(0, 64)[None, :]
+    mask = (features < out_features)[:, None] & (column < in_features)
+    tl.store(out + features.to(tl.int64)[:, None] * in_features + column, weights, mask)

@@ -1,8 +1,19 @@
-"""Hopper's product for tens to hundreds of rows, which decodes the next weights while the tensor cores work.
+"""Hopper's matmul for tens to hundreds of tokens. It dequantizes the next weights while the tensor cores work.
 
-Each warp takes a strip of outputs, whose weights go from memory to the tensor cores in registers. The
-inputs are arranged once, in the order in which threads hold the weights' columns, and then copied to shared
-memory a window at a time.
+It is built on `wgmma`, by which a warpgroup (four warps) asynchronously multiplies 64 rows in registers by a matrix
+in shared memory. The rows are weights, one strip to a warp, and the matrix is a tile of tokens:
+
+    weights   global --load, UNROLL k-tiles early--> registers --dequantize, scale--> registers --+
+                                                                                                  +--> wgmma
+    inputs    global --arrange_inputs--> global --bulk copy, STAGES - 2 k-tiles early--> shared --+
+
+Threads hold a k-tile's columns out of order (see `fragments`). So a small kernel first puts the inputs in the same
+order, and makes each k-tile of a tile of tokens contiguous, so that one bulk copy fetches it.
+
+Shared memory is a ring of `STAGES` k-tiles of inputs. While k-tile `k` is being dequantized, the tensor cores may
+still be reading `k - 1`, so the stage that is refilled is that of `k - 2`.
+
+The grid is (tiles of tokens, sets of `WARPS` strips, splits of the k-tiles). Split-K works as in `tiled`.
 """
 
 import triton
@@ -11,119 +22,199 @@ import triton.language as tl
 from qbackend.backends.cuda.programs import fragments, threads, tiled
 
 
-@triton.jit(do_not_specialize=["rows", "tile_rows"])
-def arrange(
-    x: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile_rows: tl.tensor, BITS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_tokens", "tile_tokens"])
+def arrange_inputs(
+    x: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    in_features: tl.tensor,
+    tile_tokens: tl.tensor,
+    BITS: tl.constexpr,
     OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """To words by `[tile, window, eight rows, pair, lane]`. Past the edge it repeats the last row."""
+) -> None:
+    """Copy `x` to 32-bit words laid out as `[tile of tokens, k-tile, eight tokens, pair, lane]`.
+
+    A program takes 16 tokens and two k-tiles. The last tile is padded by repeating the last token.
+    """
     threads.start_next_launch(OVERLAP)
     thread = tl.arange(0, 128)
-    lane, first_row, window = (
-        thread % 32,
-        tl.program_id(1) * 16 + thread // 64 * 8,
-        tl.program_id(0) * 2 + thread // 32 % 2,
-    )
-    start = x + tl.minimum(first_row + lane // 4, rows - 1).to(tl.int64) * columns + window * 64
-    target = out + ((first_row // tile_rows * (columns // 64) + window) * tile_rows + first_row % tile_rows) * 32 + lane
+    lane = thread % 32
+    first_token = tl.program_id(1) * 16 + thread // 64 * 8
+    k_tile = tl.program_id(0) * 2 + thread // 32 % 2
+    token = tl.minimum(first_token + lane // 4, num_tokens - 1)
+    source = x + token.to(tl.int64) * in_features + k_tile * 64
+    block = first_token // tile_tokens * (in_features // 64) + k_tile
+    target = out + (block * tile_tokens + first_token % tile_tokens) * 32 + lane
     threads.await_inputs(OVERLAP)
-    pairs = fragments.pair_inputs(fragments.load_inputs(start, lane >= 0, lane, BITS), BITS)
-    for at in tl.static_range(8):
-        tl.store(target + at * 32, pairs[at])
+    every_lane = lane >= 0
+    pairs = fragments.pair_inputs(fragments.load_inputs(source, every_lane, lane, BITS), BITS)
+    for i in tl.static_range(8):
+        tl.store(target + i * 32, pairs[i])
 
 
-@triton.jit
-def _as_matrix(totals: tl.tuple, WARPS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """`[rows, outputs]`, from each thread's fragments."""
-    for _ in tl.static_range(7):
-        if len(totals) > 1:
-            joined = ()
-            for at in tl.static_range(len(totals) // 2):
-                joined += (tl.join(totals[at], totals[at + len(totals) // 2]),)
-            totals = joined
-    # Warp, output of eight, pair of rows, set of eight rows, half of the strip, row of the pair.
-    return totals[0].reshape(WARPS, 8, 4, ROWS // 8, 2, 2).permute(3, 2, 5, 0, 4, 1).reshape(ROWS, 16 * WARPS)
-
-
-@triton.jit(do_not_specialize=["rows", "windows"])
-def warpgroup_product(
-    x: tl.tensor, layers: tl.tuple, widths: tl.tuple, values: tl.tensor, add: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, out_stride: tl.tensor, windows: tl.tensor, columns: tl.tensor, BITS: tl.constexpr,
-    GROUP: tl.constexpr, ZEROS: tl.constexpr, BIAS: tl.constexpr, DECODE: tl.constexpr, ROWS: tl.constexpr,
-    WARPS: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr, START: tl.constexpr, FINISH: tl.constexpr,
-    OPERANDS: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
-) -> None:  # fmt: skip
-    """`x` is arranged, and the third grid axis is as in `tiled_product`.
-
-    Weights are asked for `AHEAD` windows early, and loaded `UNROLL` early. That is even, and divides every run.
-    """
+@triton.jit(do_not_specialize=["num_tokens", "k_tiles_per_split"])
+def warpgroup_matmul(
+    x: tl.tensor,  # as `arrange_inputs` leaves it
+    layers: tl.tuple,  # `(codes, scales, zeros, bias)` for each of the layers whose outputs are concatenated
+    layer_widths: tl.tuple,  # the out_features of each
+    code_values: tl.tensor,
+    residual: tl.tensor,  # None, or added to the output, whose strides it has
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    out_stride: tl.tensor,
+    k_tiles_per_split: tl.tensor,
+    in_features: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    DEQUANTIZE_PTX: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    WARPS: tl.constexpr,
+    UNROLL: tl.constexpr,  # k-tiles in one iteration: an even number that divides every split's k-tiles
+    STAGES: tl.constexpr,
+    MMA_PTX: tl.constexpr,  # this and the next two are from `ptx.warpgroup_mma`
+    WAIT_PTX: tl.constexpr,
+    CONSTRAINTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    L2_PREFETCH: tl.constexpr,  # how many k-tiles early the weights are brought into L2, or 0
+) -> None:
+    """Compute `out = x @ weight.T + bias + residual` for one tile of tokens, `WARPS` strips and one split."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     THREADS: tl.constexpr = 32 * WARPS
-    BYTES: tl.constexpr = ROWS * 128  # of one window's inputs
+    STAGE_ELEMENTS: tl.constexpr = TILE_TOKENS * 64
+    STAGE_BYTES: tl.constexpr = STAGE_ELEMENTS * 2
+    SHARED_BYTES: tl.constexpr = 65536 if STAGES * STAGE_BYTES < 65536 else STAGES * STAGE_BYTES
     thread = tl.arange(0, THREADS)
-    room, has_room = threads.reserve_scratch(thread, x, 65536 if STAGES * BYTES < 65536 else STAGES * BYTES)
-    if not has_room:  # then nothing is written, and the load check fails
+    ring, has_memory = threads.dynamic_shared_memory(thread, x, SHARED_BYTES)
+    if not has_memory:  # then nothing is written, and the load check fails
         return
-    signals, table = threads.make_signals(thread, STAGES), thread
-    lane, warp, first_row = thread % 32, thread // 32, tl.program_id(0) * ROWS
-    layer, width, first_strip = fragments.locate(layers, widths, tl.program_id(1) * WARPS)
-    place, first = (layer, width, first_strip + warp), tl.program_id(2) * windows
-    count, inputs = tl.minimum(windows, columns // 64 - first), x + (first_row * columns + first * (ROWS * 64))
+    mbarriers = threads.make_mbarriers(thread, STAGES)
+    table = thread  # a placeholder: only 4-bit codes have a lookup table
+    lane = thread % 32
+    warp = thread // 32
+    first_token = tl.program_id(0) * TILE_TOKENS
+    layer, out_features, first_strip = fragments.locate_strip(layers, layer_widths, tl.program_id(1) * WARPS)
+    codes, scales, _, bias = layer
+    location = (layer, out_features, first_strip + warp)
+    first_k_tile = tl.program_id(2) * k_tiles_per_split
+    num_k_tiles = tl.minimum(k_tiles_per_split, in_features // 64 - first_k_tile)
+    inputs = x + (first_token * in_features + first_k_tile * STAGE_ELEMENTS)
 
-    coming = ()
+    # Weights do not depend on the previous kernel, so they are on their way while it ends.
+    next_weights = ()
     for step in tl.static_range(UNROLL):
-        coming += (fragments.load_weights(place, first + step + 0 * lane, lane, columns, BITS, GROUP, ZEROS),)
-    strip = tl.minimum(first_strip + warp, (width - 1) // 16).to(tl.int64)
-    lines = layer[0] + strip * (columns * 2 * BITS) + (first * BITS + lane) * 128  # a window has `BITS` cache lines
-    for line in tl.static_range(0, AHEAD * BITS, 32):
-        threads.prefetch(lines + line * 128, line + lane < count * BITS)
+        early_k_tile = first_k_tile + step + 0 * lane  # `0 * lane` broadcasts a scalar to the threads
+        next_weights += (
+            fragments.load_weights(location, early_k_tile, lane, in_features, BITS, GROUP_SIZE, HAS_ZEROS),
+        )
+    strip = tl.minimum(first_strip + warp, (out_features - 1) // 16).to(tl.int64)
+    # A strip's k-tile fills `BITS` cache lines of 128 bytes. Each lane prefetches one line.
+    cache_lines = codes + strip * (in_features * 2 * BITS) + (first_k_tile * BITS + lane) * 128
+    for line in tl.static_range(0, L2_PREFETCH * BITS, 32):
+        threads.prefetch(cache_lines + line * 128, line + lane < num_k_tiles * BITS)
     if BITS == 4:
-        table = threads.shared_memory(thread, fragments.TABLE_BYTES)
-        fragments.fill_table(table, values, thread, THREADS, DTYPE)
+        table = threads.static_shared_memory(thread, fragments.TABLE_BYTES)
+        fragments.fill_table(table, code_values, thread, THREADS, DTYPE)
     threads.await_inputs(OVERLAP)
     threads.start_next_launch(OVERLAP)
     for early in tl.static_range(STAGES - 2):
-        wanted = (thread == 0) & (early < count)
-        threads.start_copy(room + early * BYTES, inputs + early * (ROWS * 64), BYTES, signals + early * 8, wanted)
+        should_copy = (thread == 0) & (early < num_k_tiles)
+        threads.start_copy(
+            ring + early * STAGE_BYTES, inputs + early * STAGE_ELEMENTS, STAGE_BYTES, mbarriers + early * 8, should_copy
+        )
 
-    totals = (tl.zeros([THREADS], tl.float32),) * (ROWS // 2)
-    for turn in range(0, count, UNROLL):
-        present, coming = coming, ()
-        if AHEAD:
-            threads.prefetch(lines + (turn + AHEAD) * (128 * BITS), (lane < UNROLL * BITS) & (turn + AHEAD < count))
-        for step in tl.static_range(UNROLL):
-            upper = fragments.decode(present[step][0], table + lane * 4, BITS, ZEROS, DECODE, DTYPE)
-            lower = fragments.decode(present[step][1], table + lane * 4, BITS, ZEROS, DECODE, DTYPE)
-            weights = ()
-            for at in tl.static_range(16):
-                both = upper[at // 2] if at % 2 == 0 else lower[at // 2]
-                weights += (both if GROUP == 0 else threads.scale_pair(both, present[step][at % 2][1], DTYPE),)
-            done = (turn + step).to(tl.uint32)
-            later = tl.where(turn + UNROLL < count, first + turn + step + UNROLL + 0 * lane, columns // 64)
-            coming += (fragments.load_weights(place, later, lane, columns, BITS, GROUP, ZEROS),)
-            tl.debug_barrier()  # now no warp is reading the window two before this one, so its stage can be refilled
-            next_one, stage = done + (STAGES - 2), done % STAGES
-            threads.start_copy(
-                room + next_one % STAGES * BYTES, inputs + next_one * (ROWS * 64), BYTES,
-                signals + next_one % STAGES * 8, (thread == 0) & (next_one < count),
-            )  # fmt: skip
-            threads.await_copy(signals + stage * 8, done // STAGES % 2)
-            operands = totals + weights + (room + stage * BYTES,)
-            totals = tl.inline_asm_elementwise(
-                START, OPERANDS + ",r" * 17, operands, (tl.float32,) * len(totals), False, 1
+    accumulators = (tl.zeros([THREADS], tl.float32),) * (TILE_TOKENS // 2)
+    for k in range(0, num_k_tiles, UNROLL):
+        weights = next_weights
+        next_weights = ()
+        if L2_PREFETCH:
+            threads.prefetch(
+                cache_lines + (k + L2_PREFETCH) * (128 * BITS), (lane < UNROLL * BITS) & (k + L2_PREFETCH < num_k_tiles)
             )
-    totals = tl.inline_asm_elementwise(FINISH, OPERANDS, totals, (tl.float32,) * len(totals), False, 1)
+        for step in tl.static_range(UNROLL):
+            weight_pairs = _dequantize_k_tile(
+                weights[step], table + lane * 4, BITS, GROUP_SIZE, HAS_ZEROS, DEQUANTIZE_PTX, DTYPE
+            )
+            current = (k + step).to(tl.uint32)
+            # The last iteration asks for a k-tile past the end, which loads nothing.
+            has_next = k + UNROLL < num_k_tiles
+            next_k_tile = tl.where(has_next, first_k_tile + k + step + UNROLL + 0 * lane, in_features // 64)
+            next_weights += (
+                fragments.load_weights(location, next_k_tile, lane, in_features, BITS, GROUP_SIZE, HAS_ZEROS),
+            )
 
-    if GROUP == 0:  # by each thread: scaling the matrix would cost another pass through shared memory
-        scales = tl.load(layer[1] + strip * 16 + lane // 4), tl.load(layer[1] + strip * 16 + lane // 4 + 8)
-    tl.debug_barrier()  # the inputs' room is about to serve for reordering the totals
-    finished = ()
-    for at in tl.static_range(ROWS // 2):
-        finished += (totals[at] * scales[at // 2 % 2] if GROUP == 0 else totals[at],)
-    total = _as_matrix(finished, WARPS, ROWS)
-    row, inside = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 16 * WARPS)[None, :]
-    output = first_strip * 16 + inside
-    if BIAS:
-        total += tl.load(layer[3] + output, (output < width) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
-    at = (tl.program_id(2) * rows + row).to(tl.int64) * out_stride + (tl.program_id(1) * (16 * WARPS) + inside)
-    tiled.store(total, add, out, at, (row < rows) & (output < width))
+            tl.debug_barrier()  # now no warp is reading the k-tile two before this one, so its stage can be refilled
+            refill = current + (STAGES - 2)
+            stage = current % STAGES
+            threads.start_copy(
+                ring + refill % STAGES * STAGE_BYTES,
+                inputs + refill * STAGE_ELEMENTS,
+                STAGE_BYTES,
+                mbarriers + refill % STAGES * 8,
+                (thread == 0) & (refill < num_k_tiles),
+            )
+            threads.await_copy(mbarriers + stage * 8, current // STAGES % 2)
+            operands = accumulators + weight_pairs + (ring + stage * STAGE_BYTES,)
+            accumulators = tl.inline_asm_elementwise(
+                MMA_PTX, CONSTRAINTS + ",r" * 17, operands, (tl.float32,) * len(accumulators), False, 1
+            )
+    accumulators = tl.inline_asm_elementwise(
+        WAIT_PTX, CONSTRAINTS, accumulators, (tl.float32,) * len(accumulators), False, 1
+    )
+
+    # Each thread applies per-row scales itself: scaling the matrix would cost another pass through shared memory.
+    if GROUP_SIZE == 0:
+        upper_scale = tl.load(scales + strip * 16 + lane // 4)
+        lower_scale = tl.load(scales + strip * 16 + lane // 4 + 8)
+        row_scales = (upper_scale, lower_scale)
+    tl.debug_barrier()  # Triton is about to reuse the ring's memory to reorder the results
+    results = ()
+    for i in tl.static_range(TILE_TOKENS // 2):
+        results += (accumulators[i] * row_scales[i // 2 % 2] if GROUP_SIZE == 0 else accumulators[i],)
+    total = _as_matrix(results, WARPS, TILE_TOKENS)
+    token = first_token + tl.arange(0, TILE_TOKENS)[:, None]
+    feature_in_tile = tl.arange(0, 16 * WARPS)[None, :]
+    feature = first_strip * 16 + feature_in_tile  # within its own layer
+    if HAS_BIAS:  # in the first split only
+        total += tl.load(bias + feature, (feature < out_features) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
+    row_offset = (tl.program_id(2) * num_tokens + token).to(tl.int64) * out_stride
+    offset = row_offset + (tl.program_id(1) * (16 * WARPS) + feature_in_tile)
+    tiled.add_and_store(total, residual, out, offset, (token < num_tokens) & (feature < out_features))
+
+
+@triton.jit
+def _dequantize_k_tile(
+    rows: tl.tuple,  # as `fragments.load_weights` gives them
+    lane_table: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    DEQUANTIZE_PTX: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:
+    """A thread's 16 pairs of weights, times any group scales, with its two rows interleaved as `wgmma` takes them."""
+    upper = fragments.dequantize(rows[0], lane_table, BITS, HAS_ZEROS, DEQUANTIZE_PTX, DTYPE)
+    lower = fragments.dequantize(rows[1], lane_table, BITS, HAS_ZEROS, DEQUANTIZE_PTX, DTYPE)
+    pairs = ()
+    for i in tl.static_range(16):
+        pair = upper[i // 2] if i % 2 == 0 else lower[i // 2]
+        if GROUP_SIZE:
+            scale = rows[i % 2][1]
+            pair = threads.scale_pair(pair, scale, DTYPE)
+        pairs += (pair,)
+    return pairs
+
+
+@triton.jit
+def _as_matrix(registers: tl.tuple, WARPS: tl.constexpr, TILE_TOKENS: tl.constexpr) -> tl.tensor:
+    """Turn each thread's accumulators into an ordinary `[tokens, out_features]` Triton tensor."""
+    for _ in tl.static_range(7):  # each round halves the tuple, which has at most 2**7 registers
+        if len(registers) > 1:
+            joined = ()
+            for i in tl.static_range(len(registers) // 2):
+                joined += (tl.join(registers[i], registers[i + len(registers) // 2]),)
+            registers = joined
+    # The axes: warp, lane // 4 (weight row), lane % 4 (pair of tokens), eight tokens, upper or lower, token in pair.
+    by_thread = registers[0].reshape(WARPS, 8, 4, TILE_TOKENS // 8, 2, 2)
+    return by_thread.permute(3, 2, 5, 0, 4, 1).reshape(TILE_TOKENS, 16 * WARPS)

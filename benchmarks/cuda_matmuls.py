@@ -1,9 +1,9 @@
-"""Times one Llama block's four products on CUDA beside cuBLAS and bitsandbytes, in microseconds.
+"""Times one Llama block's four matmuls on CUDA beside cuBLAS and bitsandbytes, in microseconds.
 
-    python benchmarks/cuda_products.py [CONFIG.json] [--rows 1 8 16 64 256 2048]
+    python benchmarks/cuda_matmuls.py [CONFIG.json] [--rows 1 8 16 64 256 2048]
 
 Each figure is the median of 15 replays of a CUDA graph, over copies of the weights that together far
-exceed the L2 cache. Each product waits for the one before it, as in a model.
+exceed the L2 cache. Each matmul waits for the one before it, as in a model.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,24 +20,28 @@ from torch import Tensor
 
 from qbackend.backends.cuda import layout
 from qbackend.backends.cuda.graphs import capture
-from qbackend.backends.cuda.kernel import FP8ProductKernel
+from qbackend.backends.cuda.kernel import FP8MatmulKernel
+from qbackend.backends.cuda.matmul import multiply
 from qbackend.backends.cuda.operands import operand
-from qbackend.backends.cuda.products import multiply
 from qbackend.core.registry import registry
 from qbackend.quantizers import FP8
 
 COPIES = 6
-Product = Callable[[Tensor], Any]
+Matmul = Callable[[Tensor], object]
 
 
-def microseconds(calls: list[Callable[[], Any]]) -> float:
+def microseconds(calls: list[Callable[[], object]]) -> float:
+    """The median time that the GPU takes to make all the calls, as one CUDA graph."""
+
     def run() -> None:
         for call in calls:
             call()
 
-    replay, times = capture(torch.device("cuda", torch.cuda.current_device()), run), []
+    replay = capture(torch.device("cuda", torch.cuda.current_device()), run)
+    times = []
     for _ in range(15):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         replay()  # so that the timed replay is queued before the GPU reaches it
         start.record()
         replay()
@@ -48,17 +51,18 @@ def microseconds(calls: list[Callable[[], Any]]) -> float:
     return statistics.median(times)
 
 
-def ours(quant: str, weight: Tensor) -> Product:
+def ours(quant: str, weight: Tensor) -> Matmul:
     quantized = registry().quantizer(quant).quantize(weight)
     return partial(multiply, layers=[operand(layout.pack(quantized), quantized.spec, None)], overlap=True)
 
 
-def with_fp8_activations(weight: Tensor) -> Product:
-    kernel, quantized = FP8ProductKernel(), FP8(activations=True).quantize(weight)
+def with_fp8_activations(weight: Tensor) -> Matmul:
+    kernel = FP8MatmulKernel()
+    quantized = FP8(activations=True).quantize(weight)
     return partial(kernel.multiply, packed=kernel.prepare(quantized), spec=quantized.spec, bias=None)
 
 
-def bitsandbytes(weight: Tensor) -> Product:
+def bitsandbytes(weight: Tensor) -> Matmul:
     import bitsandbytes as bnb
 
     codes, state = bnb.functional.quantize_4bit(weight, quant_type="nf4")
@@ -72,10 +76,9 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
     draw = partial(torch.randn, device="cuda", dtype=getattr(torch, options.dtype))
-    weights = [
-        draw(shape) * 0.02 for _ in range(COPIES) for shape in block_shapes(json.loads(options.config.read_text()))
-    ]
-    contenders: dict[str, Callable[[Tensor], Product]] = {
+    config = json.loads(options.config.read_text())
+    weights = [draw(shape) * 0.02 for _ in range(COPIES) for shape in block_shapes(config)]
+    contenders: dict[str, Callable[[Tensor], Matmul]] = {
         "dense cuBLAS": lambda weight: partial(F.linear, weight=weight),
         "bitsandbytes nf4": bitsandbytes,
         **{f"qbackend {quant}": partial(ours, quant) for quant in ("nf4", "int8-gptq", "fp8")},
@@ -83,10 +86,11 @@ def main() -> None:
     }
     print(f"{torch.cuda.get_device_name():24}", *(f"{rows:7}" for rows in options.rows))
     for name, prepare in contenders.items():
-        products, times = [prepare(weight) for weight in weights], []
+        matmuls = [prepare(weight) for weight in weights]
+        times = []
         for rows in options.rows:
             inputs = {columns: draw(rows, columns) for columns in {weight.shape[1] for weight in weights}}
-            calls = [partial(product, inputs[w.shape[1]]) for product, w in zip(products, weights, strict=True)]
+            calls = [partial(matmul, inputs[w.shape[1]]) for matmul, w in zip(matmuls, weights, strict=True)]
             times.append(microseconds(calls) / COPIES)
         print(f"{name:24}", *(f"{time:7.1f}" for time in times), flush=True)
 
