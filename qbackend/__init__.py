@@ -44,8 +44,8 @@ __all__ = [
     "save_trace",
 ]
 
-# These need torch, which takes seconds to import, so each loads on first use.
-_HOMES = {
+# These need torch, which takes seconds to import, so each is imported from its module on first use.
+_LAZY_MODULES = {
     "FP8": "quantizers",
     "NF4": "quantizers",
     "Int8GPTQ": "quantizers",
@@ -60,6 +60,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'qbackend' has no attribute {name!r}")
-    return getattr(import_module(f"qbackend.{_HOMES[name]}"), name)
+    return getattr(import_module(f"qbackend.{_LAZY_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Errors that name their cause. The command line prints these without a traceback."""
+"""qbackend's errors and warnings. Each names its cause, and the command line prints errors without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -33,10 +33,11 @@ class SlowPathWarning(UserWarning):
 
 
 class CompatibilityWarning(UserWarning):
-    """A checkpoint is right, but a tool that might be expected to open it is known not to."""
+    """A saved checkpoint is valid, but another tool is known to reject it."""
 
 
 def unknown_choice(kind: str, name: object, choices: Iterable[str]) -> OptionError:
+    """An error for a name that is not among the choices, which lists them and suggests the closest."""
     choices = sorted(choices)
     close = difflib.get_close_matches(str(name), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
@@ -44,5 +45,6 @@ def unknown_choice(kind: str, name: object, choices: Iterable[str]) -> OptionErr
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's message, short enough to quote inside ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """The first line of an error's message, or its class's name if it has none, to quote in another message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""The kernel of last resort: decode, then multiply. It serves every weight on every device."""
+"""The kernel of last resort: dequantize, then `F.linear`. It runs every weight on every device."""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,8 @@ qbackend_api = 1
 
 
 class PortableKernel(Kernel):
+    """Dequantizes a slice of rows at a time, so that a large weight is never dense all at once."""
+
     name = "portable"
     priority = 0
 
@@ -18,11 +20,11 @@ class PortableKernel(Kernel):
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         weight = self.restore(packed, spec)
-        parts = [
-            F.linear(x, weight.decode(run).to(x.dtype), None if bias is None else bias[run])
-            for run in spec.row_runs(x.device)
-        ]
-        return torch.cat(parts, dim=1)
+        outputs = []
+        for rows in spec.row_runs(x.device):
+            rows_bias = None if bias is None else bias[rows]
+            outputs.append(F.linear(x, weight.decode(rows).to(x.dtype), rows_bias))
+        return torch.cat(outputs, dim=1)
 
 
 @hookimpl

@@ -17,71 +17,90 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """One device, as `qbackend.devices()` lists it."""
+
     device: torch.device
-    name: str
-    memory: int | None = None  # bytes in all
+    name: str  # the product's name, such as "NVIDIA H200"
+    memory: int | None = None  # total bytes, if known
 
 
 class Backend(ABC):
-    """Finds and describes the devices of one torch device type."""
+    """Finds and drives the devices of one torch device type.
 
-    name: str  # the torch device type
-    priority: ClassVar[int] = 50  # device="auto" takes the highest that works; the CPU's is 0
+    A subclass needs only `name`, `devices` and `dtypes`: the portable kernel then runs every quantized weight on
+    its devices. The other methods have safe defaults, and most are there for speed.
+    """
+
+    name: str  # the torch device type, such as "cuda"
+    priority: ClassVar[int] = 50  # device="auto" takes the highest that has a device; the CPU's is 0
     index_hint: ClassVar[str] = ""  # added to the error for a device index that does not exist
-    runs_ahead: ClassVar[bool] = False  # whether generation should queue a step before it knows that it needs it
+    # Whether generation should queue the next decode step before it has read the last token on the host.
+    runs_ahead: ClassVar[bool] = False
 
     @abstractmethod
     def devices(self) -> list[DeviceInfo]:
-        """The devices present. Raise `BackendUnavailableError` with the reason if there are none."""
+        """List the devices, in the order of their indices, without claiming any.
+
+        Raise `BackendUnavailableError` with the reason if there are none.
+        """
 
     def acquire(self, device: torch.device) -> None:  # noqa: B027 (optional)
-        """Claim a device for use, or raise `BackendUnavailableError`. Listing devices must claim none."""
+        """Claim a device for this process, or raise `BackendUnavailableError`."""
 
     @abstractmethod
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
-        """The compute dtypes that are fast here, best first."""
+        """The compute dtypes that are fast on the device, best first."""
 
     def free_memory(self, device: torch.device) -> int | None:
-        """Bytes that a model could take now, if known."""
+        """The bytes that a model could take on the device now, or None if that is unknown."""
         return None
 
     def guard(self, device: torch.device) -> AbstractContextManager[object]:
-        """Make `device` current. The core enters this around every call to a kernel."""
+        """A context in which `device` is the current device. qbackend enters it around every call to a kernel."""
         return nullcontext()
 
     def synchronize(self, device: torch.device) -> None:  # noqa: B027 (optional)
-        """Wait for queued work."""
+        """Wait until the work that is queued on the device has finished."""
 
     def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Start copying a tensor to the host. The function returned waits for that copy and for no later work."""
+        """Start copying a tensor to the host, and return a function that gives the copy.
+
+        That function should wait for the copy alone, and not for work that was queued after it.
+        """
         return tensor.cpu
 
     def prompt_bucket(self, tokens: int) -> int | None:
-        """The length to pad a prompt to for generation at fixed shapes, or None if those gain nothing here."""
+        """The length to which a prompt of `tokens` tokens is padded, for generation with a static KV cache.
+
+        None means that static shapes gain nothing on this backend, and turns that path off.
+        """
         return None
 
     def paging_rate(self, device: torch.device) -> float:
-        """Bytes a second. Weights that are read no faster than this are not really in the device's memory."""
+        """The read speed, in bytes a second, at or below which weights must have been paged out to the host."""
         return 0.0
 
     def capture(self, device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
-        """A quicker way to repeat `work` on the same tensors, such as a graph. Making it may run `work`."""
+        """Return a function that repeats `work` on the same tensors more quickly, such as a CUDA graph's replay.
+
+        Capturing may itself run `work`.
+        """
         return work
 
     def rehearse(self, device: torch.device, work: Callable[[], object]) -> None:  # noqa: B027 (optional)
-        """A chance to compile all that `work` needs at once, before the load check does the same piece by piece.
+        """Precompile, all at once, the programs that `work` launches. The load check would compile them one by one.
 
-        Nothing reads the results of `work`, so a backend may call it with its launches held back.
+        Nothing reads the results of `work`, so a backend may call it with its launches skipped.
         """
 
     def collectives(self) -> str:
-        """The `torch.distributed` backend that joins such devices, ready for use."""
+        """The name of the `torch.distributed` backend for these devices, such as "nccl", ready for use."""
         return torch.distributed.get_default_backend_for_device(self.name)
 
     def work_device(self, device: torch.device) -> torch.device:
-        """Where to quantize, calibrate and repack weights that are bound for `device`."""
+        """The device on which to quantize, calibrate and repack weights that will run on `device`."""
         return torch.device("cpu")
 
     def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> "Operations | None":
-        """The operations of the fused decoding step, if this backend has them."""
+        """The operations from which the fused decode step is built, or None if this backend has none."""
         return None

@@ -1,9 +1,9 @@
-"""The format plugin, which reads and writes one checkpoint layout, and what it is given and gives back."""
+"""The format plugin, which reads and writes one checkpoint layout, and the objects that it takes and returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,28 +11,33 @@ from torch import Tensor
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.errors import CheckpointError
 
-if TYPE_CHECKING:
-    pass
+Config = Mapping[str, Any]  # parsed JSON, such as the `quantization_config` in a checkpoint's config.json
 
-Config = Mapping[str, Any]  # a checkpoint's `quantization_config`
-
-SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # the dtypes in which checkpoints store scales
 
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """A layer whose headers have been checked. `read` does the work, when its turn comes."""
+    """A checkpoint's quantized weight, whose dtypes and shapes have been checked but whose data is still unread.
+
+    The model is placed from `spec` alone. `read` is called later, one layer at a time, to keep peak memory low.
+    """
 
     spec: WeightSpec
     read: Callable[[], QuantizedWeight]
 
 
 def tensor_fault(key: str, file: str, problem: str) -> CheckpointError:
+    """An error about one tensor of a checkpoint. `problem` ends the sentence, as "is missing" does."""
     return CheckpointError(f"Tensor {key!r} in {file} {problem}.")
 
 
 class LayerTensors:
-    """One layer's tensors, by the part of their names after the layer's. What a format takes counts as used."""
+    """One layer's tensors in a checkpoint, as `Format.read` is given them.
+
+    Each goes by its `part`, which is what follows the layer's name in its key: "qweight" for
+    `model.layers.0.mlp.up_proj.qweight`. A tensor that is taken or discarded counts as used.
+    """
 
     def __init__(
         self,
@@ -42,22 +47,28 @@ class LayerTensors:
         checkpoint: str,
         module_name: str | None = None,
     ) -> None:
-        self.name = name
+        self.name = name  # the layer's name in the checkpoint
         self.module_name = module_name or name  # differs where transformers renames the layer as it loads
-        self._tensors = tensors
-        self._origins = origins
+        self._tensors = tensors  # all the checkpoint's unused tensors, by key
+        self._origins = origins  # the file that holds each key
         self._checkpoint = checkpoint
 
+    def _key(self, part: str) -> str:
+        return f"{self.name}.{part}"
+
     def __contains__(self, part: str) -> bool:
-        return f"{self.name}.{part}" in self._tensors
+        return self._key(part) in self._tensors
 
     def take(
         self, part: str, dtypes: Collection[torch.dtype] = (), shape: tuple[int | None, ...] | None = None
     ) -> Tensor:
-        """None in `shape` stands for any positive size."""
+        """Remove and return a tensor. Raises `CheckpointError` if it is missing, or has another dtype or shape.
+
+        Without `dtypes` or `shape`, any is accepted. None within `shape` stands for any positive size.
+        """
         if part not in self:
             raise self.fault(part, "is missing")
-        tensor = self._tensors.pop(f"{self.name}.{part}")
+        tensor = self._tensors.pop(self._key(part))
         if dtypes and tensor.dtype not in dtypes:
             raise self.fault(part, f"is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}")
         if shape is not None:
@@ -65,48 +76,66 @@ class LayerTensors:
         return tensor
 
     def require_shape(self, part: str, tensor: Tensor, shape: tuple[int | None, ...]) -> None:
-        sizes = zip(tensor.shape, shape, strict=False)
-        if tensor.ndim != len(shape) or any(size < 1 or wanted not in (None, size) for size, wanted in sizes):
-            raise self.fault(part, f"has shape {list(tensor.shape)}, and must have {[size or 'n' for size in shape]}")
+        """Raise `CheckpointError` unless a tensor has this shape, in which None stands for any positive size."""
+        if not _has_shape(tensor, shape):
+            wanted = [size or "n" for size in shape]
+            raise self.fault(part, f"has shape {list(tensor.shape)}, and must have {wanted}")
 
     def discard(self, *parts: str) -> None:
+        """Count these tensors as used, if they are present."""
         for part in parts:
-            self._tensors.pop(f"{self.name}.{part}", None)
+            self._tensors.pop(self._key(part), None)
 
     def fault(self, part: str, problem: str) -> CheckpointError:
-        key = f"{self.name}.{part}"
+        """An error to raise, which names the tensor and its file. `problem` ends the sentence, as "is missing" does."""
+        key = self._key(part)
         return tensor_fault(key, self._origins.get(key, self._checkpoint), problem)
+
+
+def _has_shape(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
+    if tensor.ndim != len(shape):
+        return False
+    return all(size >= 1 and wanted in (None, size) for size, wanted in zip(tensor.shape, shape, strict=True))
 
 
 @dataclass(frozen=True)
 class Written:
-    tensors: Mapping[str, Tensor]  # by their full names
-    config: Config
+    """What `Format.write` returns, and qbackend puts in the checkpoint's files."""
+
+    tensors: Mapping[str, Tensor]  # those of the quantized weights, by their full keys
+    config: Config  # the `quantization_config` for config.json
     files: Mapping[str, Config] = field(default_factory=dict)  # further JSON files, by name
     caveats: Sequence[str] = ()  # whole sentences about tools that are known to reject these files
 
 
 class Format(ABC):
-    """Reads and writes one checkpoint layout. It never asks what device it is on."""
+    """Converts between one checkpoint layout, such as GPTQ's, and `QuantizedWeight`. It is the same on every device.
+
+    To load, qbackend calls `check_config`, then `layer_of` for each tensor, and then `read` for each layer so found.
+    A format that can also save defines `refusal` and `write`.
+    """
 
     name: ClassVar[str]  # the `quant_method` of the checkpoints that it reads
-    priority: ClassVar[int] = 50  # a model is saved in the highest that takes all its weights
+    priority: ClassVar[int] = 50  # a model is saved in the highest that accepts all its weights
 
     def check_config(self, config: Config) -> None:  # noqa: B027 (optional)
-        """Raise `CheckpointError` for a variant that cannot be read."""
+        """Raise `CheckpointError` if the `quantization_config` is of a variant that cannot be read."""
 
     @abstractmethod
     def layer_of(self, key: str, tensor: Tensor) -> str | None:
-        """The name of the quantized layer that this tensor gives away, if it does."""
+        """The name of the quantized layer that this tensor marks, as GPTQ's `NAME.qweight` does, or else None."""
 
     @abstractmethod
     def read(self, config: Config, tensors: LayerTensors) -> StoredWeight:
-        """Take and check all of a layer's tensors but its bias."""
+        """Take all of a layer's tensors but its bias, and check their dtypes and shapes."""
 
     def refusal(self, weights: Mapping[str, QuantizedWeight]) -> str | None:
-        """Why these weights cannot be written exactly, or None if they can."""
+        """Why these weights cannot be written exactly, as a clause to follow the format's name, or None if they can."""
         return "is only read"
 
     def write(self, weights: Mapping[str, QuantizedWeight], dense: Sequence[str], dtype: torch.dtype) -> Written:
-        """`dense` names the model's other linear layers, and `dtype` is that of its other tensors."""
+        """Convert a model's quantized weights, given by layer name, to this format's tensors and config.
+
+        `dense` names the model's unquantized linear layers, and `dtype` is that of its unquantized tensors.
+        """
         raise NotImplementedError

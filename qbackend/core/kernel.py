@@ -1,85 +1,106 @@
-"""The kernel plugin, which multiplies by quantized weights."""
+"""The kernel plugin, which computes matmuls with quantized weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 
-if TYPE_CHECKING:
-    pass
-
-
+# One weight in a kernel's own layout: the named tensors that `Kernel.prepare` returned, now on the device.
+# By default they are "codes", "scales" and, if there are zero points, "zeros", as in `QuantizedWeight`.
+# The name "order" is reserved: qbackend keeps the weight's column order there, and applies it itself.
 Packed = Mapping[str, Tensor]
 
 
 class Kernel(ABC):
-    """Multiplies by quantized weights. It judges a `WeightSpec`, and never a quantizer's name."""
+    """Computes matmuls with quantized weights. It accepts a weight by its `WeightSpec`, whichever quantizer made it.
+
+    As a layer loads, qbackend tries the device's kernels in order of priority:
+
+    1. `refusal` says whether the kernel supports the weight.
+    2. `prepare` repacks the weight into the kernel's own layout. The result, `packed`, is the layer's only copy.
+    3. The load check compares `multiply` with the reference, `QuantizedWeight.decode`.
+
+    The first kernel to pass all three is selected. A subclass needs only `name`, `refusal` and `multiply`.
+    """
 
     name: ClassVar[str]
-    device_type: ClassVar[str | None] = None  # None serves every device
-    priority: ClassVar[int] = 50  # the highest that accepts a layer and passes the check serves it
-    batch_invariant: ClassVar[bool] = False  # whether a row's bits are the same at every row count
-    rounds_inputs: ClassVar[bool] = False  # whether it applies `spec.fp8_inputs` itself; else the core does
+    device_type: ClassVar[str | None] = None  # the torch device type that it runs on; None for all
+    priority: ClassVar[int] = 50  # the highest is tried first; the portable kernel's is 0
+    batch_invariant: ClassVar[bool] = False  # whether a token's output has the same bits in a batch of any size
+    rounds_inputs: ClassVar[bool] = False  # whether it applies `spec.fp8_inputs` itself; else qbackend does
 
     @abstractmethod
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why this kernel cannot serve such a layer, or None if it can."""
+        """Why the kernel cannot run such a weight, as a clause to follow its name, or None if it can."""
 
     def prepare(self, weight: QuantizedWeight) -> Packed:
-        """Repack a weight, once. The core moves the result to the device and keeps nothing else."""
+        """Repack a validated weight into the tensors that `multiply` reads. A kernel that does so defines `restore`.
+
+        The weight is on the backend's `work_device`. qbackend moves the result to the layer's device.
+        """
         return weight.tensors()
 
     def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
-        """The exact inverse of `prepare`."""
+        """Undo `prepare` exactly, so that the layer can be saved or moved to another device."""
         return QuantizedWeight(spec, packed["codes"], packed["scales"], packed.get("zeros"))
 
     def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-        """The dense weight, exactly as the reference decodes it and `dtype` rounds it, with any strides."""
+        """Dequantize the whole weight, for gradients and for code that reads `.weight`.
+
+        An override must give exactly the same values, with any strides.
+        """
         return self.restore(packed, spec).decode().to(dtype)
 
     @abstractmethod
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
-        """`x @ weight.T + bias` in x's dtype. `x` is contiguous, `[1 or more, spec.columns]`, and on the device."""
+        """Return `x @ weight.T + bias`, as `[num_tokens, spec.rows]` in the dtype of `x`.
 
-    def multiply_groups(self, x: Tensor, stacked: Packed, spec: WeightSpec, groups: Tensor) -> Tensor:
-        """Row `i` of `x` times the weight numbered `groups[i]`, as for a layer's experts.
-
-        Each tensor of `stacked` is one of `prepare`'s, with a first axis over the weights. `groups` is int64,
-        in range and in any order. This portable form waits for the device; a tuned one must not.
+        `x` is a contiguous `[num_tokens, spec.columns]` with at least one token. It is on the weight's device,
+        which is the current one, and its columns are already in the weight's stored order.
         """
 
-        def multiply(group: int, rows: Tensor) -> Tensor:
-            return self.multiply(rows, {name: part[group] for name, part in stacked.items()}, spec, None)
+    def multiply_groups(self, x: Tensor, stacked: Packed, spec: WeightSpec, groups: Tensor) -> Tensor:
+        """A grouped matmul, as for a layer's experts: row `i` of `x` is multiplied by the weight numbered `groups[i]`.
 
-        return by_group(multiply, x, groups, spec.rows)
+        Each tensor of `stacked` is one of `prepare`'s, with a new first axis over the weights. `groups` is int64,
+        in range and unsorted. This default loops over the weights and syncs with the host; an override must not sync.
+        """
+
+        def multiply_group(group: int, inputs: Tensor) -> Tensor:
+            packed = {name: tensor[group] for name, tensor in stacked.items()}
+            return self.multiply(inputs, packed, spec, None)
+
+        return by_group(multiply_group, x, groups, spec.rows)
 
     def row_thresholds(self, spec: WeightSpec) -> tuple[int, ...]:
-        """Row counts after which `multiply` changes method. The load check probes both sides of each."""
+        """The token counts above which `multiply` changes algorithm. The load check tests both sides of each."""
         return ()
 
 
-def by_group(multiply: Callable[[int, Tensor], Tensor], x: Tensor, groups: Tensor, width: int) -> Tensor:
-    """Give each group's rows to `multiply` in turn, and put its results in their places."""
-    out = x.new_empty((len(x), width))
-    for group, places in enumerate(groups.argsort(stable=True).split(groups.bincount().tolist())):
-        if len(places):
-            out[places] = multiply(group, x[places]).to(out.dtype)
+def by_group(function: Callable[[int, Tensor], Tensor], x: Tensor, groups: Tensor, out_features: int) -> Tensor:
+    """Call `function(group, rows)` on the rows of `x` in each group, and return the results in the rows' order."""
+    out = x.new_empty((len(x), out_features))
+    group_sizes = groups.bincount().tolist()
+    for group, indices in enumerate(groups.argsort(stable=True).split(group_sizes)):
+        if len(indices):
+            out[indices] = function(group, x[indices]).to(out.dtype)
     return out
 
 
 @dataclass(frozen=True)
 class Stack:
-    """One projection of all a layer's experts, as `Kernel.multiply_groups` takes it."""
+    """The weights of one projection (gate, up or down) of all a layer's experts, for `Kernel.multiply_groups`."""
 
     kernel: Kernel
-    packed: Packed
-    spec: WeightSpec
+    packed: Packed  # each tensor has a first axis over the experts
+    spec: WeightSpec  # of one expert's weight
 
     @property
     def count(self) -> int:
+        """The number of experts."""
         return len(next(iter(self.packed.values())))

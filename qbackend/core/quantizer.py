@@ -1,32 +1,39 @@
 """The quantizer plugin, which turns a dense weight into a quantized one."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
 from qbackend.core.rounding import Hessian
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 
-if TYPE_CHECKING:
-    pass
-
 
 class Quantizer(ABC):
-    """Turns a dense weight into a quantized one. It never asks what device it is on."""
+    """Turns a dense weight into a quantized one. It is the same on every device.
 
-    name: ClassVar[str]
-    aliases: ClassVar[tuple[str, ...]] = ()
-    needs_calibration: ClassVar[bool] = False
+    A subclass needs `name`, `spec` and `quantize`. Most choose scales, as `block_absmax` does, and leave the
+    codes to `round_weight`.
+    """
+
+    name: ClassVar[str]  # what users pass as `quant=`
+    aliases: ClassVar[tuple[str, ...]] = ()  # other names that they may pass
+    needs_calibration: ClassVar[bool] = False  # whether `calibration="auto"` is the default
 
     def for_widths(self, widths: set[int]) -> "Quantizer":
-        """The quantizer to use on a model whose layers have these numbers of columns."""
+        """The quantizer to use on a model whose layers have these `in_features`.
+
+        Override it to choose a setting for the whole model, such as a group size that divides them all.
+        """
         return self
 
     @abstractmethod
     def spec(self, rows: int, columns: int) -> WeightSpec:
-        """What `quantize` will give for a weight of this shape."""
+        """The spec of what `quantize` gives for a `[rows, columns]` weight, by which memory is planned beforehand."""
 
     @abstractmethod
     def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
-        """Quantize a finite `[rows, columns]` weight of any float dtype, leaving it unchanged."""
+        """Quantize a finite `[rows, columns]` weight of any float dtype, leaving it unchanged.
+
+        `hessian` describes the layer's inputs, and is given only when the model is calibrated.
+        """

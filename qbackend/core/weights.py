@@ -1,4 +1,4 @@
-"""The one description of a quantized weight, and the plain-torch decoder that defines its meaning."""
+"""The one description of a quantized weight, and the reference dequantization that defines its meaning."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from qbackend.core.packing import unpack_codes
 
-E4M3_MAX = 448.0
+E4M3_MAX = 448.0  # the largest float8_e4m3fn
+# The sixteen values of 4-bit NormalFloat, as in QLoRA and bitsandbytes.
 NF4_VALUES = (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
     -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
@@ -18,21 +19,29 @@ NF4_VALUES = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 
-ValueMap = Literal["int", "e4m3"] | tuple[float, ...]
+ValueMap = Literal["int", "e4m3"] | tuple[float, ...]  # see `WeightSpec.values`
 
 
 def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)
 
 
 @dataclass(frozen=True)
 class WeightSpec:
-    """What a kernel needs to know of a `[rows, columns]` weight in order to accept it.
+    """The shape and encoding of a quantized weight, without its data. Kernels accept or refuse a weight by this.
 
-    `values` maps a code to a number: `"int"` is `code - 2**(bits - 1)`, `"e4m3"` reads the code as
-    `float8_e4m3fn`, and a tuple is a table. One scale covers a `block` of (rows, columns). With
-    `wraps`, blocks run over the flattened weight and so cross from one row to the next. With
-    `fp8_inputs`, the layer multiplies what `round_inputs` makes of its input.
+    Attributes:
+        rows: The layer's `out_features`.
+        columns: The layer's `in_features`.
+        bits: The size of a code, 4 or 8.
+        values: What number a code stands for. `"int"` is `code - 2**(bits - 1)`, `"e4m3"` reads the code as
+            `float8_e4m3fn`, and a tuple is a lookup table.
+        block: The (rows, columns) that share one scale. Groups of 128 are `(1, 128)`, and a scale for each output
+            channel is `(1, columns)`. Blocks at the edges may be short.
+        wraps: Whether blocks run over the flattened weight, and so cross from row to row, as bitsandbytes' do.
+        has_zeros: Whether each block also has a zero point.
+        fp8_inputs: Whether the layer's input is rounded to FP8 before the matmul, with a scale for each token.
     """
 
     rows: int
@@ -58,53 +67,65 @@ class WeightSpec:
 
     @property
     def label(self) -> str:
-        return {"int": f"int{self.bits}", "e4m3": "fp8"}.get(self.values, f"{self.bits}-bit table")  # type: ignore[arg-type]
+        """A short name for the encoding, such as "int8"."""
+        if self.values == "int":
+            return f"int{self.bits}"
+        if self.values == "e4m3":
+            return "fp8"
+        return f"{self.bits}-bit table"
 
     @property
     def code_shape(self) -> tuple[int, int]:
+        """The shape of the packed codes, in bytes."""
         return self.rows, ceil_div(self.columns * self.bits, 8)
 
     @property
     def scale_shape(self) -> tuple[int, ...]:
+        """The shape of the scales and of the zero points: one for each block, and flat if blocks wrap."""
+        height, width = self.block
         if self.wraps:
-            return (ceil_div(self.rows * self.columns, self.block[1]),)
-        return ceil_div(self.rows, self.block[0]), ceil_div(self.columns, self.block[1])
+            return (ceil_div(self.rows * self.columns, width),)
+        return ceil_div(self.rows, height), ceil_div(self.columns, width)
 
     def table(self, device: torch.device | str = "cpu") -> Tensor:
         """The float32 value of each code."""
         return torch.tensor(code_values(self.values, self.bits), dtype=torch.float32, device=device)
 
     def spread(self, per_block: Tensor, rows: Tensor) -> Tensor:
-        """Repeat scales or zero points to one for each weight of the given rows."""
+        """Expand scales or zero points to `[len(rows), columns]`: one for each weight in the rows of these indices."""
+        height, width = self.block
         if self.wraps:
             columns = torch.arange(self.columns, device=rows.device)
-            return per_block[(rows[:, None] * self.columns + columns) // self.block[1]]
-        per_row = per_block[rows // self.block[0]]
-        width = min(self.block[1], self.columns)
-        return per_row[:, :, None].expand(-1, -1, width).flatten(1)[:, : self.columns]
+            flat_indices = rows[:, None] * self.columns + columns
+            return per_block[flat_indices // width]
+        per_row = per_block[rows // height]
+        repeated = per_row[:, :, None].expand(-1, -1, min(width, self.columns))
+        return repeated.flatten(1)[:, : self.columns]
 
     def row_runs(self, device: torch.device) -> Iterator[slice]:
-        """Runs of rows whose float32 values are small enough to work on at once."""
+        """Split the rows into slices that are small enough to dequantize at once on a device."""
         # A CPU wants its temporaries in cache; an accelerator wants few launches.
-        weights = 2**19 if device.type == "cpu" else 2**25
-        step = max(1, weights // self.columns)
+        weights_at_once = 2**19 if device.type == "cpu" else 2**25
+        step = max(1, weights_at_once // self.columns)
         return (slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
 
 @cache
 def code_values(values: ValueMap, bits: int) -> tuple[float, ...]:
+    """The number that each code stands for, in the order of the codes."""
     if values == "int":
         return tuple(float(code - 2 ** (bits - 1)) for code in range(2**bits))
     if values == "e4m3":
-        return tuple(torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().tolist())
+        every_byte = torch.arange(256, dtype=torch.uint8, device="cpu")
+        return tuple(every_byte.view(torch.float8_e4m3fn).float().tolist())
     if isinstance(values, tuple):
         return values
     raise ValueError(f"unknown value map {values!r}")
 
 
 @cache
-def _kept_table(values: ValueMap, bits: int, device: torch.device) -> Tensor:
-    """So that decoding copies nothing from the host, and can be captured in a graph."""
+def _device_table(values: ValueMap, bits: int, device: torch.device) -> Tensor:
+    """The code values, cached on the device so that dequantizing can be captured in a CUDA graph."""
     return torch.tensor(code_values(values, bits), dtype=torch.float32, device=device)
 
 
@@ -117,26 +138,38 @@ def _pair_table(values: ValueMap) -> Tensor:
 
 
 def input_scales(x: Tensor) -> Tensor:
-    """One for each row, so that rows cannot affect each other. Half of e4m3's range, which every device has."""
+    """The scales by which activations are divided before they are rounded to FP8.
+
+    There is one for each token, so that tokens cannot affect each other. It maps the token's largest magnitude to
+    half of `E4M3_MAX`, which is within the FP8 range of every device.
+    """
     return x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) * (2 / E4M3_MAX)
 
 
 def round_inputs(x: Tensor) -> Tensor:
-    """Activations as FP8 holds them, in float32."""
+    """Quantize activations to FP8 and dequantize them again, to float32."""
     scales = input_scales(x)
     scaled = x.float() * scales.reciprocal()
-    # In arithmetic, since not every device has the dtype: three bits below the leading one, and none below 2^-9.
-    step = torch.exp2(scaled.abs().clamp(min=2.0**-6).log2().floor() - 3)
+    # By arithmetic, since not every device has the dtype. It has three mantissa bits, and a least exponent of -6.
+    exponent = scaled.abs().clamp(min=2.0**-6).log2().floor()
+    step = torch.exp2(exponent - 3)
     return (scaled / step).round() * step * scales
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """A weight in `nn.Linear` orientation, whose elements are `(value(code) - zero) * scale`.
+    """A quantized `[out_features, in_features]` weight, whose elements are `(value(code) - zero) * scale`.
 
-    `codes` is uint8, as `pack_codes` gives it. `scales` is float32 and `zeros` int8, both of
-    `spec.scale_shape`. Stored column `j` belongs to input feature `order[j]`. `extras` holds what a
-    format needs to write the same file again, and has no bearing on the weight's value.
+    Quantizers and formats produce this one form, and kernels repack it as they like.
+
+    Attributes:
+        spec: The shape and encoding.
+        codes: uint8 of shape `spec.code_shape`, as `pack_codes` gives it.
+        scales: float32 of shape `spec.scale_shape`.
+        zeros: int8 zero points of that same shape, if `spec.has_zeros`.
+        order: An int32 permutation, if the columns are stored out of order, as with GPTQ's `desc_act`.
+            Stored column `j` belongs to input feature `order[j]`.
+        extras: What a format needs in order to write the same file again. It does not affect the weight's value.
     """
 
     spec: WeightSpec
@@ -147,11 +180,13 @@ class QuantizedWeight:
     extras: Mapping[str, Tensor] = field(default_factory=dict)
 
     def tensors(self) -> dict[str, Tensor]:
-        parts = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros, "order": self.order}
-        return {name: part for name, part in parts.items() if part is not None}
+        """Those of `codes`, `scales`, `zeros` and `order` that are present, by name."""
+        tensors = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros, "order": self.order}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
-        moved = {name: part.to(device) for name, part in self.tensors().items()}
+        """The same weight on another device. Its `extras` stay where they are."""
+        moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
         return QuantizedWeight(self.spec, extras=self.extras, **moved)
 
     def validate(self) -> None:
@@ -165,10 +200,10 @@ class QuantizedWeight:
             "zeros": (torch.int8, spec.scale_shape),
             "order": (torch.int32, (spec.columns,)),
         }
-        for name, part in self.tensors().items():
+        for name, tensor in self.tensors().items():
             dtype, shape = layouts[name]
-            if part.dtype != dtype or part.shape != shape:
-                raise ValueError(f"{name} must be {dtype} {list(shape)}, not {part.dtype} {list(part.shape)}")
+            if tensor.dtype != dtype or tensor.shape != shape:
+                raise ValueError(f"{name} must be {dtype} {list(shape)}, not {tensor.dtype} {list(tensor.shape)}")
         if not self.scales.isfinite().all():
             raise ValueError("a scale is NaN or infinite")
         if spec.values == "e4m3" and (self.codes & 0x7F).max() == 0x7F:
@@ -177,37 +212,43 @@ class QuantizedWeight:
             raise ValueError("the column order is not a permutation")
 
     def without_order(self) -> "QuantizedWeight":
-        """What a kernel sees: the layer has already put its input in stored order."""
+        """The weight as a kernel sees it, since the layer permutes its input to match the stored columns."""
         return replace(self, order=None)
 
     def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """The float32 weight, or some rows of it. Every kernel is held to this."""
-        spec, device = self.spec, self.codes.device
-        indices = torch.arange(spec.rows, device=device)[rows]
+        """Dequantize the weight, or some rows of it, to float32. Every kernel is checked against this reference."""
+        spec = self.spec
+        row_indices = torch.arange(spec.rows, device=self.codes.device)[rows]
         # Indexing with a tensor would copy a byte at a time.
-        packed = self.codes[rows] if isinstance(rows, slice) else self.codes.index_select(0, indices)
-        values = _look_up(packed, spec)
-        scales = _per_run(self.scales, spec, indices)
-        runs = values.unflatten(1, (scales.shape[1], -1))
+        packed = self.codes[rows] if isinstance(rows, slice) else self.codes.index_select(0, row_indices)
+        scales = _per_group(self.scales, spec, row_indices)
+        num_groups = scales.shape[1]
+        groups = _look_up(packed, spec).unflatten(1, (num_groups, -1))
         if self.zeros is not None:
-            runs -= _per_run(self.zeros, spec, indices).float()
-        values = runs.mul_(scales).flatten(1)
-        return values if self.order is None else values[:, self.order.argsort()]
+            groups -= _per_group(self.zeros, spec, row_indices).float()
+        dense = groups.mul_(scales).flatten(1)
+        return dense if self.order is None else dense[:, self.order.argsort()]
 
 
 def _look_up(packed: Tensor, spec: WeightSpec) -> Tensor:
-    """The float32 value of each code in some rows."""
+    """The float32 value of each code in some rows of packed codes."""
+    num_rows = len(packed)
     if spec.values == "int" and spec.bits == 8:
         return packed.float().sub_(128)
     if spec.bits == 4 and packed.device.type == "cpu":  # not every device has 64-bit elements
-        pairs = _pair_table(spec.values).expand(len(packed), -1).gather(1, packed.long())
+        pairs = _pair_table(spec.values).expand(num_rows, -1).gather(1, packed.long())
         return pairs.view(torch.float32)[:, : spec.columns].contiguous()
     codes = unpack_codes(packed, spec.bits, spec.columns)
-    return _kept_table(spec.values, spec.bits, packed.device).expand(len(codes), -1).gather(1, codes.long())
+    table = _device_table(spec.values, spec.bits, packed.device)
+    return table.expand(num_rows, -1).gather(1, codes.long())
 
 
-def _per_run(per_block: Tensor, spec: WeightSpec, rows: Tensor) -> Tensor:
-    """Scales or zero points as `[rows, runs, 1]`, for equal runs of columns: whole blocks, or else single columns."""
-    if spec.wraps or spec.columns % min(spec.block[1], spec.columns):
+def _per_group(per_block: Tensor, spec: WeightSpec, rows: Tensor) -> Tensor:
+    """Scales or zero points as `[len(rows), num_groups, 1]`, to broadcast over equal groups of columns.
+
+    A group is a whole block where blocks divide a row evenly, and otherwise a single column.
+    """
+    height, width = spec.block
+    if spec.wraps or spec.columns % min(width, spec.columns):
         return spec.spread(per_block, rows)[:, :, None]
-    return per_block.index_select(0, rows // spec.block[0])[:, :, None]
+    return per_block.index_select(0, rows // height)[:, :, None]
