@@ -131,3 +131,14 @@ def test_an_absent_file_is_an_error_only_when_required(tmp_path):
     assert compat.cached_file(str(tmp_path), "absent.json", False, {}) is None
     with pytest.raises(OSError, match=r"absent\.json"):
         compat.cached_file(str(tmp_path), "absent.json", True, {})
+
+
+def test_rwkv_can_be_kept_from_rescaling_its_weights():
+    config = transformers.RwkvConfig(vocab_size=32, hidden_size=16, num_hidden_layers=2, rescale_every=1)
+    for is_stopped in (False, True):
+        model = transformers.RwkvModel(config).eval()
+        weight = torch.nn.init.ones_(model.blocks[1].attention.output.weight)
+        if is_stopped:
+            compat.stop_rwkv_rescaling(model)
+        model(torch.tensor([[1, 2]]))
+        assert bool((weight == 1).all()) == is_stopped

@@ -105,7 +105,7 @@ def test_fp8_inputs_are_rounded_as_the_dtype_rounds_them(device):
     )
 
 
-def test_a_wrong_decoder_gives_no_gradient(monkeypatch):
+def test_a_wrong_to_dense_gives_no_gradient(monkeypatch):
     layer = QuantizedLinear(
         "layer", random_weight("nf4", 25, 192), None, torch.device("cpu"), torch.float32, KernelChecker()
     )

@@ -1,4 +1,4 @@
-"""Notices hooks and edits, after which a fast path would no longer do what the modules do.
+"""Detects hooks and edits on a model, after which a fast path would no longer match its ordinary forward.
 
 Much of this runs on every forward, so it uses `map` and `itertools` instead of Python loops.
 """
@@ -25,7 +25,10 @@ STOCK_PACKAGES = frozenset({"huggingface_hub", "kernels", "qbackend", "torch", "
 
 
 class ChangeCounter(nn.Module):
-    """Counts the changes made to all such modules, of which a mixture of experts has too many to look through."""
+    """A module that adds to one process-wide count whenever it is given an attribute or a forward hook.
+
+    A mixture of experts has too many layers to inspect on every call. While the count stands still, none has changed.
+    """
 
     changes = 0
 
@@ -50,6 +53,7 @@ class Snapshot:
         self._saved = [dict(live) if isinstance(live, Mapping) else copy.copy(live) for live in self._live]
 
     def is_current(self) -> bool:
+        """Whether every container still equals its copy."""
         try:
             return self._live == self._saved
         except (RuntimeError, ValueError):  # a replaced tensor or array has no single truth value
@@ -57,7 +61,7 @@ class Snapshot:
 
 
 def _entries(modules: Sequence[nn.Module], table: str) -> Iterator[Any]:
-    """The values in one of torch's per-module tables, such as `_parameters`."""
+    """The values other than None in one of torch's per-module dicts, such as `_parameters`."""
     tables = filter(None, map(attrgetter(table), modules))
     return filter(partial(is_not, None), chain.from_iterable(map(dict.values, tables)))
 
@@ -74,7 +78,7 @@ def tensor_addresses(modules: Sequence[nn.Module]) -> list[int]:
 
 
 def fingerprint(modules: Sequence[nn.Module]) -> list[int]:
-    """Changes when a module or a tensor is replaced or moved."""
+    """A list that changes when a child or a tensor of one of the modules is replaced or moved."""
     return children(modules) + tensor_addresses(modules)
 
 
@@ -102,7 +106,9 @@ def is_hooked(modules: Sequence[nn.Module]) -> bool:
     hooks = list(_entries(modules, "_forward_hooks"))  # at once, since another thread may be adding one
     if not all(map(compat.is_output_recorder, hooks)):
         return True
-    patched = compress(modules, map(methodcaller("get", "forward"), map(vars, modules)))
+    instance_forwards = map(methodcaller("get", "forward"), map(vars, modules))
+    patched = compress(modules, instance_forwards)
+    # Removing a patch often leaves the class's own method, bound, on the instance.
     return any(getattr(module.forward, "__func__", None) is not type(module).forward for module in patched)
 
 

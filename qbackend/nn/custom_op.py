@@ -1,9 +1,13 @@
-"""A quantized matmul as torch operators, so that autograd and `torch.compile` can see through it."""
+"""The quantized matmul as torch custom operators, so that it works under autograd and `torch.compile`.
+
+An operator takes only tensors and plain values. So a layer passes its packed tensors as a list, with a string, the
+`op_key`, that holds the rest: the kernel's name, the tensors' names and the `WeightSpec`.
+"""
 
 import json
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,76 +18,98 @@ from qbackend.core.weights import WeightSpec
 from qbackend.nn.functional import multiply, to_dense
 
 
+class _OpKey(NamedTuple):
+    kernel_name: str
+    tensor_names: list[str]
+    spec: WeightSpec
+
+
 def encode_op_key(kernel: Kernel, packed: Packed, spec: WeightSpec) -> str:
+    """The string that describes a layer's weight to the operators."""
     return json.dumps([kernel.name, list(packed), vars(spec)])
 
 
 @cache
-def _parse_op_key(op_key: str) -> tuple[str, list[str], WeightSpec]:
-    kernel, names, fields = json.loads(op_key)
-    fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
-    return kernel, names, WeightSpec(**fields)
+def _parse_op_key(op_key: str) -> _OpKey:
+    kernel_name, tensor_names, fields = json.loads(op_key)
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    return _OpKey(kernel_name, tensor_names, WeightSpec(**fields))
 
 
 def _unpack(tensors: list[Tensor], op_key: str) -> tuple[Kernel, Packed, WeightSpec]:
-    kernel, names, spec = _parse_op_key(op_key)
-    return registry().kernels[kernel], dict(zip(names, tensors, strict=True)), spec
+    kernel_name, tensor_names, spec = _parse_op_key(op_key)
+    return registry().kernels[kernel_name], dict(zip(tensor_names, tensors, strict=True)), spec
 
 
 def _linear(x: Tensor, bias: Tensor | None, tensors: list[Tensor], op_key: str) -> Tensor:
+    kernel, packed, spec = _unpack(tensors, op_key)
     # Detached, since autograd forbids in-place changes to an operator's result if that is a view.
-    return multiply(*_unpack(tensors, op_key), x, bias).detach()
-
-
-operator = torch.library.custom_op("qbackend::linear", _linear, mutates_args=())
-
-
-@operator.register_fake
-def _(x: Tensor, bias: Tensor | None, tensors: list[Tensor], op_key: str) -> Tensor:
-    return x.new_empty((*x.shape[:-1], _parse_op_key(op_key)[2].rows))
+    return multiply(kernel, packed, spec, x, bias).detach()
 
 
 def _input_gradient(gradient: Tensor, tensors: list[Tensor], op_key: str) -> Tensor:
-    return gradient @ to_dense(*_unpack(tensors, op_key), gradient.dtype).to(gradient.device)
+    kernel, packed, spec = _unpack(tensors, op_key)
+    return gradient @ to_dense(kernel, packed, spec, gradient.dtype).to(gradient.device)
 
 
+operator = torch.library.custom_op("qbackend::linear", _linear, mutates_args=())
 _gradient_operator = torch.library.custom_op("qbackend::input_gradient", _input_gradient, mutates_args=())
 
 
+@operator.register_fake
+def _fake_linear(x: Tensor, bias: Tensor | None, tensors: list[Tensor], op_key: str) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _parse_op_key(op_key).spec.rows))
+
+
 @_gradient_operator.register_fake
-def _(gradient: Tensor, tensors: list[Tensor], op_key: str) -> Tensor:
-    return gradient.new_empty((*gradient.shape[:-1], _parse_op_key(op_key)[2].columns))
+def _fake_input_gradient(gradient: Tensor, tensors: list[Tensor], op_key: str) -> Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], _parse_op_key(op_key).spec.columns))
 
 
-def _gradients(ctx: Any, gradient: Tensor, through_weight: Callable[..., Tensor]) -> tuple[Tensor | None, ...]:
-    """The weight is frozen, so gradients reach only the input and the bias."""
-    for_input, for_bias, *_ = ctx.needs_input_grad
-    return (
-        through_weight(gradient, list(ctx.saved_tensors), ctx.op_key) if for_input else None,
-        gradient.reshape(-1, gradient.shape[-1]).sum(0) if for_bias else None,
-    )
+class _Context(Protocol):
+    """What is used here of autograd's `ctx`."""
+
+    op_key: str
+    needs_input_grad: tuple[bool, bool, list[bool], bool]  # for `x`, `bias`, `tensors` and `op_key`
+    saved_tensors: tuple[Tensor, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
-    _, _, tensors, ctx.op_key = inputs
+def _setup_context(ctx: _Context, inputs: tuple[Tensor, Tensor | None, list[Tensor], str], output: object) -> None:
+    _, _, tensors, op_key = inputs
+    ctx.op_key = op_key
     ctx.save_for_backward(*tensors)
 
 
-def _operator_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    return *_gradients(ctx, gradient, _gradient_operator), [None] * len(ctx.needs_input_grad[2]), None
+def _gradients(
+    ctx: _Context, gradient: Tensor, input_gradient: Callable[[Tensor, list[Tensor], str], Tensor]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the input and of the bias. The weight is frozen, and has none."""
+    input_needs_grad, bias_needs_grad = ctx.needs_input_grad[:2]
+    for_input = input_gradient(gradient, list(ctx.saved_tensors), ctx.op_key) if input_needs_grad else None
+    for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if bias_needs_grad else None
+    return for_input, for_bias
 
 
-operator.register_autograd(_operator_backward, setup_context=_remember)
+def _operator_backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, list[None], None]:
+    for_input, for_bias = _gradients(ctx, gradient, _gradient_operator)
+    for_tensors = [None] * len(ctx.needs_input_grad[2])
+    return for_input, for_bias, for_tensors, None
+
+
+operator.register_autograd(_operator_backward, setup_context=_setup_context)
 
 
 class EagerMatmul(torch.autograd.Function):
-    """`operator` without the dispatcher, which takes longer than a GPU takes for a small product."""
+    """The same as `operator`, but without torch's dispatcher, which takes longer than a small matmul on a GPU."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _remember(ctx, inputs, None)
-        return _linear(*inputs)
+    def forward(ctx: _Context, x: Tensor, bias: Tensor | None, tensors: list[Tensor], op_key: str) -> Tensor:
+        _setup_context(ctx, (x, bias, tensors, op_key), None)
+        return _linear(x, bias, tensors, op_key)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        return *_gradients(ctx, gradients[0], _input_gradient), None, None
+    def backward(ctx: _Context, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        for_input, for_bias = _gradients(ctx, gradients[0], _input_gradient)
+        return for_input, for_bias, None, None

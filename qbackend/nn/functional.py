@@ -1,4 +1,7 @@
-"""Calling a kernel by the rules that every kernel relies on."""
+"""Calls a kernel's methods, and keeps the promises that `Kernel` makes to them.
+
+A kernel sees only a contiguous, non-empty 2-D input on the current device. It never deals with a column order.
+"""
 
 from dataclasses import replace
 
@@ -10,56 +13,78 @@ from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight, WeightSpec, round_inputs
 from qbackend.errors import ConsistencyError
 
-_sound_decoders: set[tuple[type[Kernel], WeightSpec, torch.dtype, torch.device]] = set()
+# The cases in which a kernel's own `to_dense` has been seen to match the reference.
+_verified_to_dense: set[tuple[type[Kernel], WeightSpec, torch.dtype, torch.device]] = set()
 
 
 def multiply(kernel: Kernel, packed: Packed, spec: WeightSpec, x: Tensor, bias: Tensor | None) -> Tensor:
-    """The rules that every kernel relies on: rank, strides, column order and the current device."""
-    shape, order = (*x.shape[:-1], spec.rows), packed.get("order")
+    """`x @ weight.T + bias`, for an `x` of shape `[..., in_features]` with any strides."""
+    out_shape = (*x.shape[:-1], spec.rows)
     if x.numel() == 0:
-        return x.new_empty(shape)
-    rows = x.reshape(-1, spec.columns)
-    rows = rows.contiguous() if order is None else rows.index_select(1, order)
+        return x.new_empty(out_shape)
     with registry().backends[x.device.type].guard(x.device):
-        return kernel.multiply(_rounded(rows, kernel, spec), packed, spec, bias).view(shape)
+        x = _kernel_input(x.reshape(-1, spec.columns), packed.get("order"), kernel, spec)
+        return kernel.multiply(x, packed, spec, bias).view(out_shape)
 
 
 def multiply_groups(stack: Stack, x: Tensor, groups: Tensor) -> Tensor:
-    """The same rules, for `[rows, columns]` inputs and each one's weight, whose number must be in range."""
-    kernel, spec, orders = stack.kernel, stack.spec, stack.packed.get("order")
+    """Multiply each row of a `[num_tokens, in_features]` input by the weight whose index `groups` gives for it.
+
+    The indices must be in range.
+    """
     if len(x) == 0:
-        return x.new_empty((0, spec.rows))
-    rows = x.contiguous() if orders is None else x.gather(1, orders[groups].long())
+        return x.new_empty((0, stack.spec.rows))
+    orders = stack.packed.get("order")
+    order_per_token = None if orders is None else orders[groups]
     with registry().backends[x.device.type].guard(x.device):
-        return kernel.multiply_groups(_rounded(rows, kernel, spec), stack.packed, spec, groups.long().contiguous())
+        x = _kernel_input(x, order_per_token, stack.kernel, stack.spec)
+        return stack.kernel.multiply_groups(x, stack.packed, stack.spec, groups.long().contiguous())
 
 
-def _rounded(x: Tensor, kernel: Kernel, spec: WeightSpec) -> Tensor:
-    return round_inputs(x).to(x.dtype) if spec.fp8_inputs and not kernel.rounds_inputs else x
+def _kernel_input(x: Tensor, order: Tensor | None, kernel: Kernel, spec: WeightSpec) -> Tensor:
+    """A 2-D input as a kernel takes it: contiguous, in stored column order, and rounded to FP8 if the spec says so.
+
+    `order` is one permutation for all the tokens, or a row of them with one for each.
+    """
+    if order is None:
+        x = x.contiguous()
+    elif order.ndim == 1:
+        x = x.index_select(1, order)
+    else:
+        x = x.gather(1, order.long())
+    if spec.fp8_inputs and not kernel.rounds_inputs:
+        return round_inputs(x).to(x.dtype)
+    return x
 
 
-def _for_work(packed: Packed) -> tuple[Packed, Tensor | None]:
+def _on_work_device(packed: Packed) -> tuple[Packed, Tensor | None]:
     """The kernel's own tensors and the column order, on the device where weights are repacked."""
     device = next(iter(packed.values())).device
     work_device = registry().backend(device.type).work_device(device)
-    parts = {name: tensor.to(work_device) for name, tensor in packed.items()}
-    return parts, parts.pop("order", None)
+    tensors = {name: tensor.to(work_device) for name, tensor in packed.items()}
+    order = tensors.pop("order", None)
+    return tensors, order
 
 
 def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
-    parts, order = _for_work(packed)
-    return replace(kernel.restore(parts, spec), order=order)
+    """The `QuantizedWeight` that a kernel packed, with its column order, on the backend's work device."""
+    tensors, order = _on_work_device(packed)
+    return replace(kernel.restore(tensors, spec), order=order)
 
 
 def to_dense(kernel: Kernel, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-    """The dense weight. The load check never sees a kernel's decoder, so the first use for each spec is checked."""
-    parts, order = _for_work(packed)
-    device = next(iter(parts.values())).device
+    """Dequantize a packed weight, on the backend's work device.
+
+    The load check does not cover a kernel's own `to_dense`, so its first result for each spec is checked here.
+    """
+    tensors, order = _on_work_device(packed)
+    device = next(iter(tensors.values())).device
     with registry().backend(device.type).guard(device):
-        dense = kernel.to_dense(parts, spec, dtype)
-        key = type(kernel), spec, dtype, device
-        if key not in _sound_decoders and type(kernel).to_dense is not Kernel.to_dense:
-            if not torch.equal(dense, Kernel.to_dense(kernel, parts, spec, dtype)):
-                raise ConsistencyError(f"Kernel {kernel.name!r} on {device} decodes {spec.label} weights wrongly.")
-            _sound_decoders.add(key)
+        dense = kernel.to_dense(tensors, spec, dtype)
+        case = (type(kernel), spec, dtype, device)
+        if case not in _verified_to_dense and type(kernel).to_dense is not Kernel.to_dense:
+            reference = Kernel.to_dense(kernel, tensors, spec, dtype)
+            if not torch.equal(dense, reference):
+                raise ConsistencyError(f"Kernel {kernel.name!r} on {device} dequantizes {spec.label} weights wrongly.")
+            _verified_to_dense.add(case)
     return dense if order is None else dense[:, order.argsort()]

@@ -12,7 +12,7 @@ from qbackend.nn.experts import linear_from_weight
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.tree import quantized_layers, replace_modules
 
-COPIES = ".modules_to_save."  # in a copy's name, before that of its adapter
+COPIES = ".modules_to_save."  # a copy is named LAYER.modules_to_save.ADAPTER
 
 
 def _quantized_copies(model: nn.Module) -> dict[str, QuantizedLinear]:
@@ -26,13 +26,14 @@ def dequantize_trainable_copies(model: nn.Module, peft_configs: Mapping[str, obj
         adapter = name.partition(COPIES)[2].partition(".")[0]
         dense = linear_from_weight(layer.weight.clone())
         dense.bias = layer.bias
-        dense.requires_grad_(not getattr(peft_configs.get(adapter), "inference_mode", False))
+        is_frozen = getattr(peft_configs.get(adapter), "inference_mode", False)
+        dense.requires_grad_(not is_frozen)
         replacements[layer] = dense.train(layer.training)
     replace_modules(model, replacements)
 
 
 def refuse_untrainable_copies(model: nn.Module) -> None:
-    """`PeftModel.add_adapter` makes its copies without a word to the model, so they are still quantized."""
+    """Raise if one of PEFT's copies is still quantized, as after `PeftModel.add_adapter`, which calls no hook."""
     if "peft_config" not in vars(model):
         return
     if copies := _quantized_copies(model):

@@ -1,4 +1,4 @@
-"""Copies of a model's modules and of a call's arguments, for a run that no other caller of the model can see."""
+"""Copies of a model's modules and of a call's arguments, on which a check can run without affecting other callers."""
 
 import copy
 from collections import UserDict
@@ -26,10 +26,12 @@ def _holds_state(value: object) -> bool:
     """Whether this is an object in which blocks pass tensors on, such as a cache or shared keys and values."""
     if isinstance(value, nn.Module | PretrainedConfig | type) or not hasattr(value, "__dict__"):
         return False
-    return isinstance(value, UserDict) or any(base.__module__.startswith("transformers") for base in type(value).mro())
+    if isinstance(value, UserDict):
+        return True
+    return any(base.__module__.startswith("transformers") for base in type(value).mro())
 
 
-def _map_leaf(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def _map_leaf(function: Callable[[Tensor], Tensor], value: Any) -> object:
     if isinstance(value, Tensor):
         return function(value)
     if not _holds_state(value):
@@ -46,8 +48,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], values: Any) -> Any:
     return tree_map(partial(_map_leaf, function), values)
 
 
-def _rebound(value: Any, module: nn.Module, clone: nn.Module) -> Any:
-    """An attribute of `module`, bound to `twin` if it was a function bound to `module`."""
+def _rebound(value: object, module: nn.Module, clone: nn.Module) -> object:
+    """An attribute of `module`, bound to `clone` if it was a function bound to `module`."""
     if isinstance(value, MethodType) and value.__self__ is module:
         return MethodType(value.__func__, clone)
     if isinstance(value, partial) and value.args and value.args[0] is module:
@@ -55,12 +57,12 @@ def _rebound(value: Any, module: nn.Module, clone: nn.Module) -> Any:
     return value
 
 
-def _call_on(module: nn.Module, hook: Callable[..., Any], _: nn.Module, *arguments: Any) -> Any:
+def _call_on(module: nn.Module, hook: Callable[..., object], _clone: nn.Module, *arguments: object) -> object:
     return hook(module, *arguments)
 
 
 def _copy_hooks(module: nn.Module, clone: nn.Module) -> None:
-    """The hooks are still handed the module that they were registered on."""
+    """Give the clone the module's forward hooks. They are still passed the module that they were registered on."""
     for table in ("_forward_pre_hooks", "_forward_hooks"):
         hooks = getattr(module, table).copy()
         getattr(clone, table).update({key: partial(_call_on, module, hook) for key, hook in hooks.items()})
@@ -68,10 +70,19 @@ def _copy_hooks(module: nn.Module, clone: nn.Module) -> None:
         getattr(clone, table).update(getattr(module, table).copy())
 
 
+def _ancestors_of_blocks(model: nn.Module) -> set[nn.Module]:
+    """The modules that contain a transformer block, the model itself included."""
+    ancestors: set[nn.Module] = set()
+    for blocks in block_lists(model):
+        for name in blocks:
+            path = name.split(".")
+            ancestors.update(model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
+    return ancestors
+
+
 def private_copy(model: nn.Module) -> nn.Module:
-    """A new tree of modules that computes what the model's own do, hooks included, and has no fast paths."""
-    block_paths = [name.split(".") for stack in block_lists(model) for name in stack]
-    above_blocks = {model.get_submodule(".".join(path[:depth])) for path in block_paths for depth in range(len(path))}
+    """A new tree of modules over the same tensors, which computes the same, hooks included, but has no fast paths."""
+    above_blocks = _ancestors_of_blocks(model)
 
     def copy_one(module: nn.Module) -> tuple[nn.Module, bool]:
         if isinstance(module, Experts) and not fp8_input_layers(module[0]):
@@ -79,11 +90,12 @@ def private_copy(model: nn.Module) -> nn.Module:
         clone = copy_module(module)
         state = vars(clone)
         state.pop(STATE_ATTRIBUTE, None)
-        if module in above_blocks and _rebound(state.get("forward"), module, clone) is state.get("forward"):
-            state.pop("forward", None)  # it would call the model's own blocks
+        forward = state.get("forward")
+        if module in above_blocks and _rebound(forward, module, clone) is forward:
+            state.pop("forward", None)  # a patch that cannot be rebound would call the original blocks
         state.update({key: _rebound(value, module, clone) for key, value in state.items() if callable(value)})
         if isinstance(module, Experts):
-            state["_stacks_for"] = lambda _: ()  # one by one, so that each layer's input can be seen
+            state["_stacks_for"] = lambda _: ()  # run the experts one by one, so that hooks see each input
         _copy_hooks(module, clone)
         return clone, True
 

@@ -13,21 +13,27 @@ from qbackend.core.weights import QuantizedWeight
 
 @dataclass(frozen=True)
 class Measurement:
+    """The result of comparing a kernel with the reference on one layer."""
+
     error: float  # of the worst output; configs/tolerances.yaml defines it
     tolerance: float
-    row_counts: tuple[int, ...]
+    row_counts: tuple[int, ...]  # the numbers of tokens that were tried
     outputs: int  # how many of the layer's outputs were compared
     seconds: float
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The kernel that was selected for a layer, and why."""
+
     kernel: Kernel
-    rejected: dict[str, str]  # each better kernel's name, and why it does not serve
-    measurement: Measurement | None
+    rejected: dict[str, str]  # the name of each kernel of higher priority, and why it was passed over
+    measurement: Measurement | None  # None if the check is off
 
 
 class KernelSelector(Protocol):
+    """Selects and checks kernels. `qbackend.checks.kernels.KernelChecker` is the implementation."""
+
     def select_kernel(
         self, name: str, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype
     ) -> tuple[Choice, Packed]:

@@ -18,8 +18,10 @@ STOCK_CLASS_ATTRIBUTE = "_qbackend_stock_class"
 
 @dataclass(frozen=True)
 class ModelState:
+    """All of qbackend's state for one model. Read it with `state_of`."""
+
     record: "LoadRecord | None" = None  # what the load chose and measured
-    engine: "Engine | None" = None  # the fast paths; without one, the modules run
+    engine: "Engine | None" = None  # the fast paths; without one, the ordinary forward runs
     tensor_parallel: "TensorParallel | None" = None  # set if the model is one rank's shard
     # The dtype that each tensor had in the source, and under "" that of the source as a whole.
     stored_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
@@ -34,6 +36,7 @@ def state_of(model: nn.Module) -> ModelState:
 
 
 def set_state(model: nn.Module, state: ModelState) -> None:
+    """Replace the model's state."""
     vars(model)[STATE_ATTRIBUTE] = state
 
 

@@ -2,23 +2,27 @@
 
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import cast
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from qbackend.errors import OptionError
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.utils import compat
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+def linear_layers(model: nn.Module) -> dict[str, nn.Linear | Conv1D]:
+    """The linear layers by name, whether dense or quantized. GPT-2's `Conv1D` is one, with a transposed weight."""
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
 
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
+    """The quantized layers by name."""
     return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
 
 
@@ -40,55 +44,80 @@ def tied_parameters(model: nn.Module) -> set[nn.Parameter]:
 
 
 def dense_weight(layer: nn.Module) -> Tensor:
-    """A layer's weight as `[outputs, inputs]`."""
-    weight = layer.weight.detach()  # type: ignore[operator]
+    """A linear layer's weight as `[out_features, in_features]`."""
+    weight = cast(Tensor, layer.weight).detach()
     return weight.T if isinstance(layer, Conv1D) else weight
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether a shell-style pattern matches some run of the name's dotted parts."""
+    """Whether a shell-style pattern matches whole dotted parts of a name, as "mlp" does "layers.0.mlp.up_proj"."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: Iterable[str]) -> dict[str, str]:
-    """The linear layers that will not be quantized, each with the reason."""
-    layers = linear_layers(model)
+def _require_matches(skip: Sequence[str], layer_names: Collection[str]) -> None:
     for pattern in skip:
-        if not any(matches(name, pattern) for name in layers):
-            examples = ", ".join(list(dict.fromkeys(name.rpartition(".")[2] for name in layers))[:8])
+        if not any(matches(name, pattern) for name in layer_names):
+            endings = dict.fromkeys(name.rpartition(".")[2] for name in layer_names)
+            examples = ", ".join(list(endings)[:8])
             raise OptionError(f"The skip pattern {pattern!r} matches no linear layer. Layer names end in: {examples}.")
-    owners = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
-    body = set(getattr(model, "base_model", model).modules())
-    routing = {part for router in routers(model).values() for part in router.modules()}
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
 
-    def reason(name: str, layer: nn.Linear) -> str | None:
+
+def _has_plain_forward(layer: nn.Module) -> bool:
+    # Falcon's subclass computes the ordinary matmul and bias, in two steps.
+    return type(layer).forward in (nn.Linear.forward, Conv1D.forward) or type(layer).__name__ == "FalconLinear"
+
+
+def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: Iterable[str]) -> dict[str, str]:
+    """The linear layers that will not be quantized, each with the reason. Both arguments are patterns for `matches`."""
+    layers = linear_layers(model)
+    _require_matches(skip, layers)
+    tied = tied_parameters(model)
+    in_base_model = set(getattr(model, "base_model", model).modules())
+    in_routers = {module for router in routers(model).values() for module in router.modules()}
+    get_head = getattr(model, "get_output_embeddings", None)
+    head = get_head() if get_head else None
+
+    def reason_for(name: str, layer: nn.Linear | Conv1D) -> str | None:
         if any(matches(name, pattern) for pattern in skip):
             return "matches skip"
-        if layer is head or layer not in body:
+        if layer is head or layer not in in_base_model:
             return "output head"
-        if owners[id(layer.weight)] > 1:
+        if layer.weight in tied:
             return "tied to another weight"
-        if layer in routing:
+        if layer in in_routers:
             return "router"
         if matches(name, "lora_*"):
             return "adapter"
         if any(matches(name, pattern) for pattern in keep_float32):
             return "the model needs it in float32"
-        # Falcon's subclass computes the plain product, in two steps.
-        if type(layer).forward not in (nn.Linear.forward, Conv1D.forward) and type(layer).__name__ != "FalconLinear":
+        if not _has_plain_forward(layer):
             return f"{type(layer).__name__} has its own forward"
-        return None if layer.weight.numel() else "empty"
+        if layer.weight.numel() == 0:
+            return "empty"
+        return None
 
-    return {name: why for name, layer in layers.items() if (why := reason(name, layer))}
+    reasons = {name: reason_for(name, layer) for name, layer in layers.items()}
+    return {name: reason for name, reason in reasons.items() if reason is not None}
+
+
+def _is_block(module: nn.Module) -> bool:
+    """Whether a module contains linear layers, and is not one itself."""
+    return not isinstance(module, nn.Linear | Conv1D) and bool(linear_layers(module))
 
 
 def block_lists(model: nn.Module, prefix: str = "") -> list[dict[str, nn.Module]]:
-    """The model's stacks of repeated blocks: its outermost lists of modules that hold linear layers."""
+    """The model's lists of repeated blocks, such as `model.layers`, each as its blocks by full name.
+
+    They are the outermost `ModuleList`s in which every item contains linear layers.
+    """
     if isinstance(model, nn.ModuleList):
-        is_stack = len(model) and all(linear_layers(block) and not linear_layers(block).get("") for block in model)
-        return [{prefix + name: block for name, block in model.named_children()}] if is_stack else []
-    return [found for name, child in model.named_children() for found in block_lists(child, f"{prefix}{name}.")]
+        if len(model) == 0 or not all(_is_block(module) for module in model):
+            return []
+        return [{prefix + name: block for name, block in model.named_children()}]
+    lists = []
+    for name, child in model.named_children():
+        lists += block_lists(child, f"{prefix}{name}.")
+    return lists
 
 
 def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
@@ -96,12 +125,14 @@ def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) 
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             if child in replacements:
-                new = parent._modules[name] = replacements[child]
-                vars(new).update({key: copy.copy(x) for key, x in vars(child).items() if key.startswith("_forward_")})
+                replacement = replacements[child]
+                parent._modules[name] = replacement
+                hooks = {key: copy.copy(table) for key, table in vars(child).items() if key.startswith("_forward_")}
+                vars(replacement).update(hooks)
 
 
 def copy_module(module: nn.Module) -> nn.Module:
-    """A module of the same class over the same tensors and children, with tables of its own and no hooks."""
+    """A copy of one module, without forward hooks. It shares the tensors and children, but can replace them freely."""
     clone = object.__new__(type(module))
     state = vars(module).copy()  # at once, since another thread may be setting attributes
     state.pop("_compiled_call_impl", None)  # it is bound to the original
@@ -114,31 +145,35 @@ def copy_module(module: nn.Module) -> nn.Module:
     return clone
 
 
-def copy_tree(
-    model: nn.Module,
-    copy_one: Callable[[nn.Module], tuple[nn.Module, bool]],
-    twins: dict[nn.Module, nn.Module] | None = None,
-) -> nn.Module:
-    """A new tree of what `copy_one` makes of each module. It also says whether to go on to that one's children.
+def copy_tree(model: nn.Module, copy_one: Callable[[nn.Module], tuple[nn.Module, bool]]) -> nn.Module:
+    """Copy a tree of modules. `copy_one` returns a module's copy, and whether to copy its children too.
 
-    `twins` holds the copies made so far, so that a module which appears twice is copied once.
+    A module that appears twice in the tree is copied once.
     """
-    twins = {} if twins is None else twins
-    if model not in twins:
-        clone, descends = copy_one(model)
-        twins[model] = clone
-        if descends:
-            for name, child in clone._modules.items():
-                clone._modules[name] = None if child is None else copy_tree(child, copy_one, twins)
-    return twins[model]
+    return _copy_subtree(model, copy_one, clones={})
+
+
+def _copy_subtree(
+    module: nn.Module, copy_one: Callable[[nn.Module], tuple[nn.Module, bool]], clones: dict[nn.Module, nn.Module]
+) -> nn.Module:
+    if module in clones:
+        return clones[module]
+    clone, copy_children = copy_one(module)
+    clones[module] = clone
+    if copy_children:
+        for name, child in clone._modules.items():
+            if child is not None:
+                clone._modules[name] = _copy_subtree(child, copy_one, clones)
+    return clone
 
 
 def shallow_copy(model: nn.Module, substitute: Callable[[nn.Module], nn.Module | None] = lambda _: None) -> nn.Module:
-    """A new tree of modules over the same tensors, without hooks."""
+    """A new tree of modules over the same tensors, without hooks. A module that `substitute` returns is used as is."""
 
     def copy_one(module: nn.Module) -> tuple[nn.Module, bool]:
-        if (other := substitute(module)) is not None:
-            return other, False
+        replacement = substitute(module)
+        if replacement is not None:
+            return replacement, False
         clone = copy_module(module)
         vars(clone).pop("forward", None)  # one set on the instance is bound to the original
         return clone, True
@@ -147,45 +182,57 @@ def shallow_copy(model: nn.Module, substitute: Callable[[nn.Module], nn.Module |
 
 
 def stop_weight_rescaling(model: nn.Module) -> None:
-    """Keep RWKV from dividing some weights in place on its first call, which quantized ones do not allow.
-
-    It halves its stream to match, for float16's range alone: the norms undo both.
-    """
+    """Keep the model from rescaling its weights in place as it runs, which quantized weights do not allow."""
     for module in model.modules():
-        if getattr(module, "layers_are_rescaled", None) is False:
-            module.config.rescale_every = 0  # type: ignore[union-attr]
+        compat.stop_rwkv_rescaling(module)
 
 
 def convert_tensors(model: nn.Module, convert: Callable[[str, Tensor], Tensor], leave: set[nn.Module]) -> None:
-    """Put frozen, converted tensors in place of the model's own. Ties hold, and the old tensors are unchanged."""
-    done: dict[Tensor, Tensor] = {}
+    """Replace each parameter and buffer by a frozen `convert(name, tensor)`, except in the modules of `leave`.
+
+    Tied tensors stay tied, and the old tensors are unchanged.
+    """
+    converted: dict[Tensor, Tensor] = {}
+
+    def convert_once(name: str, tensor: Tensor) -> Tensor:
+        if tensor not in converted:
+            result = convert(name, tensor.detach())
+            if isinstance(tensor, nn.Parameter):
+                result = nn.Parameter(result, requires_grad=False)
+            converted[tensor] = result
+        return converted[tensor]
+
     for prefix, module in model.named_modules():
-        for table in () if module in leave else (module._parameters, module._buffers):
+        if module in leave:
+            continue
+        for table in (module._parameters, module._buffers):
             for name, tensor in table.items():
-                if tensor is not None and tensor not in done:
-                    new = convert(f"{prefix}.{name}".lstrip("."), tensor.detach())
-                    done[tensor] = nn.Parameter(new, False) if isinstance(tensor, nn.Parameter) else new
-                table[name] = None if tensor is None else done[tensor]
+                if tensor is not None:
+                    table[name] = convert_once(f"{prefix}.{name}".lstrip("."), tensor)
 
 
 def undo_point(model: nn.Module) -> Callable[[], None]:
     """Return a function that undoes any later replacing of modules, tensors, hooks, attributes and classes."""
-    states = [
-        (module, type(module), {key: copy.copy(value) if isinstance(value, dict) else value for key, value in state})
-        for module in model.modules()
-        for state in [vars(module).items()]
-    ]
+    saved = [(module, type(module), _saved_attributes(module)) for module in model.modules()]
 
     def undo() -> None:
-        for module, kind, state in states:
-            module.__class__ = kind
-            # Through the same dictionaries, which the handles of hooks point to.
-            for key, value in state.items():
-                current = vars(module).get(key)
-                if isinstance(value, dict) and isinstance(current, dict):
-                    current.clear()
-                    current.update(value)
-                    state[key] = current
-            module.__dict__ = state
+        for module, module_class, attributes in saved:
+            module.__class__ = module_class
+            _restore_attributes(module, attributes)
 
     return undo
+
+
+def _saved_attributes(module: nn.Module) -> dict[str, object]:
+    return {key: copy.copy(value) if isinstance(value, dict) else value for key, value in vars(module).items()}
+
+
+def _restore_attributes(module: nn.Module, attributes: dict[str, object]) -> None:
+    for key, saved in attributes.items():
+        current = vars(module).get(key)
+        # Refill the same dicts, since the handles of hooks point to them.
+        if isinstance(saved, dict) and isinstance(current, dict):
+            current.clear()
+            current.update(saved)
+            attributes[key] = current
+    module.__dict__ = attributes

@@ -1,4 +1,4 @@
-"""Builds transformers models while other threads run."""
+"""Contexts in which to build a transformers model without disturbing other threads."""
 
 import threading
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def building() -> Iterator[None]:
 
 @contextmanager
 def empty_parameters() -> Iterator[None]:
-    """Modules that this thread makes have their parameters on the meta device, and real buffers."""
+    """Put the parameters of the modules that this thread makes on the meta device. Their buffers stay real."""
     _register_hook()
     _this_thread.wants_empty = True
     try:
@@ -36,10 +36,11 @@ def empty_parameters() -> Iterator[None]:
 @cache
 def _register_hook() -> None:
     # It is never removed, since another thread may be iterating over torch's hooks at any moment.
-    nn.modules.module.register_module_parameter_registration_hook(_emptied)  # type: ignore[arg-type]
+    nn.modules.module.register_module_parameter_registration_hook(_move_to_meta)  # type: ignore[arg-type]
 
 
-def _emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    """The parameter to register in place of this one, or None to leave it."""
     if not getattr(_this_thread, "wants_empty", False) or parameter.is_meta:
         return None
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -10,18 +10,21 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import transformers
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+if TYPE_CHECKING:
+    from transformers.core_model_loading import WeightTransform
+
 VERSION = transformers.__version__
 IS_V5 = int(VERSION.split(".")[0]) >= 5
-DTYPE = "dtype" if IS_V5 else "torch_dtype"
+DTYPE = "dtype" if IS_V5 else "torch_dtype"  # the name of the config attribute and of the keyword argument
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
-CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # the KV cache's name in inputs and outputs
 
 SAMPLE_METHOD = "_sample"  # the loop of greedy search and sampling
 # What that loop calls around each forward.
@@ -45,22 +48,31 @@ INERT_SETTINGS = frozenset(
 )
 
 
-def config_dtype(config: Any) -> torch.dtype | None:
+def config_dtype(config: transformers.PretrainedConfig) -> torch.dtype | None:
+    """The dtype in which a model was saved, if its config says."""
     dtype = getattr(config, DTYPE, None) or getattr(config, "dtype", None)
     return getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
 
 
-def new_cache(config: Any) -> Any:
+def new_cache(config: transformers.PretrainedConfig) -> transformers.DynamicCache:
+    """An empty KV cache, of the kind that the model would make for itself."""
     return transformers.DynamicCache(config=config) if IS_V5 else transformers.DynamicCache()
 
 
-def cached_keys_and_values(cache: Any, layer: int) -> tuple[Tensor, Tensor]:
-    return cache.layers[layer].keys, cache.layers[layer].values
+def _attention_layers(cache: transformers.Cache) -> list[transformers.cache_utils.CacheLayerMixin]:
+    """The layers of a cache that is known to hold only keys and values."""
+    return cast("list[transformers.cache_utils.CacheLayerMixin]", cache.layers)
+
+
+def cached_keys_and_values(cache: transformers.Cache, layer: int) -> tuple[Tensor, Tensor]:
+    """The keys and values of a layer that has some, each `[batch, kv_heads, seq_len, head_dim]`."""
+    cached = _attention_layers(cache)[layer]
+    return cast("tuple[Tensor, Tensor]", (cached.keys, cached.values))
 
 
 def cached_tensors(cache: transformers.Cache) -> list[Tensor]:
     """The keys and then the values of each layer that has any."""
-    tensors = (tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+    tensors = (tensor for layer in _attention_layers(cache) for tensor in (layer.keys, layer.values))
     return [tensor for tensor in tensors if tensor is not None]
 
 
@@ -81,6 +93,7 @@ def mark_users_cache(cache: transformers.Cache) -> None:
 
 
 def is_users_cache(cache: transformers.Cache | None) -> bool:
+    """Whether the caller of `generate()` passed this cache in, and so may read it afterwards."""
     return getattr(cache, "_is_user_defined", False)
 
 
@@ -90,12 +103,13 @@ def pad_token(config: transformers.GenerationConfig) -> Tensor:
 
 
 def attention_name(config: transformers.PretrainedConfig) -> str | None:
+    """The attention implementation in use, such as "sdpa"."""
     return config._attn_implementation
 
 
 def attention_functions(name: str) -> list[object]:
     """The functions that are registered under a name, for attention and for its mask."""
-    # Here, since they import Triton, which listing the plugins must not.
+    # Imported here because they import Triton, which listing the plugins must not.
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -108,52 +122,84 @@ def has_own_loop(model: transformers.PreTrainedModel) -> bool:
     return loop is not None and not loop.__module__.startswith("transformers.")
 
 
-def forward_parameters(model: Any) -> set[str]:
+def forward_parameters(model: torch.nn.Module) -> set[str]:
+    """The names of the parameters of a model's `forward`."""
     return set(inspect.signature(model.forward).parameters)
 
 
-def takes_static_cache(model: Any) -> bool:
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    is_plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(model, "_is_stateful", False)
-    return is_plain and getattr(model, "_can_compile_fullgraph", False) and CACHE in forward_parameters(model)
+def takes_static_cache(model: transformers.PreTrainedModel) -> bool:
+    """Whether a model has only ordinary attention layers, and can run at static shapes with a static KV cache."""
+    layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if not layer_types <= {"full_attention", "sliding_attention"} or getattr(model, "_is_stateful", False):
+        return False
+    return getattr(model, "_can_compile_fullgraph", False) and CACHE in forward_parameters(model)
 
 
-def static_cache(model: Any, sequences: int, capacity: int) -> Any:
-    """With full-length layers throughout: a sliding one counts in Python, and the mask applies the window anyway."""
+def static_cache(model: transformers.PreTrainedModel, sequences: int, capacity: int) -> transformers.StaticCache:
+    """A static KV cache for a batch of `sequences`, with room for `capacity` tokens in every layer."""
     if not IS_V5:
-        sizes = {"max_batch_size": sequences, "max_cache_len": capacity}
-        return transformers.StaticCache(config=model.config, device=model.device, dtype=model.dtype, **sizes)
+        return transformers.StaticCache(
+            config=model.config,
+            max_batch_size=sequences,
+            max_cache_len=capacity,
+            device=model.device,
+            dtype=model.dtype,
+        )
     cache = transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    # A sliding-window layer counts its tokens in Python, which a graph cannot replay. The mask applies the window.
     cache.layers = [transformers.cache_utils.StaticLayer(capacity) for _ in cache.layers]
     return cache
 
 
-def seek(cache: Any, slots: Tensor) -> None:
-    """Later releases count in the cache, where earlier ones take `cache_position`."""
+def seek(cache: transformers.Cache, slots: Tensor) -> None:
+    """Make a static cache write its next tokens from `slots[0]` on.
+
+    Later releases keep that position in the cache, where earlier ones take it from `cache_position`.
+    """
     for layer in cache.layers:
-        if isinstance(getattr(layer, "cumulative_length", None), Tensor):
-            layer.cumulative_length.copy_(slots[0])
+        length = getattr(layer, "cumulative_length", None)
+        if isinstance(length, Tensor):
+            length.copy_(slots[0])
 
 
-def is_output_recorder(hook: Callable[..., Any]) -> bool:
-    """Version 5 leaves these hooks in place once hidden states have been asked for. They are idle otherwise."""
+def is_output_recorder(hook: Callable[..., object]) -> bool:
+    """Whether this is a hook that version 5 leaves in place once hidden states have been asked for.
+
+    Such hooks do nothing in other calls.
+    """
     return getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
-def has_plain_fused_experts(module: Any) -> bool:
-    """Version 5 holds a layer's experts in two 3-D parameters. Some models add biases, norms or gates of their own."""
-    unusual = any(getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm"))
-    gate = getattr(getattr(module, "_apply_gate", None), "__name__", "")
-    has_layout = module._parameters.keys() == {"gate_up_proj", "down_proj"} and getattr(module, "is_concatenated", True)
-    return has_layout and gate == "_default_apply_gate" and not unusual
+def has_plain_fused_experts(module: torch.nn.Module) -> bool:
+    """Whether a module holds a layer's experts in two 3-D parameters, as version 5 does, and nothing more.
+
+    Some models add biases, norms or gates of their own.
+    """
+    if module._parameters.keys() != {"gate_up_proj", "down_proj"} or not getattr(module, "is_concatenated", True):
+        return False
+    if any(getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm")):
+        return False
+    gate_function = getattr(module, "_apply_gate", None)
+    return getattr(gate_function, "__name__", "") == "_default_apply_gate"
 
 
-def expert_layer_names(model: Any) -> tuple[str, str, str]:
+def expert_layer_names(model: torch.nn.Module) -> tuple[str, str, str]:
     """What this architecture's checkpoints call an expert's gate, up and down projections."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    patterns = (pattern for rule in get_model_conversion_mapping(model) for pattern in rule.source_patterns)
-    return ("w1", "w3", "w2") if any("w1" in pattern for pattern in patterns) else ("gate_proj", "up_proj", "down_proj")
+    for rule in get_model_conversion_mapping(cast("transformers.PreTrainedModel", model)):
+        if any("w1" in pattern for pattern in rule.source_patterns):
+            return "w1", "w3", "w2"
+    return "gate_proj", "up_proj", "down_proj"
+
+
+def stop_rwkv_rescaling(module: torch.nn.Module) -> None:
+    """Keep RWKV from dividing some weights in place on its first call. Any other module is left as it is.
+
+    RWKV halves its hidden states to match, only to stay in float16's range: its norms undo both.
+    """
+    if getattr(module, "layers_are_rescaled", None) is False:
+        cast("transformers.RwkvConfig", module.config).rescale_every = 0
 
 
 def saves_adapter_alone(model: transformers.PreTrainedModel) -> bool:
@@ -168,9 +214,12 @@ def tensor_parallel_plan(model: transformers.PreTrainedModel) -> dict[str, str]:
 
 def float32_patterns(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:
     """The modules that an architecture keeps in float32 when it computes in `dtype`."""
-    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for_range = getattr(model, "_keep_in_fp32_modules", None) or ()
-    return {torch.float32: [], torch.bfloat16: [*always], torch.float16: [*always, *for_range]}[dtype]
+    if dtype == torch.float32:
+        return []
+    patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:  # these need only more range, which bfloat16 has
+        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return patterns
 
 
 def class_for_task(auto_class: str, config: transformers.PretrainedConfig) -> object:
@@ -190,19 +239,20 @@ class KeyConversions:
 
     def __init__(self, model: torch.nn.Module, key_mapping: dict[str, str] | None) -> None:
         self._patterns: dict[str, str] = {}
-        self._renamings: list[Any] = []
-        self._converters: list[Any] = []
+        self._renamings: list[WeightTransform] = []
+        self._converters: list[WeightTransform] = []
         if not IS_V5:
             self._patterns = key_mapping or getattr(model, "_checkpoint_conversion_mapping", {})
             return
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter
 
-        rules = get_model_conversion_mapping(model, key_mapping)
+        rules = get_model_conversion_mapping(cast("transformers.PreTrainedModel", model), key_mapping)
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
 
     def renamed(self, key: str) -> str:
+        """What the model in memory calls a checkpoint's tensor."""
         for pattern, replacement in self._patterns.items():
             if re.search(pattern, key):
                 return re.sub(pattern, replacement, key)
@@ -216,14 +266,19 @@ class KeyConversions:
         return any(rule.rename_source_key(renamed)[1] is not None for rule in self._converters)
 
 
-def names_on_disk(model: Any, layers: list[str]) -> dict[str, str | None]:
+def names_on_disk(model: torch.nn.Module, layers: list[str]) -> dict[str, str | None]:
     """What a checkpoint calls each layer, or None if saving does more to its weight than rename it."""
     if not IS_V5:
         return {name: name for name in layers}
     from transformers.core_model_loading import revert_weight_conversion
 
-    weights = {name: torch.empty(model.get_submodule(name).weight.shape, device="meta") for name in layers}
-    saved = revert_weight_conversion(model, {f"{name}.weight": weight for name, weight in weights.items()})
+    # A placeholder that is only renamed comes back as the same object.
+    weights = {}
+    for name in layers:
+        weight = cast(Tensor, model.get_submodule(name).weight)
+        weights[name] = torch.empty(weight.shape, device="meta")
+    state_dict = {f"{name}.weight": weight for name, weight in weights.items()}
+    saved = revert_weight_conversion(cast("transformers.PreTrainedModel", model), state_dict)
     keys = {id(weight): key.removesuffix(".weight") for key, weight in saved.items() if key.endswith(".weight")}
     return {name: keys.get(id(weight)) for name, weight in weights.items()}
 
@@ -232,7 +287,8 @@ def names_on_disk(model: Any, layers: list[str]) -> dict[str, str | None]:
 def quiet() -> Iterator[None]:
     """Hide the progress bar and tables of a load that qbackend reports on itself."""
     logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

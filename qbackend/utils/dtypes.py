@@ -12,4 +12,5 @@ def autocast_dtype_on(device_type: str) -> torch.dtype | None:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """A dtype as users write it, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")

@@ -14,11 +14,13 @@ from rich.text import Text
 
 
 def printable(text: object, keep: str = "") -> str:
-    """Text with control characters spelled out, so that a name or an answer cannot drive the terminal."""
-    return "".join(
-        ascii(char)[1:-1] if (char < " " or "\x7f" <= char < "\xa0") and char not in keep else char
-        for char in str(text)
-    )
+    """Escape the control characters that are not in `keep`, so that a name or an answer cannot drive the terminal."""
+    return "".join(char if char in keep else _escaped(char) for char in str(text))
+
+
+def _escaped(char: str) -> str:
+    is_control = char < " " or "\x7f" <= char < "\xa0"
+    return ascii(char)[1:-1] if is_control else char
 
 
 def json_text(data: object) -> str:
@@ -37,6 +39,7 @@ def _finite(data: object) -> object:
 
 
 def size_text(size: float | None) -> str:
+    """A number of bytes in decimal units, such as "4.20 GB"."""
     if size is None:
         return "unknown"
     if size > 10**18:  # and perhaps too large for a float
@@ -49,8 +52,9 @@ def size_text(size: float | None) -> str:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """With empty headers, a list of labelled facts."""
-    result = Table(box=box.SIMPLE_HEAD if any(headers) else None, show_header=any(headers), show_edge=False)
+    """A table of plain text. If all the headers are empty, it prints as a list of labelled values."""
+    has_headers = any(headers)
+    result = Table(box=box.SIMPLE_HEAD if has_headers else None, show_header=has_headers, show_edge=False)
     for header in headers:
         result.add_column(Text(printable(header)), overflow="fold")
     for row in rows:
@@ -59,16 +63,19 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 class Result(ABC):
+    """The base of what `report`, `plan` and the like return: tables when printed, and data through `to_dict`."""
+
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `json.dumps` accepts."""
 
     @abstractmethod
-    def tables(self) -> Iterable[Table]: ...
+    def tables(self) -> Iterable[Table]:
+        """The tables to print."""
 
     def __repr__(self) -> str:
         text = io.StringIO()
         console = Console(file=text, width=max(Console().width, 100), force_jupyter=False, color_system=None)
-        for part in self.tables():
-            console.print(part, "")
+        for section in self.tables():
+            console.print(section, "")
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).rstrip()

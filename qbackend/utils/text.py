@@ -1,14 +1,14 @@
 """Turns prompts and conversations into text that a tokenizer can take."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
 from qbackend.errors import OptionError, first_line
 
 Conversation = Sequence[Mapping[str, Any]]
-MARKER = "what-the-user-wrote"
+MARKER = "what-the-user-wrote"  # a test message, to see whether a chat template passes text through
 
 
 def require_unicode(text: str, subject: str) -> None:
@@ -39,10 +39,11 @@ def render_chat(tokenizer: PreTrainedTokenizerBase, turns: Conversation, add_gen
     """A conversation as the tokenizer's chat template lays it out."""
 
     def render(texts: list[str], form: Callable[[str], object]) -> str:
-        filled: Any = [{**turn, "content": form(text)} for turn, text in zip(turns, texts, strict=True)]
-        return str(tokenizer.apply_chat_template(filled, tokenize=False, add_generation_prompt=add_generation_prompt))
+        filled = [{**turn, "content": form(text)} for turn, text in zip(turns, texts, strict=True)]
+        messages = cast("list[dict[str, str]]", filled)  # transformers' annotation leaves out lists of parts
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=add_generation_prompt))
 
-    # Most templates take strings. Those of some vision models take only parts, and drop a string without a word.
+    # Most templates take strings. Those of some vision models take only parts, and silently drop a string.
     failures = []
     for form in (str, _as_parts):
         try:

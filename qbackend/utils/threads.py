@@ -17,16 +17,16 @@ def _setter(name: str) -> Callable[[int], int]:
 @contextmanager
 def limited_threads(count: int) -> Iterator[None]:
     """While the block runs, this thread's operations on the CPU use at most `count` threads."""
-    usual = torch.get_num_threads()
-    if count >= usual:
+    previous = torch.get_num_threads()
+    if count >= previous:
         yield
         return
     set_for_openmp = _setter("omp_set_num_threads")
     set_for_mkl = _setter("MKL_Set_Num_Threads_Local")
     set_for_openmp(count)
-    usual_for_mkl = set_for_mkl(count)
+    previous_for_mkl = set_for_mkl(count)
     try:
         yield
     finally:
-        set_for_mkl(usual_for_mkl)
-        set_for_openmp(usual)
+        set_for_mkl(previous_for_mkl)
+        set_for_openmp(previous)
