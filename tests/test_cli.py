@@ -46,7 +46,7 @@ def test_importing_loads_nothing_heavy_and_listing_plugins_loads_no_compiler():
     script = (
         "import sys, qbackend, qbackend.cli\n"
         "assert not {'torch', 'triton', 'numba', 'transformers'} & set(sys.modules)\n"
-        "import torch; from qbackend.registry import registry; registry()\n"
+        "import torch; from qbackend.core.registry import registry; registry()\n"
         "assert not {'triton', 'numba'} & set(sys.modules) and not torch.cuda.is_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
