@@ -9,13 +9,14 @@ import argparse
 import inspect
 import tempfile
 import time
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 import qbackend
 from qbackend.calibration.automatic import sample_from_model
@@ -29,7 +30,7 @@ def sampled_text(name: str) -> torch.Tensor:
     return sample_from_model(qbackend.load(name, "int8", calibration=False))
 
 
-def with_gptqmodel(name: str) -> Any:
+def with_gptqmodel(name: str) -> PreTrainedModel:
     """On the same data and with the same groups and dtype as int8 GPTQ."""
     from gptqmodel import GPTQModel, QuantizeConfig
 
@@ -47,18 +48,25 @@ def with_gptqmodel(name: str) -> Any:
     return loaded
 
 
-METHODS: dict[str, Any] = {
-    "nf4-plain": lambda name: qbackend.load(name, "nf4"),  # the codes of bitsandbytes
-    "nf4-calibrated": lambda name: qbackend.load(name, "nf4", calibration="auto"),
-    "int8-plain": lambda name: qbackend.load(name, "int8", calibration=False),
-    "int8-gptq": lambda name: qbackend.load(name, "int8"),
-    "fp8": lambda name: qbackend.load(name, "fp8"),
+METHODS: dict[str, Callable[[str], PreTrainedModel]] = {
+    "nf4-plain": partial(qbackend.load, quant="nf4"),  # the codes of bitsandbytes
+    "nf4-calibrated": partial(qbackend.load, quant="nf4", calibration="auto"),
+    "int8-plain": partial(qbackend.load, quant="int8", calibration=False),
+    "int8-gptq": partial(qbackend.load, quant="int8"),
+    "fp8": partial(qbackend.load, quant="fp8"),
     "int8-same-data": lambda name: qbackend.load(name, "int8", calibration=sampled_text(name)),
     "gptqmodel": with_gptqmodel,
-    **{
-        name: lambda model, name=name: qbackend.load(model, preset=name) for name in ("smallest", "accurate", "fastest")
-    },
+    "smallest": partial(qbackend.load, preset="smallest"),
+    "accurate": partial(qbackend.load, preset="accurate"),
+    "fastest": partial(qbackend.load, preset="fastest"),
 }
+DEFAULT_METHODS = ["nf4-plain", "nf4-calibrated", "int8-plain", "int8-gptq", "fp8"]
+
+
+def kl_divergence(model: PreTrainedModel, ids: torch.Tensor, dense_logits: torch.Tensor) -> float:
+    """The mean KL divergence from the dense model over one batch."""
+    logits = model(ids.to(model.device)).logits
+    return compare_predictions(zip(ids, dense_logits, logits, strict=True)).kl_divergence
 
 
 @torch.no_grad()
@@ -66,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("texts", nargs="*", type=Path)
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=list(METHODS)[:5])
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=DEFAULT_METHODS)
     parser.add_argument("--checkpoints", nargs="*", default=[], help="the same model as other tools quantized it")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -80,18 +88,11 @@ def main() -> None:
     print(f"{'':16}", *(f"{name[:10]:>10}" for name in texts), "      mean  load, s")
     for method in (*options.methods, *options.checkpoints):
         model = METHODS[method](options.model) if method in METHODS else qbackend.load(method)
-        seconds, model = qbackend.report(model).to_dict()["seconds"], model.float()
-        runs = (
-            zip(ids, exact, model(ids.to(model.device)).logits, strict=True)
-            for ids, exact in zip(tokens, expected, strict=True)
-        )
-        found = [compare_predictions(run)["kl_divergence"] for run in runs]
-        print(
-            f"{method[-16:]:16}",
-            *(f"{x:10.5f}" for x in (*found, sum(found) / len(found))),
-            f"{seconds:8.0f}",
-            flush=True,
-        )
+        seconds = qbackend.report(model).to_dict()["seconds"]
+        model = model.float()
+        losses = [kl_divergence(model, ids, logits) for ids, logits in zip(tokens, expected, strict=True)]
+        cells = [f"{loss:10.5f}" for loss in (*losses, sum(losses) / len(losses))]
+        print(f"{method[-16:]:16}", *cells, f"{seconds:8.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,6 @@ fastest:
 qlora:
   quant: nf4
 
-# Served by vLLM with no plugin, with tensor parallelism, and with its FP8 products.
+# Served by vLLM with no plugin, with tensor parallelism, and with its FP8 matmuls.
 vllm:
   quant: fp8

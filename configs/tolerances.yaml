@@ -1,26 +1,26 @@
 # Limits of the load check, by compute dtype. docs/check.md gives the method.
 
-# One output's error against the CPU reference on the same codes, as a share of
+# One output's error against the CPU reference on the same codes, as a fraction of
 #   |reference| + sqrt(sum over k of (x[k] * w[k])^2).
-# The root is how independent rounding errors add up, so one limit serves every shape.
+# The root is how independent rounding errors add up, so one limit fits every shape.
 kernel:
   # A kernel may round the value, the scaled weight and the output, each by up to 2^-8. The first two
   # average out to a deviation near 0.002, and the largest of a billion outputs is 6.5 deviations out.
   bfloat16: 0.02
   # The same three roundings, with three more bits.
   float16: 0.0025
-  # Here the sum's own rounding leads: about 2^-24 * sqrt(columns), which is 1.5e-5 at 65,536 columns.
-  # A product done in TF32 or bfloat16 is off by 5e-4 or more, and fails.
+  # Here the sum's own rounding leads: about 2^-24 * sqrt(in_features), which is 1.5e-5 at 65,536 features.
+  # A matmul done in TF32 or bfloat16 is off by 5e-4 or more, and fails.
   float32: 0.0001
 
 # A block's error against the CPU reference on the same input: the worst token's distance, as
-# a share of its length. The two round at different points, about ten times each.
+# a fraction of its length. The two round at different points, about ten times each.
 block:
   bfloat16: 0.06
   float16: 0.01
   float32: 0.0005
 
-# Weights that the default check decodes on the CPU for a whole model. A larger model has a seeded
+# Weights that the default check dequantizes on the CPU for a whole model. A larger model has a seeded
 # sample of each layer's outputs compared, and check="full" lifts the limit.
 reference_weights: 150000000
 

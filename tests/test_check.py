@@ -141,7 +141,7 @@ def test_a_launch_on_the_wrong_device(guard_works, monkeypatch, recwarn):
 
 
 def test_a_direct_hop_that_loses_data_goes_through_the_host(monkeypatch):
-    monkeypatch.setattr(device_map, "_carries", lambda route: route != [torch.device("cuda:0"), torch.device("cuda:1")])
+    monkeypatch.setattr(device_map, "_copies_intact", lambda route: route != [torch.device("cuda:0"), torch.device("cuda:1")])
     with pytest.warns(RuntimeWarning, match="cuda:0 -> cuda:1 lose data"):
         links = device_map.probe_links([torch.device("cuda:0"), torch.device("cuda:1")])
     assert links == {"cuda:0 -> cuda:1": "through the host", "cuda:1 -> cuda:0": "direct"}
@@ -262,11 +262,11 @@ def test_no_false_alarm_with_a_real_models_outliers(quant, dtype, device):
 
 
 def test_waiting_for_a_shared_device_is_not_taken_for_paging(monkeypatch):
-    def read_rate(tensors, _):
+    def read_seconds(tensors):
         size = sum(tensor.nbytes for tensor in tensors)
-        return size / (size / 3e12 + 0.002 * torch.rand(()).item())
+        return size / 3e12 + 0.002 * torch.rand(()).item()
 
-    monkeypatch.setattr(bandwidth, "read_rate", read_rate)
+    monkeypatch.setattr(bandwidth, "_read_seconds", read_seconds)
     assert min(bandwidth._rate_without_waiting([torch.empty(2**20)]) for _ in range(2000)) > 64e9
 
 

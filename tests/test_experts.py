@@ -11,7 +11,7 @@ import qbackend
 from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cpu.operations import CpuOperations
 from qbackend.conformance.groups import CAPACITIES, Experts
-from qbackend.conformance.kernels import Subject
+from qbackend.conformance.subject import Subject
 from qbackend.core.registry import registry
 from qbackend.nn.experts import stack_experts
 from qbackend.nn.tree import quantized_layers
@@ -77,7 +77,7 @@ def test_a_router_that_rounding_tips_is_no_fault(kind, device):
 def test_a_grouped_product_that_takes_the_wrong_weight_gives_way(monkeypatch):
     right = VectorKernel.multiply_groups
     monkeypatch.setattr(VectorKernel, "multiply_groups", lambda *given: right(*given[:4], given[4].clamp(max=2)))
-    with pytest.warns(RuntimeWarning, match="grouped product.*one by one"):
+    with pytest.warns(RuntimeWarning, match="grouped matmul.*one by one"):
         model = qbackend.load(tiny_model("mixtral"), "nf4", "cpu")
     assert "one after another" in qbackend.report(model).to_dict()["notes"][0]
     assert (

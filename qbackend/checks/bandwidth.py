@@ -12,59 +12,84 @@ from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
 
 LARGE_BYTES = 2**22  # under this, a launch takes longer than the read
-PAGING_PARTS = 8  # timed apart, since a driver pages out only what does not fit
+PAGING_GROUPS = 8  # timed apart, since a driver pages out only what does not fit
 CEILING_BYTES = 2**30
 
 
-def read_rate(tensors: Sequence[Tensor], repeats: int) -> float:
-    """The best of several tries, in bytes a second."""
+def _as_words(tensor: Tensor) -> Tensor:
+    """The tensor's bytes as int32, less any odd ones at the end."""
+    raw = tensor.detach().flatten().view(torch.uint8)
+    return raw[: len(raw) // 4 * 4].view(torch.int32)
+
+
+def _read_seconds(tensors: Sequence[Tensor]) -> float:
+    """The time that the device takes to read these tensors once."""
     device = tensors[0].device
-    backend, best = registry().backend(device.type), float("inf")
-    words = [tensor.detach().flatten().view(torch.uint8) for tensor in tensors]
-    words = [raw[: len(raw) // 4 * 4].view(torch.int32) for raw in words]
-    for _ in range(repeats):
-        backend.synchronize(device)
-        started = time.perf_counter()
-        for tensor in words:
-            tensor.amax()
-        backend.synchronize(device)
-        best = min(best, time.perf_counter() - started)
-    return sum(tensor.nbytes for tensor in words) / best
+    backend = registry().backend(device.type)
+    words = [_as_words(tensor) for tensor in tensors]
+    backend.synchronize(device)
+    started = time.perf_counter()
+    for tensor in words:
+        tensor.amax()
+    backend.synchronize(device)
+    return time.perf_counter() - started
+
+
+def read_rate(tensors: Sequence[Tensor], repeats: int) -> float:
+    """How fast the device reads these tensors, in bytes a second: the best of several tries."""
+    seconds = min(_read_seconds(tensors) for _ in range(repeats))
+    return sum(tensor.nbytes for tensor in tensors) / seconds
 
 
 def device_read_rate(device: torch.device) -> float:
-    """The ceiling for decoding: one pass over a buffer far larger than any cache."""
-    return read_rate([torch.ones(CEILING_BYTES // 4, dtype=torch.int32, device=device)], 5)
+    """The device's memory bandwidth, which bounds decoding: one pass over a buffer far larger than any cache."""
+    buffer = torch.ones(CEILING_BYTES // 4, dtype=torch.int32, device=device)
+    return read_rate([buffer], repeats=5)
 
 
 def _rate_without_waiting(tensors: Sequence[Tensor]) -> float:
-    """On a device that others use too, even reading nothing takes time, and that is no sign of paging."""
-    size, crumbs = sum(tensor.nbytes for tensor in tensors), [tensor.flatten()[:4] for tensor in tensors]
-    crumb_size = sum(crumb.nbytes for crumb in crumbs)
-    # In turns, so that chance alone makes every read slower than every wait only once in millions.
-    waits, reads = zip(
-        *((crumb_size / read_rate(crumbs, 1), size / read_rate(tensors, 1)) for _ in range(12)), strict=True
-    )
-    return size / max(min(reads) - max(waits), 1e-6)
+    """The read rate, less the wait that even a tiny read has on a device that others use too."""
+    size = sum(tensor.nbytes for tensor in tensors)
+    tiny_reads = [tensor.flatten()[:4] for tensor in tensors]
+    tiny_seconds = []
+    full_seconds = []
+    # Interleave tiny and full reads, so that a busy GPU slows both and is not taken for paging.
+    for _ in range(12):
+        tiny_seconds.append(_read_seconds(tiny_reads))
+        full_seconds.append(_read_seconds(tensors))
+    return size / max(min(full_seconds) - max(tiny_seconds), 1e-6)
+
+
+def _slowest_rate(tensors: Sequence[Tensor], paging_rate: float) -> float:
+    """The read rate of the slowest group of tensors. One that looks paged out is timed again, with more care."""
+    group_size = ceil_div(len(tensors), PAGING_GROUPS)
+    rates = []
+    for start in range(0, len(tensors), group_size):
+        group = tensors[start : start + group_size]
+        rate = read_rate(group, repeats=1)
+        if rate <= paging_rate:
+            rate = _rate_without_waiting(group)
+        rates.append(rate)
+    return min(rates)
 
 
 def measure_residency(model: nn.Module) -> dict[str, dict[str, float | bool]]:
-    """For each device that holds large weights: the slowest rate at which a part of them is read."""
+    """Time reads of the large weights on each device, and warn if the driver seems to have paged some out."""
     by_device = defaultdict(list)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.nbytes >= LARGE_BYTES:
             by_device[tensor.device].append(tensor)
-    found: dict[str, dict[str, float | bool]] = {}
+    residency: dict[str, dict[str, float | bool]] = {}
     for device, tensors in by_device.items():
-        size, floor = ceil_div(len(tensors), PAGING_PARTS), registry().backend(device.type).paging_rate(device)
-        parts = [tensors[start : start + size] for start in range(0, len(tensors), size)]
-        rates = [rate if (rate := read_rate(part, 1)) > floor else _rate_without_waiting(part) for part in parts]
-        found[str(device)] = {"bytes_per_second": min(rates), "paging": min(rates) <= floor}
-        if min(rates) <= floor:
+        paging_rate = registry().backend(device.type).paging_rate(device)
+        rate = _slowest_rate(tensors, paging_rate)
+        is_paging = rate <= paging_rate
+        residency[str(device)] = {"bytes_per_second": rate, "paging": is_paging}
+        if is_paging:
             warnings.warn(
-                f"Some weights on {device} are read at {min(rates) / 1e9:.1f} GB/s, no faster than its bus. The driver "
+                f"Some weights on {device} are read at {rate / 1e9:.1f} GB/s, no faster than its bus. The driver "
                 "is probably paging them to system memory. Use a smaller format, or lower max_memory and add a device.",
                 RuntimeWarning,
                 stacklevel=4,
             )
-    return found
+    return residency

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from qbackend.checks.tolerances import limits, tolerance
+from qbackend.checks.near_ties import follow_input, pin_routes
+from qbackend.checks.tolerances import limits, tolerance, worst_token_error
 from qbackend.core.weights import QuantizedWeight, round_inputs
 from qbackend.errors import ConsistencyError, OptionError, first_line
 from qbackend.nn.experts import outside_experts
@@ -21,6 +22,9 @@ from qbackend.nn.private_copy import fp8_input_layers, map_tensors, private_copy
 from qbackend.nn.tree import block_lists, convert_tensors, linear_layers, quantized_layers, routers, shallow_copy
 from qbackend.utils.dtypes import dtype_name
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 PROBE_SHAPE = (2, 12)  # sequences and tokens
 
 
@@ -28,34 +32,9 @@ class NeedsOtherInputsError(OptionError):
     """A model cannot be traced, because it turns token ids down before its first block: it also wants an image, say."""
 
 
-def first_tensor(values: Any) -> Tensor:
+def first_tensor(values: object) -> Tensor:
+    """The first floating-point tensor in nested arguments or outputs: the hidden states, or the logits."""
     return next(leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point())
-
-
-def token_errors(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> Tensor:
-    """Each token's error, as a share of the larger of its expected length and its length as `given`."""
-    actual, expected = actual.cpu().double().reshape(expected.shape), expected.cpu().double()
-    size = expected.norm(dim=-1)
-    if given is not None and given.shape == expected.shape:
-        size = size.maximum(given.cpu().double().norm(dim=-1))
-    return ((actual - expected).norm(dim=-1) / size.clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)
-
-
-def worst_token_error(actual: Tensor, expected: Tensor, given: Tensor | None = None) -> float:
-    """The worst token's error, as a share of the larger of its expected length and its length as `given`."""
-    return token_errors(actual, expected, given).max().item()
-
-
-def follow_input(theirs: Tensor, limit: float, _: nn.Module, args: tuple[Tensor]) -> Tensor:
-    """A pre-hook that gives a layer another run's input, for each token at which the two agree within `limit`.
-
-    Rounding can tip an activation to the next FP8 value, which is no fault, but moves it far more than rounding.
-    """
-    (ours,) = args
-    if ours.shape != theirs.shape:
-        return ours
-    follows = token_errors(theirs, ours) <= limit
-    return theirs.to(ours).where(follows[..., None].to(ours.device), ours)
 
 
 class _ReferenceLinear(nn.Module):
@@ -71,7 +50,7 @@ class _ReferenceLinear(nn.Module):
 
     @cached_property
     def quantized(self) -> QuantizedWeight:
-        return self._layer[0].quantized_weight().to("cpu")  # only on use, since most experts have none
+        return self._layer[0].quantized_weight().to("cpu")  # lazily, since most experts get no token
 
     @property
     def weight(self) -> Tensor:
@@ -83,27 +62,32 @@ class _ReferenceLinear(nn.Module):
         spec = self.quantized.spec
         if spec.fp8_inputs:
             x = round_inputs(x).to(x.dtype)
-        parts = []
-        for run in spec.row_runs(x.device):
+        chunks = []
+        for rows in spec.row_runs(x.device):
             # Rounded to the dtype, but summed in float32: most CPUs multiply 16-bit matrices very slowly.
-            weight = self.quantized.decode(run).to(x.dtype).float()
-            parts.append(F.linear(x.float(), weight))
-        output = torch.cat(parts, dim=-1)
-        return (output if self.bias is None else output + self.bias).to(x.dtype)
+            weight = self.quantized.decode(rows).to(x.dtype).float()
+            chunks.append(F.linear(x.float(), weight))
+        output = torch.cat(chunks, dim=-1)
+        if self.bias is not None:
+            output = output + self.bias
+        return output.to(x.dtype)
 
 
 @dataclass
 class BlockCall:
+    """What one block was given and returned in a traced run."""
+
     name: str
     block: nn.Module  # the copy that ran, over the model's own tensors
-    arguments: tuple[Any, Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
     output: Tensor
     dtype: torch.dtype  # the compute dtype; a model may keep the stream between its blocks wider
-    routes: dict[str, Any]  # what each router gave
+    routes: dict[str, Any]  # each router's output, by its name within the block
     layer_inputs: dict[str, Tensor] = field(default_factory=dict)  # of the layers that round theirs to FP8
 
     @property
     def given(self) -> Tensor:
+        """The hidden states that went into the block."""
         return first_tensor(self.arguments)
 
     def reference(self, dtype: torch.dtype) -> Tensor:
@@ -112,28 +96,27 @@ class BlockCall:
         def convert(tensor: Tensor) -> Tensor:
             return tensor.to("cpu", dtype if tensor.dtype == self.dtype else None, copy=True)
 
-        clone = shallow_copy(
-            self.block, lambda x: _ReferenceLinear(x, dtype) if isinstance(x, QuantizedLinear) else None
-        )
+        def reference_layer(module: nn.Module) -> nn.Module | None:
+            return _ReferenceLinear(module, dtype) if isinstance(module, QuantizedLinear) else None
+
+        clone = shallow_copy(self.block, reference_layer)
         convert_tensors(clone, lambda _, tensor: convert(tensor), set())
-        # Rounding can tip a router to another expert, which is no fault, but moves a token far more than rounding.
-        for name, route in map_tensors(convert, self.routes).items():
-            clone.get_submodule(name).register_forward_hook(lambda *_, route=route: route)
+        pin_routes(clone, self.routes)
+        limit = tolerance("block", self.dtype)
         for name, x in self.layer_inputs.items():
-            clone.get_submodule(name).register_forward_pre_hook(
-                partial(follow_input, x, tolerance("block", self.dtype))
-            )
+            clone.get_submodule(name).register_forward_pre_hook(partial(follow_input, x, limit))
         args, kwargs = map_tensors(convert, self.arguments)
         return first_tensor(clone(*args, **kwargs))
 
     def judge(self, output: Tensor, who: str) -> float:
-        exact, dtype = self.reference(torch.float32), self.dtype
-        error, limit = worst_token_error(output, exact, self.given), tolerance("block", dtype)
+        """The error of `output` against the reference. Over the limit, it raises a message that starts with `who`."""
+        exact = self.reference(torch.float32)
+        error = worst_token_error(output, exact, self.given)
+        limit = tolerance("block", self.dtype)
         if error > limit:
             # Some blocks magnify rounding. The reference in the same dtype shows by how much.
-            limit = max(
-                limit, limits()["rounding_multiple"] * worst_token_error(self.reference(dtype), exact, self.given)
-            )
+            rounding_error = worst_token_error(self.reference(self.dtype), exact, self.given)
+            limit = max(limit, limits()["rounding_multiple"] * rounding_error)
         if error > limit:
             raise ConsistencyError(
                 f"{who} {self.name!r} on {output.device} is off by {error:.3g} from the CPU reference, "
@@ -144,60 +127,74 @@ class BlockCall:
 
 @dataclass
 class BlockTrace:
+    """One run of a model: its tokens, each block's call, and its output."""
+
     tokens: Tensor
-    stacks: list[list[BlockCall]]
+    block_lists: list[list[BlockCall]]  # one for each list of blocks, such as an encoder's and a decoder's
     output: Tensor
 
     def calls(self) -> list[BlockCall]:
-        return [call for stack in self.stacks for call in stack]
+        """Every block's call, in order."""
+        return [call for calls in self.block_lists for call in calls]
 
 
-def token_embedding(model: Any) -> Tensor:
+def token_embedding(model: nn.Module) -> Tensor:
     """The table that the model looks token ids up in."""
-    weight = getattr(model.get_input_embeddings(), "weight", None)
+    weight = getattr(cast("PreTrainedModel", model).get_input_embeddings(), "weight", None)
     if weight is None:
         raise NeedsOtherInputsError(f"{type(model).__name__} has no single table of token embeddings.")
     return weight
 
 
-def compute_dtype(model: Any) -> torch.dtype:
+def compute_dtype(model: nn.Module) -> torch.dtype:
     """The dtype of the quantized layers, or else of the first linear one. Some models keep their embeddings wider."""
     layers = quantized_layers(model) or linear_layers(model)
-    return next(iter(layers.values())).weight.dtype if layers else token_embedding(model).dtype
+    if not layers:
+        return token_embedding(model).dtype
+    return next(iter(layers.values())).weight.dtype
 
 
-def probe_tokens(model: Any) -> Tensor:
+def probe_tokens(model: nn.Module) -> Tensor:
     """Seeded random tokens, between the special ones that start and end a text."""
     vocabulary = len(token_embedding(model))
     tokens = torch.randint(vocabulary, PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
     # A classifier looks for the end of each text, and the first token draws the largest activations.
-    for place, name in ((0, "bos_token_id"), (-1, "eos_token_id")):
+    for position, name in ((0, "bos_token_id"), (-1, "eos_token_id")):
         special = getattr(model.config, name, None)
         if isinstance(special, int) and 0 <= special < vocabulary:
-            tokens[:, place] = special
+            tokens[:, position] = special
     if getattr(model.config, "pad_token_id", None) is None and not hasattr(model, "generate"):
-        return tokens[:1]  # a decoder's classifier refuses a batch then
+        return tokens[:1]  # without a pad token, a decoder's classifier refuses a batch
     return tokens
 
 
 def _record(name: str, block: nn.Module, dtype: torch.dtype, calls: list[BlockCall], hooks: ExitStack) -> None:
     """Add each call of the block to `calls`, until `hooks` closes."""
-    given: list[Any] = []
-    routes: dict[str, Any] = {}
+    pending_arguments = []
+    routes: dict[str, object] = {}
     layer_inputs: dict[str, Tensor] = {}
 
-    def note_route(path: str, _: nn.Module, __: Any, output: Any) -> None:
+    def note_route(path: str, _router: nn.Module, _args: object, output: object) -> None:
         routes[path] = map_tensors(Tensor.clone, output)
 
-    def note_input(path: str, _: nn.Module, args: tuple[Tensor]) -> None:
+    def note_input(path: str, _layer: nn.Module, args: tuple[Tensor]) -> None:
         layer_inputs[path] = args[0].clone()
 
-    def before(_: nn.Module, *arguments: Any) -> None:
-        given.append(map_tensors(Tensor.clone, arguments))  # blocks write into their inputs, and into caches
+    def before(_block: nn.Module, args: object, kwargs: object) -> None:
+        # Cloned, since blocks write into their inputs and into caches.
+        pending_arguments.append(map_tensors(Tensor.clone, (args, kwargs)))
 
-    def after(_: nn.Module, __: Any, output: Any) -> None:
-        result = first_tensor(output).clone()
-        calls.append(BlockCall(name, block, given.pop(), result, dtype, dict(routes), dict(layer_inputs)))
+    def after(_block: nn.Module, _args: object, output: object) -> None:
+        call = BlockCall(
+            name=name,
+            block=block,
+            arguments=pending_arguments.pop(),
+            output=first_tensor(output).clone(),
+            dtype=dtype,
+            routes=dict(routes),
+            layer_inputs=dict(layer_inputs),
+        )
+        calls.append(call)
 
     hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
     hooks.enter_context(block.register_forward_hook(after, prepend=True))
@@ -208,35 +205,37 @@ def _record(name: str, block: nn.Module, dtype: torch.dtype, calls: list[BlockCa
 
 
 def trace_blocks(
-    model: Any, tokens: Tensor | None = None, prepare: Callable[[nn.Module], None] | None = None
+    model: nn.Module, tokens: Tensor | None = None, prepare: Callable[[nn.Module], None] | None = None
 ) -> BlockTrace:
     """Run tokens through a private copy of the modules, and keep what each block was given and gave.
 
     `prepare` may add hooks to the copy. Other threads can go on calling the model meanwhile.
     """
     device = token_embedding(model).device
-    tokens = (probe_tokens(model) if tokens is None else tokens).to(device)
+    if tokens is None:
+        tokens = probe_tokens(model)
+    tokens = tokens.to(device)
     dtype = compute_dtype(model)
     clone = private_copy(model)
     if prepare:
         prepare(clone)
-    stacks: list[list[BlockCall]] = []
+    recorded: list[list[BlockCall]] = []
     entered: list[nn.Module] = []
     with ExitStack() as hooks, torch.no_grad():
-        for stack in block_lists(clone):
-            stacks.append([])
-            for name, block in stack.items():
+        for blocks in block_lists(clone):
+            recorded.append([])
+            for name, block in blocks.items():
                 hooks.enter_context(block.register_forward_pre_hook(lambda module, _: entered.append(module)))
-                _record(name, block, dtype, stacks[-1], hooks)
+                _record(name, block, dtype, recorded[-1], hooks)
         try:
             output = run_inputs(clone, {"input_ids": tokens})
         except (AttributeError, TypeError, ValueError) as error:
-            if entered or not stacks:
+            if entered or not recorded:
                 raise
             raise NeedsOtherInputsError(
                 f"{type(model).__name__} does not run on token ids alone: {first_line(error)}"
             ) from error
-    return BlockTrace(tokens, stacks, first_tensor(output))
+    return BlockTrace(tokens, recorded, first_tensor(output))
 
 
 def _is_constant(trace: BlockTrace) -> bool:
@@ -251,7 +250,8 @@ def _is_constant(trace: BlockTrace) -> bool:
 
 def check_range(trace: BlockTrace) -> float:
     """The largest activation that passed between blocks. Raises unless all are finite and the output varies."""
-    outputs = [*((f"block {call.name!r}", call.output) for call in trace.calls()), ("the model", trace.output)]
+    outputs = [(f"block {call.name!r}", call.output) for call in trace.calls()]
+    outputs.append(("the model", trace.output))
     for name, output in outputs:
         if not output.isfinite().all():
             hint = " The model overflows float16: use bfloat16 or float32." if output.dtype == torch.float16 else ""
@@ -266,29 +266,33 @@ def check_range(trace: BlockTrace) -> float:
     return max(output.abs().max().item() for _, output in outputs)
 
 
-def _chosen_calls(stack: list[BlockCall]) -> list[BlockCall]:
-    """A stack's first and last block on each device, and the first there of each other kind."""
-    devices = [None, *(call.output.device for call in stack), None]
-    kinds = set()
+def _chosen_calls(calls: list[BlockCall]) -> list[BlockCall]:
+    """The first and last block on each device, and the first there of each other kind."""
+    devices = [call.output.device for call in calls]
+    seen_kinds = set()
     chosen = []
-    for before, device, after, call in zip(devices, devices[1:], devices[2:], stack, strict=False):
+    for index, call in enumerate(calls):
+        device = devices[index]
+        is_first = index == 0 or devices[index - 1] != device
+        is_last = index == len(calls) - 1 or devices[index + 1] != device
         kind = (device, *map(type, outside_experts(call.block)))
-        if before != device or after != device or kind not in kinds:
+        if is_first or is_last or kind not in seen_kinds:
             chosen.append(call)
-        kinds.add(kind)
+        seen_kinds.add(kind)
     return chosen
 
 
 def check_blocks(
     trace: BlockTrace, every_block: bool, whole: Callable[[str, nn.Module], nn.Module] | None = None
 ) -> dict[str, float]:
-    """Each stack's first and last block on each device and one of each kind, or all, against the CPU reference.
+    """Compare blocks with the CPU reference, and return each one's error. Raises if one is over its limit.
 
-    `whole` gives the block of which this process holds a share.
+    Under tensor parallelism, `whole` gathers the block of which this process holds a shard.
     """
     errors = {}
-    for stack in trace.stacks:
-        for call in stack if every_block else _chosen_calls(stack):
+    for calls in trace.block_lists:
+        checked = calls if every_block else _chosen_calls(calls)
+        for call in checked:
             judged = replace(call, block=whole(call.name, call.block)) if whole else call
             errors[call.name] = judged.judge(call.output, "Block")
     return errors

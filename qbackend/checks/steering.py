@@ -7,22 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure, tree_unflatten
+from torch.utils._pytree import tree_map_only
 
-from qbackend.checks.blocks import first_tensor, follow_input
-from qbackend.nn.private_copy import fp8_input_layers
-from qbackend.nn.tree import routers
-
-Routes = dict[str, list[Tensor]]  # what each router gave
+from qbackend.checks.blocks import first_tensor
 
 
 def replace_first_tensor(values: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    first = first_tensor(values)
-    return tree_map_only(Tensor, lambda x: change(x) if x is first else x, values)
+    """A copy of nested `values` with `change` applied to the first floating-point tensor: the hidden states."""
+    hidden_states = first_tensor(values)
+    return tree_map_only(Tensor, lambda x: change(x) if x is hidden_states else x, values)
 
 
 def jitter(x: Tensor, size: float, generator: torch.Generator) -> Tensor:
-    """Each number moved at random, by about `size` of itself."""
+    """Move each number at random, by about `size` of itself."""
     factors = 1 + size * torch.randn(x.shape, generator=generator, dtype=torch.float32, device="cpu")
     return (x * factors.to(x.device)).to(x.dtype)
 
@@ -41,59 +38,11 @@ def feed_blocks(model: nn.Module, outputs: dict[str, Tensor], calls: Counter[str
     """
     remaining = calls.copy()
 
-    def feed(name: str, _: nn.Module, __: Any, output: Any) -> Any:
+    def feed(name: str, _block: nn.Module, _args: object, output: object) -> object:
         remaining[name] -= 1
         if remaining[name] > 0:
             return output
-        return replace_first_tensor(output, lambda own: outputs[name].to(own, copy=True))
+        return replace_first_tensor(output, lambda ours: outputs[name].to(ours, copy=True))
 
     for name in outputs:
         model.get_submodule(name).register_forward_hook(partial(feed, name), prepend=True)
-
-
-def tie_margins(scores: Tensor, limit: float) -> Tensor:
-    """Each row's gap that rounding explains: two scores may each move by the limit's share of a typical one."""
-    return 2 * limit * scores.square().mean(-1).sqrt()
-
-
-def _follow_near_ties(theirs: list[Tensor], limit: float, _: nn.Module, __: Any, output: Any) -> Any:
-    """Rounding can tip a router to another expert, which is no fault, but moves a token far more than rounding.
-
-    A router gives its scores alone, or scores, weights and choices.
-    """
-    ours = tree_leaves(output)
-    if [x.shape for x in ours] != [x.shape for x in theirs]:
-        return output
-    scores = ours[0].cpu().float()
-    if isinstance(output, Tensor):
-        follows = (scores - theirs[0]).abs().amax(-1) <= tie_margins(scores, limit)
-        return theirs[0].to(output).where(follows[..., None].to(output.device), output)
-    if [x.is_floating_point() for x in ours] != [True, True, False]:
-        return output
-    choices = torch.stack([ours[2].cpu(), theirs[2]]).long()
-    chosen = scores.expand(2, *scores.shape).gather(-1, choices.clamp(0, scores.shape[-1] - 1))
-    gaps = chosen.sort().values.diff(dim=0)[0].abs().amax(-1)
-    differ = choices.sort().values.diff(dim=0)[0].any(-1)
-    follows = (differ & (gaps <= tie_margins(scores, limit)))[..., None].to(ours[0].device)
-    return ours[0], *(other.to(own).where(follows, own) for own, other in zip(ours[1:], theirs[1:], strict=True))
-
-
-def follow_near_ties(model: nn.Module, routes: Routes, layer_inputs: dict[str, Tensor], limit: float) -> None:
-    """Take another run's experts and FP8 activations, wherever rounding alone could have tipped them."""
-    for name, router in routers(model).items():
-        if name in routes:
-            router.register_forward_hook(partial(_follow_near_ties, routes[name], limit))
-    for name, layer in fp8_input_layers(model).items():
-        if name in layer_inputs:
-            layer.register_forward_pre_hook(partial(follow_input, layer_inputs[name], limit))
-
-
-def pin_routes(model: nn.Module, routes: Routes) -> None:
-    """Make each router give what it gave in another run of the same model."""
-
-    def repeat(route: list[Tensor], _: nn.Module, __: Any, output: Any) -> Any:
-        leaves = [theirs.to(own, copy=True) for own, theirs in zip(tree_leaves(output), route, strict=True)]
-        return tree_unflatten(leaves, tree_structure(output))
-
-    for name, route in routes.items():
-        model.get_submodule(name).register_forward_hook(partial(repeat, route))

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from qbackend.core.packing import pack_codes
 from qbackend.core.weights import NF4_VALUES, QuantizedWeight, WeightSpec
 from qbackend.nn.experts import split_experts
 from qbackend.nn.tree import dense_weight, quantized_layers, shallow_copy
 
-SpecFor = Callable[[int, int], WeightSpec]
+SpecFor = Callable[[int, int], WeightSpec]  # an encoding: the spec for (out_features, in_features)
 
 # What checkpoints hold beyond what the built-in quantizers make, and one of each of those.
 ENCODINGS: dict[str, SpecFor] = {
@@ -28,8 +29,9 @@ ENCODINGS: dict[str, SpecFor] = {
 
 
 def random_weight(spec: WeightSpec) -> QuantizedWeight:
-    """With every finite code, and scales of both signs that differ from block to block."""
-    table, half = spec.table(), 2 ** (spec.bits - 1)
+    """A random weight with every finite code, and scales of both signs that differ from block to block."""
+    table = spec.table()
+    half = 2 ** (spec.bits - 1)
     codes = torch.randint(2**spec.bits, (spec.rows, spec.columns), dtype=torch.uint8)
     codes[table.isnan()[codes.long()]] = 0
     # Float16 numbers, which every format can store.
@@ -40,14 +42,24 @@ def random_weight(spec: WeightSpec) -> QuantizedWeight:
 
 VOCABULARY = 203
 _SMALL = {
-    "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
-}  # fmt: skip
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
 _DECODER = {
-    **_SMALL, "hidden_size": 128, "intermediate_size": 192, "num_key_value_heads": 2, "max_position_embeddings": 2048,
+    **_SMALL,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
     "initializer_range": 0.08,
-}  # fmt: skip
+}
 _ROUTED = {**_DECODER, "num_experts_per_tok": 2}
+# Each kind's class in transformers, and its config.
 TINY: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
     "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 48}),
@@ -71,7 +83,8 @@ TINY: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def tiny_model(kind: str, **changes: Any) -> Any:
+def tiny_model(kind: str, **changes: Any) -> PreTrainedModel:
+    """A two-layer model of one of the kinds in `TINY`, with random weights. `changes` override its config."""
     name, settings = TINY[kind]
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**{**settings, **changes})).eval()
@@ -82,11 +95,12 @@ def tiny_model(kind: str, **changes: Any) -> Any:
 
 
 def tokens(sequences: int = 2, count: int = 16) -> Tensor:
+    """Random token ids for a tiny model, the same on every call, with no special tokens."""
     return torch.randint(3, VOCABULARY, (sequences, count), generator=torch.Generator().manual_seed(count))
 
 
-def dequantized_model(dense: nn.Module, loaded: nn.Module) -> Any:
-    """The stock float32 model on the CPU, holding what the reference decoder makes of `loaded`'s codes."""
+def dequantized_model(dense: nn.Module, loaded: nn.Module) -> nn.Module:
+    """A float32 copy of `dense` that holds the dequantized weights of `loaded`."""
     clone = copy.deepcopy(dense).float().requires_grad_(False)
     views = split_experts(shallow_copy(clone))
     for name, layer in quantized_layers(loaded).items():

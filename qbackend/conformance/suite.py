@@ -11,6 +11,7 @@ import torch
 
 from qbackend.conformance import groups, kernels, samples, weights
 from qbackend.conformance.case import Case, require
+from qbackend.conformance.subject import SHAPE, Subject
 from qbackend.core.devices import find_devices, list_devices
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
@@ -23,7 +24,7 @@ MODELS = ("llama", "qwen3", "opt", "bert", "t5", "qwen3moe")
 
 
 def model_agrees(kind: str, quantizer: Quantizer, device: torch.device) -> None:
-    """A tiny model against stock transformers on the CPU, holding the same decoded weights."""
+    """A tiny model against stock transformers on the CPU, holding the same dequantized weights."""
     dense = samples.tiny_model(kind)
     # In 16 bits a router can pick another expert, which moves a token by far more than rounding.
     dtype = torch.float32 if "moe" in kind else registry().backend(device.type).dtypes(device)[0]
@@ -31,55 +32,74 @@ def model_agrees(kind: str, quantizer: Quantizer, device: torch.device) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)  # a kernel that gave way to another has failed
         model = load(copy.deepcopy(dense), quantizer, device, dtype=dtype, calibration=calibration, check="full")
-    found = compare(samples.dequantized_model(dense, model), model, samples.tokens()).to_dict()
-    require(found["agree"], f"the logits are off by {found['logit_error']}, first at {found['first_divergence']}")
+    result = compare(samples.dequantized_model(dense, model), model, samples.tokens())
+    where = result.first_divergence.name if result.first_divergence else "the choice of a token"
+    require(result.agree, f"the logits are off by {result.logit_error}, first at {where}")
 
 
 def chosen_devices(device: str | None) -> list[torch.device]:
+    """The device named, or else every usable one."""
     if device is not None:
         return find_devices(device, None).devices
-    found = []
+    devices = []
     for backend in registry().backends.values():
         with suppress(BackendUnavailableError):
-            found += find_devices([info.device for info in list_devices(backend)], None).devices
-    return found
+            devices += find_devices([info.device for info in list_devices(backend)], None).devices
+    return devices
 
 
 def chosen_quantizers(quant: str | None) -> dict[str, Quantizer]:
+    """The quantizer named, or else every registered one, by name."""
     quantizers = registry().quantizers.values() if quant is None else [registry().quantizer(quant)]
     return {quantizer.name: quantizer for quantizer in quantizers}
 
 
-def _all_cases(device: str | None, quant: str | None) -> Iterator[Case]:
-    quantizers = chosen_quantizers(quant)
-    encodings: dict[str, samples.SpecFor] = {name: quantizer.spec for name, quantizer in quantizers.items()}
+def _chosen_encodings(quant: str | None) -> dict[str, samples.SpecFor]:
+    """The quantizers' encodings and, unless one is named, also those that only checkpoints hold."""
+    encodings: dict[str, samples.SpecFor] = {name: each.spec for name, each in chosen_quantizers(quant).items()}
     if quant is None:
-        made = [spec_for(*kernels.SHAPE) for spec_for in encodings.values()]
-        encodings |= {name: other for name, other in samples.ENCODINGS.items() if other(*kernels.SHAPE) not in made}
-    for place in chosen_devices(device):
-        backend = registry().backend(place.type)
+        covered = [spec_for(*SHAPE) for spec_for in encodings.values()]
+        encodings |= {name: spec_for for name, spec_for in samples.ENCODINGS.items() if spec_for(*SHAPE) not in covered}
+    return encodings
+
+
+def _kernel_cases(device: torch.device, encoding: str, spec_for: samples.SpecFor) -> Iterator[Case]:
+    default_dtype = registry().backend(device.type).dtypes(device)[0]
+    for kernel in registry().kernels_for(device):
+        for dtype in COMPUTE_DTYPES:
+            subject = Subject(kernel, device, spec_for, dtype)
+            checks = list(kernels.IN_EVERY_DTYPE)
+            if dtype == default_dtype:
+                checks += [*kernels.IN_ONE_DTYPE, *groups.CHECKS]
+            for check in checks:
+                name = f"kernel/{device}/{encoding}/{kernel.name}/{dtype_name(dtype)}/{check.__name__}"
+                yield Case(name, partial(check, subject))
+
+
+def _quantizer_cases(device: torch.device, quantizer: Quantizer) -> Iterator[Case]:
+    work_device = registry().backend(device.type).work_device(device)
+    for check in weights.QUANTIZER_CHECKS:
+        yield Case(f"quantizer/{device}/{quantizer.name}/{check.__name__}", partial(check, quantizer, work_device))
+    for kind in MODELS:
+        yield Case(f"model/{device}/{quantizer.name}/{kind}", partial(model_agrees, kind, quantizer, device))
+
+
+def _format_cases(encoding: str, spec_for: samples.SpecFor) -> Iterator[Case]:
+    for name, checkpoint_format in registry().formats.items():
+        yield Case(f"format/any/{encoding}/{name}/round_trip", partial(weights.round_trip, checkpoint_format, spec_for))
+
+
+def _all_cases(device_name: str | None, quant: str | None) -> Iterator[Case]:
+    encodings = _chosen_encodings(quant)
+    for device in chosen_devices(device_name):
         for encoding, spec_for in encodings.items():
-            for kernel in registry().kernels_for(place):
-                for dtype in COMPUTE_DTYPES:
-                    subject = kernels.Subject(kernel, place, spec_for, dtype)
-                    usual = (*kernels.IN_ONE_DTYPE, *groups.CHECKS) if dtype == backend.dtypes(place)[0] else ()
-                    for check in (*kernels.IN_EVERY_DTYPE, *usual):
-                        name = f"kernel/{place}/{encoding}/{kernel.name}/{dtype_name(dtype)}/{check.__name__}"
-                        yield Case(name, partial(check, subject))
-        for name, quantizer in quantizers.items():
-            for test in weights.QUANTIZER_CHECKS:
-                yield Case(
-                    f"quantizer/{place}/{name}/{test.__name__}", partial(test, quantizer, backend.work_device(place))
-                )
-            for kind in MODELS:
-                yield Case(f"model/{place}/{name}/{kind}", partial(model_agrees, kind, quantizer, place))
+            yield from _kernel_cases(device, encoding, spec_for)
+        for quantizer in chosen_quantizers(quant).values():
+            yield from _quantizer_cases(device, quantizer)
     for encoding, spec_for in encodings.items():
-        for name, checkpoint_format in registry().formats.items():
-            yield Case(
-                f"format/any/{encoding}/{name}/round_trip", partial(weights.round_trip, checkpoint_format, spec_for)
-            )
+        yield from _format_cases(encoding, spec_for)
 
 
 def cases(device: str | None = None, quant: str | None = None, only: str = "*") -> list[Case]:
-    """`only` is a shell-style pattern over the cases' names."""
+    """The cases for a device and a quantizer, or for all. `only` is a shell-style pattern over their names."""
     return [case for case in _all_cases(device, quant) if fnmatchcase(case.name, only)]

@@ -12,7 +12,7 @@ from qbackend.errors import OptionError
 def conformance_test(
     device: str | None = None, quant: str | None = None, only: str = "*", seed: int = 0
 ) -> Callable[..., None]:
-    """Assign the result to a name that starts with `test_`."""
+    """Make a pytest test with one parameter for each case. Assign it to a name that starts with `test_`."""
     chosen = cases(device, quant, only)
     if not chosen:
         raise OptionError(f"No conformance case matches {only!r}. Is the plugin installed?")

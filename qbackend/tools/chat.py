@@ -1,22 +1,22 @@
 """Streams a model's answer to a prompt."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
-from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qbackend.errors import CheckpointError, OptionError, PlacementError, QBackendError, first_line
 from qbackend.utils.tables import printable
 from qbackend.utils.text import render_chat, require_unicode
 
-# Below the least, sampling is greedy in all but name, and dividing by the temperature can overflow.
-LEAST_TEMPERATURE = 1e-6
-MOST_TEMPERATURE = 1e6
+# Below the minimum, sampling is greedy in all but name, and dividing by the temperature can overflow.
+MIN_TEMPERATURE = 1e-6
+MAX_TEMPERATURE = 1e6
 # For one sequence that is decoded a token at a time, whatever search a checkpoint asks for.
 ONE_STREAM = {
     "num_beams": 1,
@@ -37,7 +37,17 @@ class _Printer(transformers.TextStreamer):
         print(shown, end="\n" if stream_end else "", flush=True)
 
 
-def overrides(model: Any, wanted: Mapping[str, object]) -> dict[str, Any]:
+def generate(model: PreTrainedModel, ids: Tensor, **settings: object) -> Tensor:
+    """Call `model.generate`, which `PreTrainedModel` does not declare, and return the sequences."""
+    return cast(Callable[..., Tensor], model.generate)(ids, **settings)
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    """The number of rows in the model's table of token embeddings."""
+    return cast(Tensor, model.get_input_embeddings().weight).shape[0]
+
+
+def overrides(model: PreTrainedModel, wanted: Mapping[str, object]) -> dict[str, Any]:
     """Those of the wanted settings that the model's generation config sets otherwise."""
     config = model.generation_config
     return {name: value for name, value in wanted.items() if getattr(config, name, None) not in (None, value)}
@@ -48,7 +58,7 @@ def explained_failures() -> Iterator[None]:
     """Name the cause when `generate()` fails on a checkpoint's own settings, or for want of memory."""
     try:
         yield
-    except (OSError, QBackendError):  # the first comes from the stream that is written to
+    except (OSError, QBackendError):  # an OSError comes from stdout, not from the model
         raise
     except torch.OutOfMemoryError as error:
         raise PlacementError(f"Ran out of memory while generating: {first_line(error)}") from error
@@ -60,25 +70,26 @@ def explained_failures() -> Iterator[None]:
 
 def sampling_settings(temperature: float) -> dict[str, Any]:
     """The arguments for `generate()`. A temperature of 0 is greedy."""
-    if not 0 <= temperature <= MOST_TEMPERATURE:
-        raise OptionError(f"The temperature must be from 0 to {MOST_TEMPERATURE:,.0f}, not {temperature}.")
-    if temperature < LEAST_TEMPERATURE:
+    if not 0 <= temperature <= MAX_TEMPERATURE:
+        raise OptionError(f"The temperature must be from 0 to {MAX_TEMPERATURE:,.0f}, not {temperature}.")
+    if temperature < MIN_TEMPERATURE:
         return {"do_sample": False}
     return {"do_sample": True, "temperature": temperature}
 
 
-def encode_prompt(model: Any, tokenizer: PreTrainedTokenizerBase, prompt: str) -> Tensor:
-    """The prompt's ids, once they are known to suit the model. That may be a skeleton without weights."""
+def encode_prompt(skeleton: nn.Module, tokenizer: PreTrainedTokenizerBase, prompt: str) -> Tensor:
+    """Tokenize a prompt, in the chat template if there is one, and check that it fits. The model needs no weights."""
+    model = cast(PreTrainedModel, skeleton)
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise OptionError(f"{type(model).__name__} does not generate text from text. Use qbackend.load from Python.")
     require_unicode(prompt, "The prompt")
     if tokenizer.chat_template:
         prompt = render_chat(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
     ids = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
-    longest = _positions(model) - 1
-    if not 1 <= len(ids) <= longest:
-        raise OptionError(f"The prompt has {len(ids)} tokens, and this model takes from 1 to {longest}.")
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+    max_length = _max_seq_len(model) - 1
+    if not 1 <= len(ids) <= max_length:
+        raise OptionError(f"The prompt has {len(ids)} tokens, and this model takes from 1 to {max_length}.")
+    vocabulary = vocabulary_size(model)
     if max(ids) >= vocabulary:
         raise CheckpointError(
             f"The tokenizer gives the id {max(ids)}, and the model has only {vocabulary} tokens. "
@@ -87,19 +98,19 @@ def encode_prompt(model: Any, tokenizer: PreTrainedTokenizerBase, prompt: str) -
     return torch.tensor([ids])
 
 
-def _positions(model: Any) -> int:
+def _max_seq_len(model: PreTrainedModel) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
 def answer(
-    model: Any,
+    model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     prompt: Tensor,
     max_new_tokens: int,
     sampling: dict[str, Any],
     stream: bool,
 ) -> list[int]:
-    """The ids of the new tokens."""
+    """Generate from the prompt's ids, printing the text as it comes if `stream`. Returns the new tokens' ids."""
     ids = prompt.to(model.device)
     start = 1 if model.config.is_encoder_decoder else ids.shape[1]
     settings = sampling | overrides(model, ONE_STREAM)
@@ -107,7 +118,7 @@ def answer(
         settings["streamer"] = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     if model.generation_config.stop_strings:
         settings["tokenizer"] = tokenizer
-    count = min(max_new_tokens, _positions(model) - start)
+    count = min(max_new_tokens, _max_seq_len(model) - start)
     with explained_failures():
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **settings)
+        output = generate(model, ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **settings)
     return output[0, start:].tolist()

@@ -25,7 +25,7 @@ from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
 from qbackend.loading.load import load, plan
 from qbackend.loading.report import report
 from qbackend.nn.tree import quantized_layers
-from qbackend.tools.quality import measure_loss
+from qbackend.tools.quality import Loss, measure_loss
 from qbackend.utils.progress import working
 from qbackend.utils.tables import Result, size_text, table
 
@@ -34,34 +34,52 @@ DEFAULT_SEQUENCES = 4
 
 @dataclass(repr=False)
 class Export(Result):
-    data: dict[str, Any]
+    """What `export` wrote, and what quantization cost."""
+
+    output: str
+    bytes_before: int
+    bytes_after: int
+    caveats: list[str]  # what other tools cannot do with the checkpoint
+    notes: list[str]  # about the side files
+    loss: Loss | None
+    report: dict[str, Any]  # the loaded model's, as plain data
 
     def to_dict(self) -> dict[str, Any]:
-        return self.data
+        return {
+            "output": self.output,
+            "bytes_before": self.bytes_before,
+            "bytes_after": self.bytes_after,
+            "caveats": self.caveats,
+            "notes": self.notes,
+            "loss": self.loss.to_dict() if self.loss else None,
+            "report": self.report,
+        }
 
     def tables(self) -> Iterator[Table]:
-        data = self.data
-        loss = data["loss"]
         facts = [
-            ("written", f"{data['output']}: {data['report']['quant'] or 'dense'}"),
-            ("size", f"{size_text(data['bytes_before'])} to {size_text(data['bytes_after'])}"),
-            *(("caveat", caveat) for caveat in data["caveats"]),
-            *(("note", note) for note in [*data["report"]["notes"], *data["notes"]]),
+            ("written", f"{self.output}: {self.report['quant'] or 'dense'}"),
+            ("size", f"{size_text(self.bytes_before)} to {size_text(self.bytes_after)}"),
         ]
-        if not loss:
-            yield table(["", ""], [*facts, ("loss", "is measured for dense causal models with a tokenizer")])
+        facts += [("caveat", caveat) for caveat in self.caveats]
+        facts += [("note", note) for note in (*self.report["notes"], *self.notes)]
+        if self.loss is None:
+            facts.append(("loss", "is measured for dense causal models with a tokenizer"))
+            yield table(["", ""], facts)
             return
+        predictions = self.loss.predictions
         facts += [
-            ("measured on", f"{loss['tokens']} tokens of {loss['text']}"),
-            ("perplexity", f"{loss['perplexity_before']:.5g} to {loss['perplexity_after']:.5g}"),
-            ("KL divergence", f"{loss['kl_divergence']:.3g}"),
-            ("top token", f"{loss['top_token_agreement']:.1%} agree"),
+            ("measured on", f"{self.loss.tokens} tokens of {self.loss.text}"),
+            ("perplexity", f"{predictions.perplexity_before:.5g} to {predictions.perplexity_after:.5g}"),
+            ("KL divergence", f"{predictions.kl_divergence:.3g}"),
+            ("top token", f"{predictions.top_token_agreement:.1%} agree"),
         ]
         yield table(["", ""], facts)
-        yield table(["worst layers", "output error"], ((name, f"{x:.1%}") for name, x in loss["worst_layers"].items()))
+        worst_layers = [(name, f"{error:.1%}") for name, error in self.loss.worst_layers.items()]
+        yield table(["worst layers", "output error"], worst_layers)
 
 
 def export(source: Checkpoint, output: str, evaluation: str | None, **options: Any) -> Export:
+    """Load `source` with `load`'s options, write it to `output`, and measure the loss on the `evaluation` file."""
     # All that can be refused is refused first, since quantizing can take hours.
     folder = _output_folder(output, source)
     _refuse_adapter(source)
@@ -81,17 +99,15 @@ def export(source: Checkpoint, output: str, evaluation: str | None, **options: A
     if text is not None:
         tokens, origin = text
         with working("Measuring the loss"):
-            loss = measure_loss(source, model, tokens) | {"text": origin}
+            loss = measure_loss(source, model, tokens, origin)
     return Export(
-        {
-            "output": output,
-            "bytes_before": sum(tensor.numel() for tensor in source.skeleton.parameters()) * source.dtype.itemsize,
-            "bytes_after": sum(path.stat().st_size for path in folder.glob("model*.safetensors")),
-            "caveats": caveats,
-            "notes": side_files.notes,
-            "loss": loss,
-            "report": report(model).to_dict(),
-        }
+        output=output,
+        bytes_before=sum(tensor.numel() for tensor in source.skeleton.parameters()) * source.dtype.itemsize,
+        bytes_after=sum(path.stat().st_size for path in folder.glob("model*.safetensors")),
+        caveats=caveats,
+        notes=side_files.notes,
+        loss=loss,
+        report=report(model).to_dict(),
     )
 
 
@@ -165,17 +181,17 @@ def _save(model: PreTrainedModel, source: Checkpoint, folder: Path) -> list[str]
 
 @contextmanager
 def _generation_config_as_it_is(model: PreTrainedModel, folder: Path) -> Iterator[None]:
-    """transformers loads settings that it refuses to save, such as a temperature without sampling."""
+    """Write the generation config unvalidated: transformers loads some settings that it refuses to save."""
     if not model.can_generate():
         yield
         return
-    own = model.generation_config
+    original = model.generation_config
     model.generation_config = GenerationConfig()
     try:
         yield
     finally:
-        model.generation_config = own
-    own.to_json_file(folder / "generation_config.json")
+        model.generation_config = original
+    original.to_json_file(folder / "generation_config.json")
 
 
 def _unrounded_state(model: PreTrainedModel, source: Checkpoint) -> dict[str, Tensor] | None:

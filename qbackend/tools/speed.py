@@ -4,23 +4,24 @@ import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from rich.table import Table
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from qbackend.checks.bandwidth import device_read_rate
 from qbackend.core.devices import list_devices
 from qbackend.core.registry import registry
 from qbackend.errors import OptionError
 from qbackend.nn.state import state_of
-from qbackend.tools.chat import ONE_STREAM, explained_failures, overrides
+from qbackend.tools.chat import ONE_STREAM, explained_failures, generate, overrides, vocabulary_size
 from qbackend.tools.traffic import bytes_per_step
 from qbackend.utils.dtypes import dtype_name
 from qbackend.utils.tables import Result, size_text, table
 
-WATCHED_STEPS = 8
+COUNTED_STEPS = 8  # decode steps over which the bytes read are averaged
 
 
 @dataclass(frozen=True)
@@ -32,32 +33,50 @@ class Speed:
     overall: float  # new tokens, over the whole call
 
 
-def require_timeable(model: Any, batch: int, prompt: int, new: int) -> None:
-    """Refuse a benchmark that the model cannot run. That may be a skeleton without weights."""
+def require_timeable(skeleton: nn.Module, batch: int, prompt: int, new: int) -> None:
+    """Refuse a benchmark that the model cannot run. The model needs no weights."""
+    model = cast(PreTrainedModel, skeleton)
     if not hasattr(model, "generate") or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         raise OptionError(f"bench times causal language models, and {type(model).__name__} is not one.")
-    if min(batch, prompt, new - 1) < 1:
+    if batch < 1 or prompt < 1 or new < 2:
         raise OptionError("A benchmark needs at least one sequence, one prompt token and two new tokens.")
     config = model.config.get_text_config()
     # Rotary positions go on past the length that a model was trained for, where a table of them ends.
     is_rotary = hasattr(config, "rope_parameters") or hasattr(config, "rope_theta")
-    longest = getattr(config, "max_position_embeddings", None)
-    if longest and not is_rotary and prompt + new > longest:
-        raise OptionError(f"This model takes {longest} tokens in all, not {prompt} + {new}.")
+    max_seq_len = getattr(config, "max_position_embeddings", None)
+    if max_seq_len and not is_rotary and prompt + new > max_seq_len:
+        raise OptionError(f"This model takes {max_seq_len} tokens in all, not {prompt} + {new}.")
 
 
-def _inputs(model: Any, batch: int, prompt: int) -> tuple[Tensor, dict[str, Any]]:
+def _inputs(model: PreTrainedModel, batch: int, prompt: int) -> tuple[Tensor, dict[str, Any]]:
     """Seeded prompts, and the settings for greedy decoding that never stops early."""
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+    vocabulary = vocabulary_size(model)
     ids = torch.randint(vocabulary, (batch, prompt), generator=torch.Generator().manual_seed(0))
     padding = torch.arange(batch)[:, None] * prompt // (2 * batch)
     mask = (torch.arange(prompt) >= padding).long().to(model.device)
-    settings = {"attention_mask": mask, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    return ids.to(model.device), settings | overrides(model, ONE_STREAM | {"stop_strings": None, "max_time": None})
+    settings: dict[str, Any] = {"attention_mask": mask, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    settings |= overrides(model, {**ONE_STREAM, "stop_strings": None, "max_time": None})
+    return ids.to(model.device), settings
 
 
-def time_generation(model: Any, batch: int, prompt: int, new: int, repeats: int = 3, **options: Any) -> Speed:
-    """Works on any causal transformers model. In a batch, the prompts are from half to all of `prompt` long."""
+class _Clock:
+    """A streamer that notes the time of each `put`: first of the prompt, and then of each new token."""
+
+    def __init__(self) -> None:
+        self.started = time.perf_counter()
+        self.put_times: list[float] = []
+
+    def put(self, _tokens: object) -> None:
+        self.put_times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def time_generation(
+    model: PreTrainedModel, batch: int, prompt: int, new: int, repeats: int = 3, **options: object
+) -> Speed:
+    """Time `generate()` on any causal transformers model. A batch's prompts are from half to all of `prompt` long."""
     require_timeable(model, batch, prompt, new)
     if repeats < 1:
         raise OptionError("A benchmark needs at least one repeat.")
@@ -65,75 +84,81 @@ def time_generation(model: Any, batch: int, prompt: int, new: int, repeats: int 
     prompt_tokens = int(settings["attention_mask"].sum())
     settings |= options
 
-    class Clock:
-        """A streamer, so that both times come from one call."""
-
-        def __init__(self) -> None:
-            self.times = [time.perf_counter()]
-
-        def put(self, _: object) -> None:
-            self.times.append(time.perf_counter())
-
-        def end(self) -> None:
-            pass
-
     def run() -> tuple[float, float]:
-        clock = Clock()
-        if model.generate(ids, max_new_tokens=new, streamer=clock, **settings).cpu().shape[1] != prompt + new:
+        """The seconds to the first new token, and to the end."""
+        clock = _Clock()
+        output = generate(model, ids, max_new_tokens=new, streamer=clock, **settings).cpu()
+        if output.shape[1] != prompt + new:
             raise OptionError("Generation stopped early, so its speed cannot be stated.")
-        return clock.times[2] - clock.times[0], time.perf_counter() - clock.times[0]
+        return clock.put_times[1] - clock.started, time.perf_counter() - clock.started
 
-    run()
-    first, whole = map(statistics.median, zip(*(run() for _ in range(repeats)), strict=True))
-    return Speed(prompt_tokens / first, batch * (new - 1) / (whole - first), batch * new / whole)
+    run()  # warm up
+    runs = [run() for _ in range(repeats)]
+    prefill_seconds = statistics.median(prefill for prefill, _ in runs)
+    total_seconds = statistics.median(total for _, total in runs)
+    return Speed(
+        prefill=prompt_tokens / prefill_seconds,
+        decode=batch * (new - 1) / (total_seconds - prefill_seconds),
+        overall=batch * new / total_seconds,
+    )
 
 
-def step_bytes(model: Any, batch: int, prompt: int, new: int) -> float:
+def step_bytes(model: PreTrainedModel, batch: int, prompt: int, new: int) -> float:
     """The bytes of weights that a decoding step reads: of a mixture's experts, only those that the batch chooses."""
     ids, settings = _inputs(model, batch, prompt)
-    count = min(new, WATCHED_STEPS + 1)
-    return bytes_per_step(model, lambda: model.generate(ids, max_new_tokens=count, **settings))
+    count = min(new, COUNTED_STEPS + 1)
+    return bytes_per_step(model, lambda: generate(model, ids, max_new_tokens=count, **settings))
 
 
 class Benchmark(Result):
-    def __init__(self, model: Any, batch: int, prompt: int, new: int) -> None:
-        with explained_failures():
-            speed = time_generation(model, batch, prompt, new)
-            read = step_bytes(model, batch, prompt, new)
-        held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        device = model.device
-        ceiling = device_read_rate(device)
+    """Times a loaded model, and compares the bytes that decoding reads with the device's bandwidth."""
+
+    def __init__(self, model: PreTrainedModel, batch: int, prompt: int, new: int) -> None:
         record = state_of(model).record
-        self._data = {
-            "model": record.name,
-            "quant": record.placement.quant_name,
-            "device": next(x.name for x in list_devices(registry().backend(device.type)) if x.device == device),
-            "dtype": dtype_name(model.dtype),
-            "batch": batch,
-            "prompt_tokens": prompt,
-            "new_tokens": new,
-            "tokens_per_second": asdict(speed),
-            "weight_bytes": held,
-            "weight_bytes_per_step": round(read),
-            "device_bytes_per_second": ceiling,
-            "bandwidth_share": read * speed.decode / batch / ceiling,
-        }
+        assert record is not None
+        self.model_name = record.name
+        self.quant = record.placement.quant_name
+        self.dtype = dtype_name(model.dtype)
+        devices = list_devices(registry().backend(model.device.type))
+        self.device_name = next(info.name for info in devices if info.device == model.device)
+        self.batch = batch
+        self.prompt_tokens = prompt
+        self.new_tokens = new
+
+        with explained_failures():
+            self.speed = time_generation(model, batch, prompt, new)
+            bytes_read = step_bytes(model, batch, prompt, new)
+        self.weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        self.weight_bytes_per_step = round(bytes_read)
+        self.bandwidth = device_read_rate(model.device)
+        self.bandwidth_fraction = bytes_read * self.speed.decode / batch / self.bandwidth
 
     def to_dict(self) -> dict[str, Any]:
-        return self._data
+        return {
+            "model": self.model_name,
+            "quant": self.quant,
+            "device": self.device_name,
+            "dtype": self.dtype,
+            "batch": self.batch,
+            "prompt_tokens": self.prompt_tokens,
+            "new_tokens": self.new_tokens,
+            "tokens_per_second": asdict(self.speed),
+            "weight_bytes": self.weight_bytes,
+            "weight_bytes_per_step": self.weight_bytes_per_step,
+            "device_bytes_per_second": self.bandwidth,
+            "bandwidth_share": self.bandwidth_fraction,
+        }
 
     def tables(self) -> Iterator[Table]:
-        data = self._data
         facts = [
-            ("model", f"{data['model']}, {data['quant'] or 'dense'}, {data['dtype']}"),
-            ("device", data["device"]),
-            ("tokens", f"batch {data['batch']}, {data['prompt_tokens']} in, {data['new_tokens']} out"),
-            *((name, f"{rate:,.1f} tokens/s") for name, rate in data["tokens_per_second"].items()),
-            ("memory", f"{size_text(data['weight_bytes'])} of weights"),
-            ("a step reads", size_text(data["weight_bytes_per_step"])),
-            (
-                "bandwidth",
-                f"{data['bandwidth_share']:.0%} of the {size_text(data['device_bytes_per_second'])}/s measured",
-            ),
+            ("model", f"{self.model_name}, {self.quant or 'dense'}, {self.dtype}"),
+            ("device", self.device_name),
+            ("tokens", f"batch {self.batch}, {self.prompt_tokens} in, {self.new_tokens} out"),
+            ("prefill", f"{self.speed.prefill:,.1f} tokens/s"),
+            ("decode", f"{self.speed.decode:,.1f} tokens/s"),
+            ("overall", f"{self.speed.overall:,.1f} tokens/s"),
+            ("memory", f"{size_text(self.weight_bytes)} of weights"),
+            ("a step reads", size_text(self.weight_bytes_per_step)),
+            ("bandwidth", f"{self.bandwidth_fraction:.0%} of the {size_text(self.bandwidth)}/s measured"),
         ]
         yield table(["", ""], facts)

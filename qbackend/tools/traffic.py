@@ -4,7 +4,6 @@ import statistics
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,14 +13,14 @@ from qbackend.nn.linear import QuantizedLinear
 
 
 def bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> float:
-    """The mean over the steps that `generate` takes after its prefill."""
+    """The mean bytes of weights read in each of the steps that `generate` takes after its prefill."""
     steps: list[dict[int, float]] = []  # for each forward pass, the bytes read of each tensor
 
-    def watch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def watch(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if inputs and inputs[0].numel():  # some mixtures call their idle experts with no rows
-            share = _share_read(module, inputs)
-            steps[-1].update({id(tensor): tensor.nbytes * share for tensor in _weights_read(module)})
+            fraction = _fraction_read(module, inputs)
+            steps[-1].update({id(tensor): tensor.nbytes * fraction for tensor in _weights_read(module)})
 
     with ExitStack() as hooks, warnings.catch_warnings():
         # The hooks turn the fast paths off, which changes the speed and not the weights that are read.
@@ -36,20 +35,21 @@ def bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> float:
 def _weights_read(module: nn.Module) -> Iterator[Tensor]:
     if isinstance(module, nn.Embedding):  # a lookup reads one row
         return
-    parts: Iterable[nn.Module] = module.modules() if isinstance(module, Experts) else [module]
-    for part in parts:
-        yield from part.parameters(recurse=False)
-        if isinstance(part, QuantizedLinear):
-            yield from part.packed.values()
+    holders: Iterable[nn.Module] = module.modules() if isinstance(module, Experts) else [module]
+    for holder in holders:
+        yield from holder.parameters(recurse=False)
+        if isinstance(holder, QuantizedLinear):
+            yield from holder.packed.values()
 
 
-def _share_read(module: nn.Module, inputs: list[Tensor]) -> float:
-    """For a module that holds a layer's experts and is told which to use, the share of them that is used."""
+def _fraction_read(module: nn.Module, inputs: list[Tensor]) -> float:
+    """For a module that holds a layer's experts and is told which to use, the fraction of them that is used."""
     if isinstance(module, Experts):
-        count = len(module)
+        num_experts = len(module)
     else:
-        count = next((len(tensor) for tensor in module.parameters(recurse=False) if tensor.ndim == 3), 0)
-    choices = next((tensor for tensor in inputs if not tensor.is_floating_point()), None)
-    if not count or choices is None:
+        num_experts = next((len(tensor) for tensor in module.parameters(recurse=False) if tensor.ndim == 3), 0)
+    expert_ids = next((tensor for tensor in inputs if not tensor.is_floating_point()), None)
+    if not num_experts or expert_ids is None:
         return 1.0
-    return len({choice for choice in choices.flatten().tolist() if choice < count}) / count
+    used = {expert for expert in expert_ids.flatten().tolist() if expert < num_experts}
+    return len(used) / num_experts
