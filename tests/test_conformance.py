@@ -193,7 +193,7 @@ def conformance(folder, *arguments):
 def test_a_crash_is_a_reported_failure_and_the_rest_still_run(tmp_path, install_plugin):
     install_plugin(
         "crashing",
-        "import os\nfrom qbackend.portable import *\n"
+        "import os\nfrom qbackend.backends.portable import *\n"
         "class Crashing(PortableKernel):\n    name, priority = 'crashing', 99\n    prepare = lambda *_: os._exit(9)\n"
         "qbackend_kernels = hookimpl(lambda: [Crashing()])\n",
     )
