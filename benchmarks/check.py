@@ -2,7 +2,7 @@
 
 python benchmarks/check.py HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2 [--full]
 
-A false alarm stops it with an error. Errors are shares of their limits, the worst of the three formats.
+A false alarm stops it with an error. Errors are fractions of their limits, the worst of the three formats.
 """
 
 import argparse
@@ -15,6 +15,22 @@ import qbackend
 from qbackend.checks.tolerances import tolerance
 
 
+def measure(name: str, dtype: torch.dtype, check: bool | str) -> str:
+    """Load a model in each format, and return its row of the table."""
+    reports = []
+    for quant in ("nf4", "int8", "fp8"):
+        model = qbackend.load(name, quant, dtype=dtype, calibration=False, check=check)
+        reports.append(qbackend.report(model).to_dict())
+        del model
+    checks = [report["check"] for report in reports]
+    kernels = max(result["worst_error"] for result in checks) / tolerance("kernel", dtype)
+    blocks = max(max(result["blocks"].values(), default=0) for result in checks) / tolerance("block", dtype)
+    check_seconds = max(result["seconds"] for result in checks)
+    load_seconds = max(report["seconds"] for report in reports)
+    label = f"{name[-40:]:40} {reports[0]['dtype']:9}"
+    return f"{label} {kernels:7.2f} {blocks:7.2f} {check_seconds:9.2f} {load_seconds:8.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+")
@@ -25,18 +41,7 @@ def main() -> None:
     print(f"{'':40} dtype     kernels  blocks  check, s  load, s")
     for name in options.models:
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            settings = {"dtype": dtype, "calibration": False, "check": "full" if options.full else True}
-            reports = [
-                qbackend.report(qbackend.load(name, quant, **settings)).to_dict() for quant in ("nf4", "int8", "fp8")
-            ]
-            checks = [report["check"] for report in reports]
-            kernels = max(check["worst_error"] for check in checks) / tolerance("kernel", dtype)
-            blocks = max(max(check["blocks"].values(), default=0) for check in checks) / tolerance("block", dtype)
-            times = max(check["seconds"] for check in checks), max(report["seconds"] for report in reports)
-            print(
-                f"{name[-40:]:40} {reports[0]['dtype']:9} {kernels:7.2f} {blocks:7.2f} {times[0]:9.2f} {times[1]:8.2f}",
-                flush=True,
-            )
+            print(measure(name, dtype, check="full" if options.full else True), flush=True)
 
 
 if __name__ == "__main__":

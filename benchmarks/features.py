@@ -15,7 +15,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import peft
 import torch
@@ -27,20 +26,24 @@ from qbackend.cli import DEFAULT_MODEL
 from qbackend.utils.compat import CACHE
 
 
-def seconds(work: Callable[[], Any], warm: bool = True) -> float:
-    for _ in range(1 + warm):
-        started = time.perf_counter()
-        work()
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
+def seconds(work: Callable[[], object], warm: bool = True) -> float:
+    """The time of one call, after an untimed one if `warm`."""
+    if warm:
+        seconds(work, warm=False)
+    started = time.perf_counter()
+    work()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
     return time.perf_counter() - started
 
 
-def model_features(model: Any, folder: str) -> dict[str, Callable[[], Any]]:
+def model_features(model: transformers.PreTrainedModel, folder: str) -> dict[str, Callable[[], object]]:
+    """A call that exercises each feature of a model, by the feature's name."""
+
     def ids(batch: int, count: int) -> torch.Tensor:
         return torch.randint(1000, (batch, count), device=model.device)
 
-    def generate(batch: int, prompt: int, new: int, **options: Any) -> Callable[[], Any]:
+    def generate(batch: int, prompt: int, new: int, **options: object) -> Callable[[], object]:
         return lambda: model.generate(ids(batch, prompt), max_new_tokens=new, eos_token_id=None, **options)
 
     @torch.no_grad()
@@ -50,6 +53,11 @@ def model_features(model: Any, folder: str) -> dict[str, Callable[[], Any]]:
             output = model(ids(1, 1), **{CACHE: output[CACHE]})
 
     adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj", "v_proj"])).eval()
+
+    def lora_step(num_tokens: int) -> None:
+        tokens = ids(1, num_tokens)
+        adapted(tokens, labels=tokens).loss.backward()
+
     return {
         "generate 32": generate(1, 16, 32),
         "prompt of 3,000": generate(1, 3000, 1),
@@ -58,8 +66,8 @@ def model_features(model: Any, folder: str) -> dict[str, Callable[[], Any]]:
         "own loop, 500 + 32": own_loop,
         "hidden states, 32 new": generate(1, 16, 32, output_hidden_states=True, return_dict_in_generate=True),
         "LoRA, 32 new": lambda: adapted.generate(ids(1, 16), max_new_tokens=32, eos_token_id=None),
-        "LoRA step, 128 tokens": lambda: adapted(x := ids(1, 128), labels=x).loss.backward(),
-        "LoRA step, 2,048 tokens": lambda: adapted(x := ids(1, 2048), labels=x).loss.backward(),
+        "LoRA step, 128 tokens": partial(lora_step, 128),
+        "LoRA step, 2,048 tokens": partial(lora_step, 2048),
         "save": partial(model.save_pretrained, folder),
         "deepcopy": partial(copy.deepcopy, model),
     }
@@ -74,20 +82,24 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    def show(feature: str, *works: Callable[[], Any], warm: bool = True) -> None:
+    def show(feature: str, *works: Callable[[], object], warm: bool = True) -> None:
         if not re.search(options.skip, feature):
             print(f"{feature:24}", *(f"{seconds(work, warm):9.2f}" for work in works), flush=True)
 
     with tempfile.TemporaryDirectory() as folder:
-        name, dense = options.model, dense_model(options.model, options.device)
+        name = options.model
+        dense = dense_model(options.model, options.device)
         if Path(name).is_file():
-            dense.save_pretrained(name := f"{folder}/source")
+            name = f"{folder}/source"
+            dense.save_pretrained(name)
             transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(name)
         load = partial(qbackend.load, name, "nf4", options.device)
         model = load()
-        model.save_pretrained(saved := f"{folder}/saved")
+        saved = f"{folder}/saved"
+        model.save_pretrained(saved)
         print(f"{'seconds':24}  qbackend     dense")
-        ours, stock = model_features(model, saved), model_features(dense, f"{folder}/dense")
+        ours = model_features(model, saved)
+        stock = model_features(dense, f"{folder}/dense")
         for feature, work in ours.items():
             show(feature, work, stock[feature])
         del dense, stock
@@ -98,12 +110,16 @@ def main() -> None:
         show("plan", partial(qbackend.plan, name, "nf4", options.device))
         show("compare", partial(qbackend.compare, model, model))
         show("load, calibrated", partial(load, calibration="auto"), warm=False)
-        place = ["--device", str(options.device)]
+        on_device = ["--device", str(options.device)]
         commands = [
-            ["--help"], ["devices"], ["plan", name, *place], ["run", name, "--max-new-tokens", "32", *place],
-            ["quantize", name, "-o", saved, *place], ["compare", name, "--devices", f"cpu,{options.device}"],
-            ["bench", name, *place],
-        ]  # fmt: skip
+            ["--help"],
+            ["devices"],
+            ["plan", name, *on_device],
+            ["run", name, "--max-new-tokens", "32", *on_device],
+            ["quantize", name, "-o", saved, *on_device],
+            ["compare", name, "--devices", f"cpu,{options.device}"],
+            ["bench", name, *on_device],
+        ]
         for command in commands:
             run = partial(subprocess.run, [sys.executable, "-m", "qbackend", *command], capture_output=True, check=True)
             show(f"qbackend {command[0]}", run, warm=False)

@@ -1,4 +1,4 @@
-"""Times one forward pass on the CPU, as a share of the dense model's time in the same dtype.
+"""Times one forward pass on the CPU, as a fraction of the dense model's time in the same dtype.
 
 python benchmarks/forward.py openai-community/gpt2 google/flan-t5-base google-bert/bert-base-uncased
 """
@@ -9,11 +9,26 @@ from functools import partial
 
 import torch
 import transformers
+from torch import nn
 
 from qbackend import load
 from qbackend.nn.inputs import run_inputs
 
-ROWS = (1, 8, 64, 512)
+TOKEN_COUNTS = (1, 8, 64, 512)
+QUANTS = ("nf4", "int8", "fp8")
+ROUNDS = 3
+
+
+def best_seconds(models: dict[str, nn.Module], num_tokens: int) -> dict[str, float]:
+    """Each model's quickest forward pass. They take turns, so that a slow spell touches all alike."""
+    batch = {"input_ids": torch.randint(1000, (1, num_tokens))}
+    repeats = 1 if num_tokens > 64 else 3
+    best = dict.fromkeys(models, float("inf"))
+    for _ in range(ROUNDS):
+        for label, model in models.items():
+            seconds = timeit.repeat(partial(run_inputs, model, batch), number=1, repeat=repeats)
+            best[label] = min(best[label], *seconds)
+    return best
 
 
 @torch.no_grad()
@@ -23,25 +38,16 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    print(f"{'tokens':44}", *(f"{rows:8}" for rows in ROWS))
+    print(f"{'tokens':44}", *(f"{num_tokens:8}" for num_tokens in TOKEN_COUNTS))
     for name in options.models:
-        models = {
-            quant: load(name, quant, "cpu", calibration=False, dtype=options.dtype) for quant in ("nf4", "int8", "fp8")
-        }
-        dense = getattr(transformers, type(models["nf4"]).__name__)
-        models = {"dense": dense.from_pretrained(name, dtype=options.dtype), **models}
-        times = {key: [float("inf")] * len(ROWS) for key in models}
-        for index, rows in enumerate(ROWS):
-            batch = {"input_ids": torch.randint(1000, (1, rows))}
-            for key, model in list(models.items()) * 3:  # in turns, so that a slow spell touches all alike
-                seconds = timeit.repeat(partial(run_inputs, model, batch), number=1, repeat=1 if rows > 64 else 3)
-                times[key][index] = min(times[key][index], *seconds)
-        base = times.pop("dense")
-        print(f"{name + ' dense, ms':44}", *(f"{1000 * time:8.1f}" for time in base))
-        for key, found in times.items():
-            print(
-                f"{'  ' + key:44}", *(f"{time / own:8.2f}" for time, own in zip(found, base, strict=True)), flush=True
-            )
+        quantized = {quant: load(name, quant, "cpu", calibration=False, dtype=options.dtype) for quant in QUANTS}
+        stock_class = getattr(transformers, type(quantized["nf4"]).__name__)
+        models = {"dense": stock_class.from_pretrained(name, dtype=options.dtype), **quantized}
+        columns = [best_seconds(models, num_tokens) for num_tokens in TOKEN_COUNTS]
+        print(f"{name + ' dense, ms':44}", *(f"{1000 * seconds['dense']:8.1f}" for seconds in columns))
+        for quant in QUANTS:
+            ratios = [seconds[quant] / seconds["dense"] for seconds in columns]
+            print(f"{'  ' + quant:44}", *(f"{ratio:8.2f}" for ratio in ratios), flush=True)
 
 
 if __name__ == "__main__":

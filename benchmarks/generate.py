@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llama_cpp
 import torch
 import transformers
 from torch import nn
+from transformers import PreTrainedModel
 
 from qbackend import load
 from qbackend.checkpoints.random_init import RandomWeights
@@ -30,7 +31,8 @@ from qbackend.tools.speed import time_generation
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
-def dense_model(name: str, device: torch.device) -> Any:
+def dense_model(name: str, device: torch.device) -> PreTrainedModel:
+    """The stock bfloat16 model. A config file gives random weights."""
     if not Path(name).is_file():
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
     with device:
@@ -38,15 +40,23 @@ def dense_model(name: str, device: torch.device) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def with_bitsandbytes(model: Any) -> Any:
+def with_bitsandbytes(model: PreTrainedModel) -> PreTrainedModel:
     """The layers that `BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")` gives."""
     import bitsandbytes as bnb
 
-    def convert(layer: Any) -> nn.Module:
+    def convert(layer: nn.Linear) -> nn.Module:
         packed = bnb.nn.Linear4bit(
-            layer.in_features, layer.out_features, False, torch.bfloat16, False, "nf4", device="meta"
+            layer.in_features,
+            layer.out_features,
+            bias=False,
+            compute_dtype=torch.bfloat16,
+            compress_statistics=False,
+            quant_type="nf4",
+            device="meta",
         )
-        packed.weight = bnb.nn.Params4bit(layer.weight.data, False, compress_statistics=False, quant_type="nf4")
+        packed.weight = bnb.nn.Params4bit(
+            layer.weight.data, requires_grad=False, compress_statistics=False, quant_type="nf4"
+        )
         packed.bias = layer.bias
         return packed.to(layer.weight.device).eval()
 
@@ -54,14 +64,15 @@ def with_bitsandbytes(model: Any) -> Any:
     return model
 
 
-def with_torchao(model: Any) -> Any:
+def with_torchao(model: PreTrainedModel) -> PreTrainedModel:
+    """torchao's int8 weight-only layers."""
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     quantize_(model.model, Int8WeightOnlyConfig())
     return model
 
 
-PEERS: dict[str, Callable[[Any], Any]] = {
+PEERS: dict[str, Callable[[PreTrainedModel], PreTrainedModel]] = {
     "bf16": lambda model: model,
     "bitsandbytes": with_bitsandbytes,
     "torchao": with_torchao,
@@ -69,14 +80,18 @@ PEERS: dict[str, Callable[[Any], Any]] = {
 
 
 class Row(NamedTuple):
+    """One line of the table, not yet measured."""
+
     name: str
     batch: int
     prompt: int
     new: int
-    rates: Callable[[], Sequence[float]]
+    rates: Callable[[], Sequence[float]]  # measures tokens a second: prefill, decode, and perhaps overall
 
 
 def beside_a_busy_process(row: Row) -> Row:
+    """The same row, measured while another process keeps one core busy."""
+
     def rates() -> Sequence[float]:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
             try:
@@ -87,39 +102,77 @@ def beside_a_busy_process(row: Row) -> Row:
     return row._replace(name=f"{row.name}, busy", rates=rates)
 
 
-def rows(options: argparse.Namespace) -> Iterator[Row]:
-    prompt, new, usual_threads = options.prompt, options.new, torch.get_num_threads()
+def model_row(
+    name: str,
+    model: PreTrainedModel,
+    batch: int,
+    prompt: int,
+    new: int,
+    repeats: int,
+    threads: int | None = None,
+    **settings: object,
+) -> Row:
+    """A row that times a transformers model. `settings` go to `generate()`."""
 
-    def row(name: str, model: Any, *sizes: int, threads: int = usual_threads, **settings: Any) -> Row:
-        def rates() -> Sequence[float]:
-            torch.set_num_threads(threads)
-            speed = time_generation(model, *sizes, repeats=options.repeats, **settings)
-            torch.set_num_threads(usual_threads)
-            return astuple(speed)
+    def rates() -> Sequence[float]:
+        usual_threads = torch.get_num_threads()
+        torch.set_num_threads(threads or usual_threads)
+        speed = time_generation(model, batch, prompt, new, repeats, **settings)
+        torch.set_num_threads(usual_threads)
+        return astuple(speed)
 
-        return Row(name, *sizes, rates)
+    return Row(name, batch, prompt, new, rates)
 
-    for quant in options.quants:
-        source = RandomWeights(Path(options.model), options.device) if Path(options.model).is_file() else options.model
-        settings = {"calibration": False, "dtype": options.dtype, "batch_invariant": options.batch_invariant}
-        name, model = f"qbackend {quant}", load(source, quant, options.device, **settings)
-        yield from (row(name, model, batch, prompt, new) for batch in (1, *options.batches))
-        yield from (row(name, model, 1, length, new) for length in options.contexts)
-        if options.sampling:
-            yield row(f"{name}, sampling", model, 1, prompt, new, **SAMPLING)
-            yield row(f"{name}, stop token", model, 1, prompt, new, eos_token_id=2**30)  # which never comes
-        if options.busy:
-            yield beside_a_busy_process(row(name, model, 1, prompt, new))
-        yield from (row(f"{name}, {count} threads", model, 1, prompt, new, threads=count) for count in options.threads)
-    for kind in ("IQ4_NL", "Q8_0") if options.llama_cpp else ():
+
+def qbackend_rows(quant: str, options: argparse.Namespace) -> Iterator[Row]:
+    """Load the model in one format, and give a row for each variation that the options ask for."""
+    source = options.model
+    if Path(source).is_file():
+        source = RandomWeights(Path(source), options.device)
+    model = load(
+        source, quant, options.device, calibration=False, dtype=options.dtype, batch_invariant=options.batch_invariant
+    )
+    name = f"qbackend {quant}"
+    row = partial(model_row, model=model, batch=1, prompt=options.prompt, new=options.new, repeats=options.repeats)
+    for batch in (1, *options.batches):
+        yield row(name, batch=batch)
+    for length in options.contexts:
+        yield row(name, prompt=length)
+    if options.sampling:
+        yield row(f"{name}, sampling", **SAMPLING)
+        yield row(f"{name}, stop token", eos_token_id=2**30)  # which never comes
+    if options.busy:
+        yield beside_a_busy_process(row(name))
+    for threads in options.threads:
+        yield row(f"{name}, {threads} threads", threads=threads)
+
+
+def llama_cpp_rows(options: argparse.Namespace) -> Iterator[Row]:
+    """llama.cpp in its nearest 4-bit and 8-bit formats."""
+    for kind in ("IQ4_NL", "Q8_0"):
         peer = llama_cpp.Model(options.llama_cpp, Path(options.model), kind)
-        for length in (prompt, *options.contexts):
-            yield Row(f"llama.cpp {kind}", 1, length, new, partial(peer.rates, length, new, options.repeats))
+        for length in (options.prompt, *options.contexts):
+            rates = partial(peer.rates, length, options.new, options.repeats)
+            yield Row(f"llama.cpp {kind}", batch=1, prompt=length, new=options.new, rates=rates)
+
+
+def peer_rows(name: str, options: argparse.Namespace) -> Iterator[Row]:
+    """One of `PEERS`, through transformers' own `generate()`."""
+    model = PEERS[name](dense_model(options.model, options.device))
+    row = partial(model_row, model=model, batch=1, prompt=options.prompt, repeats=options.repeats)
+    yield row(name, new=options.peer_new)
+    if options.compile_peers:
+        yield row(f"{name}, compiled", new=options.new, cache_implementation="static")
+
+
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    """Every row of the table. Each model is loaded only when its first row is asked for."""
+    for quant in options.quants:
+        yield from qbackend_rows(quant, options)
+    if options.llama_cpp:
+        yield from llama_cpp_rows(options)
     for name in options.peers:
-        model = PEERS[name](dense_model(options.model, options.device))
-        yield row(name, model, 1, prompt, options.peer_new)
-        if options.compile_peers:
-            yield row(f"{name}, compiled", model, 1, prompt, new, cache_implementation="static")
+        yield from peer_rows(name, options)
 
 
 def main() -> None:
@@ -149,8 +202,9 @@ def main() -> None:
     # A single round loads the models as it goes; more rounds hold them all.
     turns = list(rows(options)) if options.rounds > 1 else rows(options)
     earlier = [[row.rates() for row in turns] for _ in range(options.rounds - 1)]
-    for at, row in enumerate(turns):
-        medians = map(statistics.median, zip(row.rates(), *(rates[at] for rates in earlier), strict=True))
+    for index, row in enumerate(turns):
+        rounds = [row.rates(), *(rates[index] for rates in earlier)]
+        medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
         print(f"{row.name:28} {row.batch:5} {row.prompt:6} {row.new:5}", *(f"{x:10.1f}" for x in medians), flush=True)
 
 

@@ -15,22 +15,38 @@ import torch
 def _write_gguf(config: dict[str, int], path: Path) -> None:
     import gguf
 
-    hidden, inner, layers = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
-    heads, kv_heads, vocabulary = config["num_attention_heads"], config["num_key_value_heads"], config["vocab_size"]
+    hidden = config["hidden_size"]
+    inner = config["intermediate_size"]
+    layers = config["num_hidden_layers"]
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
+    vocabulary = config["vocab_size"]
     writer = gguf.GGUFWriter(path, "llama")
     settings = {
-        "context_length": 8192, "embedding_length": hidden, "feed_forward_length": inner, "block_count": layers,
-        "head_count": heads, "head_count_kv": kv_heads, "layer_norm_rms_eps": 1e-5, "vocab_size": vocabulary,
+        "context_length": 8192,
+        "embedding_length": hidden,
+        "feed_forward_length": inner,
+        "block_count": layers,
+        "head_count": heads,
+        "head_count_kv": kv_heads,
+        "layer_norm_rms_eps": 1e-5,
+        "vocab_size": vocabulary,
         "tokenizer_model": "none",
-    }  # fmt: skip
+    }
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     kv_shape = hidden // heads * kv_heads, hidden
     block = {
-        "attn_norm": (hidden,), "attn_q": (hidden, hidden), "attn_k": kv_shape, "attn_v": kv_shape,
-        "attn_output": (hidden, hidden), "ffn_norm": (hidden,), "ffn_gate": (inner, hidden), "ffn_up": (inner, hidden),
+        "attn_norm": (hidden,),
+        "attn_q": (hidden, hidden),
+        "attn_k": kv_shape,
+        "attn_v": kv_shape,
+        "attn_output": (hidden, hidden),
+        "ffn_norm": (hidden,),
+        "ffn_gate": (inner, hidden),
+        "ffn_up": (inner, hidden),
         "ffn_down": (hidden, inner),
-    }  # fmt: skip
+    }
     shapes = {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
     shapes |= {"token_embd": (vocabulary, hidden), "output_norm": (hidden,)}
     if not config.get("tie_word_embeddings"):
@@ -38,18 +54,23 @@ def _write_gguf(config: dict[str, int], path: Path) -> None:
     for name, shape in shapes.items():
         values = np.ones(shape, np.float32) if len(shape) == 1 else (torch.randn(shape) * 0.02).half().numpy()
         writer.add_tensor(f"{name}.weight", values)
-    for stage in ("header", "kv_data", "tensors"):
-        getattr(writer, f"write_{stage}_to_file")()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
     writer.close()
 
 
 class Model:
+    """A quantized GGUF file in a temporary folder. `programs` is the folder of llama.cpp's executables."""
+
     def __init__(self, programs: Path, config: Path, kind: str) -> None:
-        self._programs, self._folder = programs, tempfile.TemporaryDirectory()
-        dense, self._file = Path(self._folder.name, "dense.gguf"), Path(self._folder.name, "quantized.gguf")
+        self._programs = programs
+        self._folder = tempfile.TemporaryDirectory()
+        self._file = Path(self._folder.name, "quantized.gguf")
+        dense = Path(self._folder.name, "dense.gguf")
         _write_gguf(json.loads(config.read_text()), dense)
-        heads = "--token-embedding-type", "bf16", "--output-tensor-type", "bf16"
-        self._run("llama-quantize", "--pure", *heads, dense, self._file, kind)
+        bf16_head = "--token-embedding-type", "bf16", "--output-tensor-type", "bf16"
+        self._run("llama-quantize", "--pure", *bf16_head, dense, self._file, kind)
         dense.unlink()
 
     def _run(self, program: str, *arguments: object) -> bytes:
@@ -57,6 +78,10 @@ class Model:
 
     def rates(self, prompt: int, new: int, repeats: int) -> list[float]:
         """Tokens a second of prefill, and of decoding after it."""
-        common = "-m", self._file, "-r", repeats, "-t", torch.get_num_threads(), "-o", "json"
-        tests = ("-p", prompt, "-n", 0), ("-p", 0, "-n", new, "-d", prompt)
-        return [float(np.median(json.loads(self._run("llama-bench", *common, *x))[0]["samples_ts"])) for x in tests]
+        prefill = self._bench("-r", repeats, "-p", prompt, "-n", 0)
+        decode = self._bench("-r", repeats, "-p", 0, "-n", new, "-d", prompt)
+        return [prefill, decode]
+
+    def _bench(self, *arguments: object) -> float:
+        output = self._run("llama-bench", "-m", self._file, "-t", torch.get_num_threads(), "-o", "json", *arguments)
+        return float(np.median(json.loads(output)[0]["samples_ts"]))

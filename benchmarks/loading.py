@@ -27,37 +27,44 @@ from qbackend import load
 
 
 def private_bytes() -> int:
+    """This process's resident memory, less the pages of mapped files."""
     memory = psutil.Process().memory_info()
     return memory.rss - memory.shared
 
 
 def measure(name: str, device: torch.device, who: str) -> None:
+    """Load the model in this process, and print its row. `who` is "bitsandbytes", or a label for qbackend."""
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
+    stock_class = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
     if who == "bitsandbytes":
         import bitsandbytes  # noqa: F401
     ids = torch.ones(1, 128, dtype=torch.long, device=device)
-    samples, loading = [private_bytes()], True
+    samples = [private_bytes()]
+    loading = True
 
-    def watch() -> None:
+    def sample_memory() -> None:
         while loading:
             samples.append(private_bytes())
             time.sleep(0.01)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=sample_memory, daemon=True).start()
     started = time.perf_counter()
     if who == "bitsandbytes":
-        model = kind.from_pretrained(name, quantization_config=settings, device_map=device)
+        model = stock_class.from_pretrained(name, quantization_config=settings, device_map=device)
     else:
         model = load(name, "nf4", device)
-    loaded, loading = time.perf_counter(), False
+    loaded = time.perf_counter()
+    loading = False
     model.generate(ids, attention_mask=ids, max_new_tokens=1).cpu()
-    times = loaded - started, time.perf_counter() - loaded
-    sizes = model.get_memory_footprint(), max(samples) - samples[0]
-    print(f"{who:14}", *(f"{x:12.2f}" for x in (*times, *(size / 1e9 for size in sizes))), flush=True)
+    first_token_seconds = time.perf_counter() - loaded
+    load_seconds = loaded - started
+    model_gb = model.get_memory_footprint() / 1e9
+    growth_gb = (max(samples) - samples[0]) / 1e9
+    print(f"{who:14}", *(f"{x:12.2f}" for x in (load_seconds, first_token_seconds, model_gb, growth_gb)), flush=True)
 
 
 def time_load(name: str, device: torch.device, start: threading.Barrier) -> float:
+    """The seconds of one load, which begins when every process has reached `start`."""
     transformers.logging.disable_progress_bar()
     start.wait()
     started = time.perf_counter()
@@ -66,6 +73,7 @@ def time_load(name: str, device: torch.device, start: threading.Barrier) -> floa
 
 
 def measure_together(name: str, device: torch.device, count: int) -> None:
+    """Print how long `count` processes take to load at once, beside one alone."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
 
@@ -90,19 +98,20 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if options.only:
-        return measure(options.model, options.device, options.only)
+        measure(options.model, options.device, options.only)
+        return
     with tempfile.TemporaryDirectory() as folder:
         if Path(options.model).is_file():
             dense_model(options.model, options.device).save_pretrained(folder)
             options.model = folder
         if options.together:
-            return measure_together(options.model, options.device, options.together)
+            measure_together(options.model, options.device, options.together)
+            return
         print(f"{'':14}", *(f"{x:>12}" for x in ("load, s", "1st token, s", "model, GB", "growth, GB")), flush=True)
         caches = dict.fromkeys(("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), f"{folder}/kernels")
         for who in ("cold", "warm", "bitsandbytes"):
             command = [sys.executable, __file__, options.model, "--device", str(options.device), "--only", who]
             subprocess.run(command, env={**os.environ, **caches}, check=True)
-    return None
 
 
 if __name__ == "__main__":

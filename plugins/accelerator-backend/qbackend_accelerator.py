@@ -12,15 +12,20 @@ BUILT_IN = ("cuda", "hpu")
 
 
 class AcceleratorBackend(Backend):
+    """One device type, driven through its module in torch, such as `torch.xpu`."""
+
     def __init__(self, device_type: str) -> None:
-        self.name, self.module = device_type, torch.get_device_module(device_type)
+        self.name = device_type
+        self.module = torch.get_device_module(device_type)
 
     def devices(self) -> list[DeviceInfo]:
         if not self.module.is_available():
             raise BackendUnavailableError(f"torch finds no {self.name} device")
-        return [DeviceInfo(torch.device(self.name, at), self.name.upper()) for at in range(self.module.device_count())]
+        indices = range(self.module.device_count())
+        return [DeviceInfo(torch.device(self.name, index), self.name.upper()) for index in indices]
 
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
+        """The compute dtypes, best first. A small matmul shows whether the device has bfloat16."""
         with suppress(RuntimeError, TypeError):
             ones = torch.ones(2, 2, dtype=torch.bfloat16, device=device)
             (ones @ ones).cpu()
@@ -28,7 +33,10 @@ class AcceleratorBackend(Backend):
         return torch.float16, torch.float32
 
     def free_memory(self, device: torch.device) -> int | None:
-        return self.module.mem_get_info(device)[0] if hasattr(self.module, "mem_get_info") else None
+        if not hasattr(self.module, "mem_get_info"):
+            return None
+        free, _total = self.module.mem_get_info(device)
+        return free
 
     @contextmanager
     def guard(self, device: torch.device) -> Iterator[None]:
@@ -45,5 +53,8 @@ class AcceleratorBackend(Backend):
 
 @hookimpl
 def qbackend_backends() -> list[Backend]:
+    """Offer a backend for this machine's accelerator, unless qbackend has its own."""
     device = torch.accelerator.current_accelerator()
-    return [] if device is None or device.type in BUILT_IN else [AcceleratorBackend(device.type)]
+    if device is None or device.type in BUILT_IN:
+        return []
+    return [AcceleratorBackend(device.type)]

@@ -7,6 +7,8 @@ qbackend_api = 1
 
 
 class Int4GPTQ(Int8GPTQ):
+    """GPTQ on a symmetric 4-bit grid."""
+
     name = "int4-gptq"
     aliases = ("int4",)
     bits = 4
@@ -14,4 +16,5 @@ class Int4GPTQ(Int8GPTQ):
 
 @hookimpl
 def qbackend_quantizers() -> list[Quantizer]:
+    """Offer the quantizer."""
     return [Int4GPTQ()]
