@@ -80,7 +80,7 @@ def test_a_layer_makes_up_for_the_drift_in_its_inputs():
         targets.append(target)
         return qbackend.FP8().quantize(target)
 
-    calibration = Calibration(lambda _: weight, quantize, {"a"}, torch.float32, sequences_to_a_twin=4)
+    calibration = Calibration(lambda _: weight, quantize, {"a"}, torch.float32, sequences_per_reference=4)
 
     class Drifting(torch.nn.Module):
         def forward(self, rows):
@@ -136,9 +136,9 @@ def test_huge_tokens_do_not_hide_harm_to_the_others():
     def quantize(name, target, hessian):
         return plain if hessian is None else harmful
 
-    calibration = Calibration(lambda _: weight, quantize, {"a", "b"}, torch.float32, sequences_to_a_twin=1)
+    calibration = Calibration(lambda _: weight, quantize, {"a", "b"}, torch.float32, sequences_per_reference=1)
     torch.testing.assert_close(calibration.multiply("a", x, None), x @ plain.decode().T)
-    assert calibration.done["a"] is plain
+    assert calibration.quantized["a"] is plain
 
 
 def test_experts_that_see_no_token_are_rounded_plainly():

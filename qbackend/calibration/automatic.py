@@ -1,65 +1,77 @@
 """Calibration text that needs no download."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
 
-from qbackend.calibration.data import max_seq_len, token_sequences
+from qbackend.calibration.data import max_seq_len, token_sequences, vocab_size
 from qbackend.checkpoints.source import Source
 from qbackend.errors import OptionError
 from qbackend.utils.progress import working
 
-SEQUENCES, LENGTH = 32, 256
+NUM_SEQUENCES = 32
+SEQ_LEN = 256
 SEED = 0
 BUILT_IN_TEXT = "Python's reference manual"
+WORDS_PER_TOPIC = 80  # of that manual
 
 
-def writes_text(model: Any) -> bool:
-    return hasattr(model, "generate") and not model.config.is_encoder_decoder and model.can_generate()
+def writes_text(model: nn.Module) -> bool:
+    """Whether this is a causal language model that can generate."""
+    if not hasattr(model, "generate"):
+        return False
+    model = cast(PreTrainedModel, model)
+    return not model.config.is_encoder_decoder and model.can_generate()
 
 
-def sample_from_model(model: Any) -> Tensor:
+def sample_from_model(model: PreTrainedModel) -> Tensor:
     """Sequences drawn from a causal model's own distribution, each from a random first token.
 
-    They are then joined in pairs where the model allows, since a learned position that calibration never saw is
-    served worse.
+    They are then joined in pairs where the model allows, since a model with learned positions is quantized worse
+    for the positions that calibration never saw.
     """
-    from transformers import GenerationConfig
-
     generator = torch.Generator().manual_seed(SEED)
-    vocabulary, length = model.get_input_embeddings().weight.shape[0], min(LENGTH, max_seq_len(model))
-    starts = torch.randint(vocabulary, (SEQUENCES, 1), generator=generator, device="cpu").to(model.device)
-    # One uniform number a token picks from the cumulative distribution, and leaves the user's random state alone.
-    draws = torch.rand(length, SEQUENCES, 1, generator=generator, dtype=torch.float32, device="cpu").to(model.device)
+    seq_len = min(SEQ_LEN, max_seq_len(model))
+    first_tokens = torch.randint(vocab_size(model), (NUM_SEQUENCES, 1), generator=generator, device="cpu")
+    first_tokens = first_tokens.to(model.device)
+    # Each token is picked by one of these, within greedy search, which leaves the user's random state alone.
+    uniforms = torch.rand(seq_len, NUM_SEQUENCES, 1, generator=generator, dtype=torch.float32, device="cpu")
+    uniforms = uniforms.to(model.device)
 
-    with working("Sampling calibration text", length - 1) as advance:
+    with working("Sampling calibration text", seq_len - 1) as advance:
 
         def pick(ids: Tensor, scores: Tensor) -> Tensor:
             advance()
             cumulative = scores.softmax(-1).cumsum(-1)
-            return (cumulative >= draws[ids.shape[1]] * cumulative[:, -1:]).float()  # the first 1 wins the argmax
+            threshold = uniforms[ids.shape[1]] * cumulative[:, -1:]
+            return (cumulative >= threshold).float()  # the first 1 wins the argmax
 
-        # In place of the model's own, whose penalties and stop tokens would bend the sample.
-        own, model.generation_config = model.generation_config, GenerationConfig(max_length=length, do_sample=False)
+        generate = cast(Callable[..., Tensor], model.generate)
+        # The model's own settings have penalties and stop tokens, which would bend the sample.
+        original_config = model.generation_config
+        model.generation_config = GenerationConfig(max_length=seq_len, do_sample=False)
         try:
-            sample = model.generate(starts, attention_mask=torch.ones_like(starts), logits_processor=[pick])
+            sample = generate(first_tokens, attention_mask=torch.ones_like(first_tokens), logits_processor=[pick])
         finally:
-            model.generation_config = own
-    return sample.cpu().view(-1, max_seq_len(model) // length * length)
+            model.generation_config = original_config
+    joined_len = max_seq_len(model) // seq_len * seq_len
+    return sample.cpu().view(-1, joined_len)
 
 
 def built_in_text(source: Source) -> tuple[Tensor, str]:
-    """For a model that cannot write: the reference manual that comes with Python, else random tokens."""
+    """Tokens for a model that cannot write, and what they are: the manual that comes with Python, else random ids."""
     from pydoc_data.topics import topics
 
-    manual = " ".join(" ".join(topics[name].split()[:80]) for name in sorted(topics))
+    openings = [" ".join(topics[name].split()[:WORDS_PER_TOPIC]) for name in sorted(topics)]
     try:
-        return token_sequences([manual], source), BUILT_IN_TEXT
+        return token_sequences([" ".join(openings)], source), BUILT_IN_TEXT
     except OptionError:
-        model: Any = source.skeleton
-        shape = SEQUENCES, min(LENGTH, max_seq_len(model))
-        vocabulary, generator = model.get_input_embeddings().weight.shape[0], torch.Generator().manual_seed(SEED)
-        return torch.randint(
-            vocabulary, shape, generator=generator, device="cpu"
-        ), "random ids, for want of a tokenizer"
+        return _random_ids(cast(PreTrainedModel, source.skeleton)), "random ids, since there is no tokenizer"
+
+
+def _random_ids(model: PreTrainedModel) -> Tensor:
+    shape = (NUM_SEQUENCES, min(SEQ_LEN, max_seq_len(model)))
+    return torch.randint(vocab_size(model), shape, generator=torch.Generator().manual_seed(SEED), device="cpu")

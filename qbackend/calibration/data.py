@@ -5,10 +5,11 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from qbackend.checkpoints.source import Source
 from qbackend.core.weights import ceil_div
@@ -16,14 +17,16 @@ from qbackend.errors import CheckpointError, OptionError, first_line
 from qbackend.nn.inputs import POSITIONAL, Batch, is_text_model
 from qbackend.utils.text import Conversation, content_text, render_chat, require_unicode
 
-WINDOW = 512  # tokens in a sequence
+# A file's path, a tensor, a mapping of tensors, or any number of texts, conversations, token ids or batches.
+CalibrationData = str | os.PathLike[str] | Tensor | Iterable[Any]
+
+MAX_SEQ_LEN = 512
 FEWEST_TOKENS = 256
 MOST_TOKENS = 2**18  # all go through a layer at once
 MOST_FILE_BYTES = 2**24
 
 
-def read_texts(path: Path) -> list[Any]:
-    """A text file's content, or a JSONL file's texts and conversations."""
+def _read_utf8(path: Path) -> str:
     try:
         # A pipe has no size to ask for.
         with path.open("rb") as file:
@@ -38,6 +41,12 @@ def read_texts(path: Path) -> list[Any]:
         raise OptionError(f"Cannot read {str(path)!r} as a UTF-8 text file: {first_line(error)}") from error
     if "\0" in content:
         raise OptionError(f"{path} is not UTF-8 text: it holds null bytes.")
+    return content
+
+
+def read_texts(path: Path) -> list[str | Conversation]:
+    """A text file's content, or a JSONL file's texts and conversations."""
+    content = _read_utf8(path)
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return [content]
     records = []
@@ -51,7 +60,7 @@ def read_texts(path: Path) -> list[Any]:
     return records
 
 
-def _text_of(record: Any) -> str | Conversation:
+def _text_of(record: object) -> str | Conversation:
     if isinstance(record, Mapping):
         record = record.get("messages", record.get("text"))
     if isinstance(record, str) or _is_conversation(record):
@@ -59,12 +68,13 @@ def _text_of(record: Any) -> str | Conversation:
     raise OptionError("a record must be a string, or have 'text', or have 'messages' with 'role' and 'content'")
 
 
-def _is_conversation(item: Any) -> bool:
-    is_list = isinstance(item, list) and len(item) > 0
-    return is_list and all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in item)
+def _is_conversation(item: object) -> TypeGuard[Conversation]:
+    if not isinstance(item, list) or not item:
+        return False
+    return all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in item)
 
 
-def _is_ids(item: Any) -> bool:
+def _is_ids(item: object) -> bool:
     """Whether this is an array, or a list that starts with a number at any depth."""
     while isinstance(item, list | tuple) and item:
         item = item[0]
@@ -75,7 +85,7 @@ def _is_row(item: object) -> bool:
     return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
 
 
-def _flat(values: Any) -> Tensor:
+def _flat(values: object) -> Tensor:
     """Token ids or a mask, with the rows laid end to end. The rows may differ in length."""
     if isinstance(values, list | tuple) and not values:
         return torch.empty(0, dtype=torch.int64, device="cpu")
@@ -89,7 +99,8 @@ def _flat(values: Any) -> Tensor:
     return flat if flat.is_floating_point() else flat.long()
 
 
-def _token_run(item: Any, source: Source) -> Tensor:
+def _tokens_of(item: object, source: Source) -> Tensor:
+    """One item's token ids, in one dimension and without padding."""
     if isinstance(item, Mapping) and "input_ids" in item:
         ids = _flat(item["input_ids"])
         if item.get("attention_mask") is None:
@@ -119,7 +130,7 @@ def _tokenize(text: str | Conversation, source: Source) -> Sequence[int]:
     return tokenizer(rendered, verbose=False)["input_ids"]
 
 
-def _items(data: Any) -> Iterable[Any]:
+def _items(data: CalibrationData) -> Iterable[Any]:
     if isinstance(data, str | os.PathLike):
         return read_texts(Path(os.path.expanduser(data)))
     if isinstance(data, Tensor | Mapping):
@@ -129,34 +140,42 @@ def _items(data: Any) -> Iterable[Any]:
     return data
 
 
-def token_sequences(data: Any, source: Source) -> Tensor:
+def token_sequences(data: CalibrationData, source: Source) -> Tensor:
     """The data's tokens, laid end to end and cut into equal sequences, so that no padding is counted."""
-    model: Any = source.skeleton
-    runs = []
+    model = cast(PreTrainedModel, source.skeleton)
+    pieces = []
     count = 0
     for item in _items(data):
-        runs.append(_token_run(item, source))
-        count += len(runs[-1])
+        pieces.append(_tokens_of(item, source))
+        count += len(pieces[-1])
         if count > MOST_TOKENS:
             raise OptionError(f"The data has more than {MOST_TOKENS} tokens, the most that is taken. Give a sample.")
     if count < FEWEST_TOKENS:
         raise OptionError(f"The data has {count} tokens. Give at least {FEWEST_TOKENS}, and better several thousand.")
-    tokens = torch.cat(runs)
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    if tokens.is_floating_point() or tokens.min() < 0 or tokens.max() >= vocabulary:
+    tokens = torch.cat(pieces)
+    if tokens.is_floating_point() or tokens.min() < 0 or tokens.max() >= vocab_size(model):
         raise OptionError(
-            f"Token ids must be integers from 0 to {vocabulary - 1}, and the data's run from "
+            f"Token ids must be integers from 0 to {vocab_size(model) - 1}, and the data's run from "
             f"{tokens.min().item()} to {tokens.max().item()}."
         )
-    sequences = ceil_div(count, max_seq_len(model))
-    return tokens[: count // sequences * sequences].view(sequences, -1).long()
+    num_sequences = ceil_div(count, max_seq_len(model))
+    seq_len = count // num_sequences
+    return tokens[: num_sequences * seq_len].view(num_sequences, seq_len).long()
 
 
-def max_seq_len(model: Any) -> int:
-    return min(WINDOW, getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW)
+def max_seq_len(model: PreTrainedModel) -> int:
+    """The longest sequence to calibrate this model on."""
+    max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return min(MAX_SEQ_LEN, max_positions or MAX_SEQ_LEN)
 
 
-def make_batch(data: Any, source: Source) -> Batch:
+def vocab_size(model: PreTrainedModel) -> int:
+    """The number of tokens that the model's embedding has."""
+    return cast(nn.Embedding, model.get_input_embeddings()).weight.shape[0]
+
+
+def make_batch(data: CalibrationData, source: Source) -> Batch:
+    """All of the data as one batch: token sequences for a text model, and otherwise the tensors concatenated."""
     if is_text_model(source.skeleton):
         return {"input_ids": token_sequences(data, source)}
     batches = [{POSITIONAL: item} if isinstance(item, Tensor) else item for item in _items(data)]

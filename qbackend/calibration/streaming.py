@@ -1,7 +1,7 @@
 """Runs a model whose linear layers hand their work to a function, so that dense weights can come one at a time."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,25 +11,35 @@ from qbackend.nn.tree import dense_weight, replace_modules
 LayerFunction = Callable[[str, Tensor, Tensor | None], Tensor]  # from a layer's name, input and bias to its output
 
 
-class _Tap(nn.Module):
-    def __init__(self, name: str, layer: nn.Module, dtype: torch.dtype, multiply: LayerFunction) -> None:
+class _StreamedLinear(nn.Module):
+    """Takes a linear layer's place, and calls `multiply`. Models that read `.weight` or `.bias` still find them."""
+
+    def __init__(self, name: str, layer: nn.Linear, dtype: torch.dtype, multiply: LayerFunction) -> None:
         super().__init__()
-        self.name, self.dtype, self.multiply, self._layer = name, dtype, multiply, (layer,)
+        self.name = name
+        self.dtype = dtype
+        self.multiply = multiply
+        self._original = (layer,)  # in a tuple, so that it is not registered as a child
 
     @property
     def weight(self) -> Tensor:
-        return dense_weight(self._layer[0]).to(self.dtype)
+        return dense_weight(self._original[0]).to(self.dtype)
 
     @property
-    def bias(self) -> Any:
-        return self._layer[0].bias
+    def bias(self) -> Tensor | None:
+        return self._original[0].bias
 
     def forward(self, x: Tensor) -> Tensor:
         if x.numel() == 0:  # an expert that no token chose
             return x.new_empty((*x.shape[:-1], len(self.weight)))
-        return self.multiply(self.name, x, None if self.bias is None else self.bias.to(x))
+        bias = None if self.bias is None else self.bias.to(x)
+        return self.multiply(self.name, x, bias)
 
 
 def stream_layers(model: nn.Module, names: Iterable[str], dtype: torch.dtype, multiply: LayerFunction) -> None:
-    layers = {name: model.get_submodule(name) for name in names}
-    replace_modules(model, {layer: _Tap(name, layer, dtype, multiply) for name, layer in layers.items()})
+    """Replace the named linear layers, in place, with modules that call `multiply`."""
+    replacements: dict[nn.Module, nn.Module] = {}
+    for name in names:
+        layer = cast(nn.Linear, model.get_submodule(name))
+        replacements[layer] = _StreamedLinear(name, layer, dtype, multiply)
+    replace_modules(model, replacements)
