@@ -1,1 +1,1 @@
-"""Tensor parallelism: each process of a `torchrun` job holds a share of every block."""
+"""A model on several devices: split by blocks in one process, or tensor-parallel over a `torchrun` job."""

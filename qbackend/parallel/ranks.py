@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,10 +15,13 @@ from qbackend.errors import ConsistencyError, OptionError, QBackendError, first_
 
 PROBE_SIZES = (3, 2**21)  # libraries route small and large messages differently
 
-_loads = itertools.count()
+Value = TypeVar("Value")
+
+_load_numbers = itertools.count()
 
 
 def rank_count() -> int:
+    """The job's world size, which is known even before `torch.distributed` is initialized."""
     if dist.is_initialized():
         return dist.get_world_size()
     if "WORLD_SIZE" not in os.environ:
@@ -26,76 +29,96 @@ def rank_count() -> int:
     return int(os.environ["WORLD_SIZE"])
 
 
+def _new_group(backend: str) -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend=backend))
+
+
 class Ranks:
-    """In groups of their own, which can be closed without touching the program's."""
+    """One model's collectives. Its process groups are its own, so they can be closed without touching the program's."""
 
     def __init__(self) -> None:
-        self.count, self._failure_key = rank_count(), f"qbackend/failure/{next(_loads)}"
+        self.count = rank_count()
+        self._failure_key = f"qbackend/failure/{next(_load_numbers)}"
         if not dist.is_initialized():
             dist.init_process_group("gloo")
-        self.rank, self._store = dist.get_rank(), dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-        self._groups: dict[str, Any] = {"cpu": dist.new_group(backend="gloo")}
+        self.rank = dist.get_rank()
+        world = dist.group.WORLD
+        assert world is not None
+        self._store = world.get_group_store()
+        self._groups = {"cpu": _new_group("gloo")}  # by device type
 
     def __deepcopy__(self, _: object) -> "Ranks":
         return self
 
-    def __reduce__(self) -> Any:
-        raise OptionError("A tensor-parallel model is one rank's share, and cannot be pickled.")
+    def __reduce__(self) -> NoReturn:
+        raise OptionError("A tensor-parallel model is one rank's shard, and cannot be pickled.")
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block fails on any rank, it fails on all, with the first one's reason."""
+    def fail_together(self) -> Iterator[None]:
+        """If the block fails on any rank, it fails on all, with the reason of the one that failed first."""
         try:
             yield
-            self.gather(None)
+            self.all_gather_object(None)  # a barrier
         except Exception as error:
-            first = own = f"Rank {self.rank} failed: {type(error).__name__}: {first_line(error)}"
+            local_failure = f"Rank {self.rank} failed: {type(error).__name__}: {first_line(error)}"
+            first_failure = local_failure
             with suppress(RuntimeError):  # the store may have ended with the rank that held it
-                first = self._store.compare_set(self._failure_key, "", own).decode()
+                first_failure = self._store.compare_set(self._failure_key, "", local_failure).decode()
             # Closing the connections wakes the ranks that wait for this one.
             while self._groups:
                 dist.destroy_process_group(self._groups.popitem()[1])
-            if first == own:
+            if first_failure == local_failure:
                 raise
-            raise QBackendError(first) from error
+            raise QBackendError(first_failure) from error
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Value) -> list[Value]:
         """Every rank's Python value, through the host."""
-        values = [None] * self.count
+        values = [value] * self.count
         dist.all_gather_object(values, value, self._groups["cpu"])
         return values
 
-    def from_first(self, value: Any) -> Any:
+    def broadcast(self, value: Value) -> Value:
+        """Rank 0's Python value."""
         values = [value]
         dist.broadcast_object_list(values, 0, self._groups["cpu"])
         return values[0]
 
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum of every rank's tensor."""
         # In float32, so that the result is rounded once however many ranks there are.
-        total = part.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self._groups[part.device.type])
-        return total.to(part.dtype)
+        total = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self._groups[tensor.device.type])
+        return total.to(tensor.dtype)
 
-    def concatenate(self, part: Tensor) -> Tensor:
-        """Along the last axis."""
-        parts = [part.new_empty(part.shape) for _ in range(self.count)]
-        dist.all_gather(parts, part.contiguous(), self._groups[part.device.type])
-        return torch.cat(parts, -1)
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, concatenated along the last axis."""
+        tensors = [tensor.new_empty(tensor.shape) for _ in range(self.count)]
+        dist.all_gather(tensors, tensor.contiguous(), self._groups[tensor.device.type])
+        return torch.cat(tensors, -1)
 
     def connect(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-        """Open the device's collectives, and prove them on numbers whose sums are exact."""
-        name = registry().backend(device.type).collectives()
-        if len(kinds := set(self.gather((device.type, dtype)))) > 1:
-            raise OptionError(f"The ranks differ in their kind of device or their dtype: {sorted(map(str, kinds))}.")
+        """Open the device's collectives and test them. Returns a line for the report."""
+        backend = registry().backend(device.type).collectives()
+        setups = set(self.all_gather_object((device.type, dtype)))
+        if len(setups) > 1:
+            raise OptionError(f"The ranks differ in their kind of device or their dtype: {sorted(map(str, setups))}.")
         if device.type != "cpu":
-            self._groups[device.type] = dist.new_group(backend=name)
+            self._groups[device.type] = _new_group(backend)
+        self._test_collectives(backend, device, dtype)
+        return {f"{self.count} ranks": f"{backend}, sums and gathers exact"}
+
+    def _test_collectives(self, backend: str, device: torch.device, dtype: torch.dtype) -> None:
+        """Every rank draws all the ranks' small integers, so it knows the exact results."""
         # Fresh numbers, since a dropped message can leave last time's in a reused buffer.
-        generator = torch.Generator().manual_seed(self.from_first(torch.Generator().seed()))
+        seed = self.broadcast(torch.Generator().seed())
+        generator = torch.Generator().manual_seed(seed)
         for size in PROBE_SIZES:
-            parts = torch.randint(-100, 100, (self.count, size), dtype=torch.int8, generator=generator, device="cpu")
-            own = parts[self.rank].to(device, dtype)
-            results = {"sum": (self.sum(own), parts.sum(0)), "gather": (self.concatenate(own), parts.flatten())}
-            for kind, (found, expected) in results.items():
-                if not torch.equal(found.cpu(), expected.to(dtype)):
-                    raise ConsistencyError(f"A {kind} of {size} numbers over {name} is wrong on {device}.")
-        return {f"{self.count} ranks": f"{name}, sums and gathers exact"}
+            numbers = torch.randint(-100, 100, (self.count, size), dtype=torch.int8, generator=generator, device="cpu")
+            local = numbers[self.rank].to(device, dtype)
+            results = {
+                "sum": (self.all_reduce(local), numbers.sum(0)),
+                "gather": (self.all_gather(local), numbers.flatten()),
+            }
+            for operation, (actual, expected) in results.items():
+                if not torch.equal(actual.cpu(), expected.to(dtype)):
+                    raise ConsistencyError(f"A {operation} of {size} numbers over {backend} is wrong on {device}.")

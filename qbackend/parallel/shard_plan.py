@@ -1,116 +1,152 @@
-"""Which layers are shared out, by the model's own transformers plan, and how a weight is cut and joined."""
+"""Which layers are sharded, by the model's own transformers plan, and how a quantized weight is cut and joined."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.errors import OptionError
-from qbackend.nn.experts import Experts
-from qbackend.nn.tree import linear_layers
+from qbackend.nn.experts import Experts, expert_list_of
+from qbackend.nn.tree import linear_layers, tied_parameters
 from qbackend.utils import compat
 
-OUTPUTS, INPUTS = 0, 1  # a weight's axes
+# A weight's axes.
+OUTPUTS = 0  # cut by a column-parallel layer
+INPUTS = 1  # cut by a row-parallel layer
 
 
 @dataclass(frozen=True)
 class Shard:
+    """How one layer is sharded."""
+
     axis: int
-    whole_outside: bool = False  # whether the layer's neighbours see all of that axis
+    whole_outside: bool = False  # whether the layer gathers its output, or splits its input, for itself
 
 
+# By transformers' names for them.
 STYLES = {
     "colwise": Shard(OUTPUTS),
+    "colwise_gather_output": Shard(OUTPUTS, whole_outside=True),
+    "colwise_rep": Shard(OUTPUTS, whole_outside=True),
     "rowwise": Shard(INPUTS),
-    **dict.fromkeys(("colwise_gather_output", "colwise_rep"), Shard(OUTPUTS, whole_outside=True)),
-    **dict.fromkeys(("rowwise_split_input", "rowwise_rep"), Shard(INPUTS, whole_outside=True)),
+    "rowwise_split_input": Shard(INPUTS, whole_outside=True),
+    "rowwise_rep": Shard(INPUTS, whole_outside=True),
 }
 
 
-def plan_shards(model: Any, layers: Mapping[str, WeightSpec], ranks: int) -> dict[str, Shard]:
-    """The linear layers to cut. Raises `OptionError` if the model cannot be cut into so many equal parts."""
-    shards, linear = _from_plan(model), linear_layers(model)
-    config = model.config.get_text_config()
-    if shards.get(next((name for name in shards if name.endswith(".q_proj")), "")) == Shard(OUTPUTS):
-        for setting in ("num_attention_heads", "num_key_value_heads"):
-            if (heads := getattr(config, setting, None) or 0) % ranks:
-                raise OptionError(f"{ranks} ranks cannot share the model's {setting}={heads} equally.")
-    owners = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
-    for name, share in list(shards.items()):
+def plan_shards(model: nn.Module, layers: Mapping[str, WeightSpec], num_ranks: int) -> dict[str, Shard]:
+    """The linear layers to shard, where `layers` are the quantized ones. Raises unless the shards come out equal."""
+    if not getattr(getattr(model, "config", None), "base_model_tp_plan", None):
+        raise OptionError(f"transformers has no tensor-parallel plan for {type(model).__name__}.")
+    model = cast(PreTrainedModel, model)
+    planned = _read_transformers_plan(model)
+    _require_whole_heads(model, planned, num_ranks)
+
+    linear = linear_layers(model)
+    tied = tied_parameters(model)
+    shards = {}
+    for name, shard in planned.items():
         weight = linear[name].weight
-        is_uneven = weight.shape[share.axis] % ranks != 0
-        if share.whole_outside and name not in layers and (is_uneven or owners[id(weight)] > 1):
-            del shards[name]  # an output head, which is as right whole
-        elif is_uneven:
-            raise OptionError(f"{ranks} ranks cannot share layer {name!r}, which is {list(weight.shape)}, equally.")
-        elif name in layers and (reason := _refusal(layers[name], share.axis, ranks)):
-            raise OptionError(f"{ranks} ranks cannot share layer {name!r}: {reason}.")
+        is_uneven = weight.shape[shard.axis] % num_ranks != 0
+        if shard.whole_outside and name not in layers and (is_uneven or weight in tied):
+            continue  # a dense output head, which gives the same result unsharded
+        if is_uneven:
+            raise OptionError(f"{num_ranks} ranks cannot shard layer {name!r}, which is {list(weight.shape)}, equally.")
+        refusal = _refusal(layers[name], shard.axis, num_ranks) if name in layers else None
+        if refusal:
+            raise OptionError(f"{num_ranks} ranks cannot shard layer {name!r}: {refusal}.")
+        shards[name] = shard
     return shards
 
 
-def _from_plan(model: Any) -> dict[str, Shard]:
-    base = getattr(getattr(model, "config", None), "base_model_tp_plan", None)
-    if not base:
-        raise OptionError(f"transformers has no tensor-parallel plan for {type(model).__name__}.")
+def _read_transformers_plan(model: PreTrainedModel) -> dict[str, Shard]:
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-    plan = {prefix + pattern: style for pattern, style in base.items()} | compat.tensor_parallel_plan(model)
-    modules, shards = dict(model.named_modules()), {}
-    lists = {name: module for name, module in modules.items() if isinstance(module, Experts)}
+    base_plan = model.config.base_model_tp_plan or {}
+    styles = {prefix + pattern: style for pattern, style in base_plan.items()} | compat.tensor_parallel_plan(model)
+
+    modules = dict(model.named_modules())
+    shards = {}
     for name in (*modules, *dict(model.named_parameters())):
-        style, module = plan.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", name)), modules.get(name)
-        if owner := next((x for x in (name, *(name.rsplit(".", up)[0] for up in (2, 3))) if x in lists), None):
-            if isinstance(module, nn.Linear):  # every expert is cut as a plain MLP is
-                shards[name] = Shard(INPUTS if name.endswith(lists[owner].names[2]) else OUTPUTS)
-        elif isinstance(module, nn.Linear) and style in STYLES:
+        module = modules.get(name)
+        if isinstance(module, Experts):
+            continue
+        experts = modules.get(expert_list_of(name))
+        if isinstance(experts, Experts):
+            # Whatever the plan says of experts, each is sharded as a plain MLP is.
+            if isinstance(module, nn.Linear):
+                down_proj = experts.names[2]
+                shards[name] = Shard(INPUTS if name.endswith(down_proj) else OUTPUTS)
+            continue
+        style = styles.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", name))  # the plan writes layers.*.mlp for layers.3.mlp
+        if isinstance(module, nn.Linear) and style in STYLES:
             shards[name] = STYLES[style]
         elif style and not style.startswith(("replicated", "embedding")):
             raise OptionError(f"The tensor-parallel plan has {style!r} for {name!r}, which qbackend cannot do.")
     return shards
 
 
-def _refusal(spec: WeightSpec, axis: int, ranks: int) -> str | None:
-    size, block = (spec.rows, spec.columns)[axis], spec.block[axis]
+def _require_whole_heads(model: PreTrainedModel, shards: dict[str, Shard], num_ranks: int) -> None:
+    """Where attention is sharded by heads, every rank must get the same number of them."""
+    q_proj = next((shard for name, shard in shards.items() if name.endswith(".q_proj")), None)
+    if q_proj != Shard(OUTPUTS):
+        return
+    config = model.config.get_text_config()
+    for setting in ("num_attention_heads", "num_key_value_heads"):
+        num_heads = getattr(config, setting, None) or 0
+        if num_heads % num_ranks:
+            raise OptionError(f"{num_ranks} ranks cannot shard the model's {setting}={num_heads} equally.")
+
+
+def _refusal(spec: WeightSpec, axis: int, num_ranks: int) -> str | None:
+    """Why a quantized weight cannot be cut along an axis, or None if it can."""
+    size = _size(spec, axis)
+    shard_size = size // num_ranks
+    block = spec.block[axis]
     if spec.wraps:
         return "its quantization blocks cross rows"
-    if block < size and size // ranks % block:
-        return f"shares of {size // ranks} would cut its quantization groups of {block}"
+    if block < size and shard_size % block:
+        return f"shards of {shard_size} would cut its quantization groups of {block}"
     if axis == INPUTS and spec.fp8_inputs:
         return "FP8 activations take their scales from whole rows"
-    return f"shares of {size // ranks} would cut a byte" if axis == INPUTS and size // ranks * spec.bits % 8 else None
+    if axis == INPUTS and shard_size * spec.bits % 8:
+        return f"shards of {shard_size} would cut a byte"
+    return None
+
+
+def cut(name: str, weight: QuantizedWeight, axis: int, rank: int, num_ranks: int) -> QuantizedWeight:
+    """One rank's shard of the very codes and scales that a single process has."""
+    if axis == INPUTS and weight.order is not None:
+        raise OptionError(f"Layer {name!r} is stored in activation order, so each of its groups spans every rank.")
+    tensors = {}
+    for key, tensor in weight.tensors().items():
+        is_replicated = key == "order" or tensor.shape[axis] == 1
+        shard = tensor if is_replicated else tensor.chunk(num_ranks, axis)[rank]
+        tensors[key] = shard.contiguous().clone()
+    size = _size(weight.spec, axis) // num_ranks
+    spec = _resized(weight.spec, axis, size, block=min(size, weight.spec.block[axis]))
+    return QuantizedWeight(spec, extras={}, **tensors)
+
+
+def join(shards: Sequence[QuantizedWeight], axis: int) -> QuantizedWeight:
+    """The whole weight, from every rank's shard in order."""
+    tensors = {}
+    for key, tensor in shards[0].tensors().items():
+        tensors[key] = tensor if key == "order" else torch.cat([shard.tensors()[key] for shard in shards], axis)
+    shard_spec = shards[0].spec
+    spec = _resized(shard_spec, axis, _size(shard_spec, axis) * len(shards), block=shard_spec.block[axis])
+    return QuantizedWeight(spec, extras={}, **tensors)
+
+
+def _size(spec: WeightSpec, axis: int) -> int:
+    return spec.rows if axis == OUTPUTS else spec.columns
 
 
 def _resized(spec: WeightSpec, axis: int, size: int, block: int) -> WeightSpec:
     if axis == OUTPUTS:
         return replace(spec, rows=size, block=(block, spec.block[1]))
     return replace(spec, columns=size, block=(spec.block[0], block))
-
-
-def cut_spec(spec: WeightSpec, axis: int, ranks: int) -> WeightSpec:
-    size = (spec.rows, spec.columns)[axis] // ranks
-    return _resized(spec, axis, size, min(size, spec.block[axis]))
-
-
-def cut(name: str, weight: QuantizedWeight, axis: int, rank: int, ranks: int) -> QuantizedWeight:
-    """One rank's part of the very codes and scales that a single process has."""
-    if axis == INPUTS and weight.order is not None:
-        raise OptionError(f"Layer {name!r} is stored in activation order, so each of its groups spans every rank.")
-    parts = {
-        part: (x if part == "order" or x.shape[axis] == 1 else x.chunk(ranks, axis)[rank]).contiguous().clone()
-        for part, x in weight.tensors().items()
-    }
-    return QuantizedWeight(cut_spec(weight.spec, axis, ranks), extras={}, **parts)
-
-
-def join(pieces: Sequence[QuantizedWeight], axis: int) -> QuantizedWeight:
-    spec = pieces[0].spec
-    parts = {
-        part: x if part == "order" else torch.cat([piece.tensors()[part] for piece in pieces], axis)
-        for part, x in pieces[0].tensors().items()
-    }
-    whole = _resized(spec, axis, (spec.rows, spec.columns)[axis] * len(pieces), spec.block[axis])
-    return QuantizedWeight(whole, extras={}, **parts)

@@ -1,130 +1,173 @@
-"""Makes one rank's share of a model act as the whole, and refuses what a share would get wrong."""
+"""Makes one rank's shard of a model act as the whole, and refuses what a shard would get wrong.
+
+As in Megatron, a column-parallel layer feeds a row-parallel one, whose partial outputs are summed over the ranks.
+The collectives are forward hooks, so the model's own code runs unchanged.
+"""
 
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from qbackend.checks.kernels import KernelChecker
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import ConsistencyError, OptionError
-from qbackend.nn.experts import Experts, linear_from_weight
+from qbackend.nn.experts import Experts, expert_list_of, linear_from_weight
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.state import ModelState, set_state
 from qbackend.nn.tree import shallow_copy
 from qbackend.parallel.ranks import Ranks
 from qbackend.parallel.shard_plan import INPUTS, OUTPUTS, Shard, cut, join
 
-SAMPLE = 4096  # numbers of each whole parameter that the ranks compare
-
-
-def _digest(tensors: list[Tensor]) -> int:
-    data = [tensor.detach().cpu().contiguous().flatten().view(torch.uint8) for tensor in tensors]
-    return zlib.crc32(torch.cat([torch.empty(0, dtype=torch.uint8, device="cpu"), *data]).numpy().tobytes())
+COMPARED_VALUES = 4096  # of each unsharded parameter, to show that the ranks loaded the same model
 
 
 @dataclass
 class TensorParallel:
+    """Shards a model's layers for this rank, and adds the collectives between them."""
+
     ranks: Ranks
     shards: dict[str, Shard]
 
     def shard_weight(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
-        share = self.shards.get(name)
-        return cut(name, weight, share.axis, self.ranks.rank, self.ranks.count) if share else weight
+        """What this rank holds of a layer's quantized weight."""
+        if name not in self.shards:
+            return weight
+        return cut(name, weight, self.shards[name].axis, self.ranks.rank, self.ranks.count)
 
     def shard_bias(self, name: str, bias: Tensor | None) -> Tensor | None:
+        """What this rank holds of a layer's bias."""
         if bias is None or name not in self.shards:
             return bias
         if self.shards[name].axis == OUTPUTS:
-            return self._own(bias, 0).clone()
-        return bias if self.ranks.rank == 0 else None  # the ranks' outputs are summed
+            return self._local_chunk(bias, 0).clone()
+        return bias if self.ranks.rank == 0 else None  # the ranks' outputs are summed, so only one adds it
 
-    def shard_dense_layer(self, name: str, layer: Any) -> None:
-        """Leave a dense layer only its share."""
-        weight, bias = self._own(layer.weight, self.shards[name].axis), self.shard_bias(name, layer.bias)
-        layer.weight, layer.bias = (None if x is None else nn.Parameter(x, False) for x in (weight, bias))
+    def shard_dense_layer(self, name: str, layer: nn.Linear) -> None:
+        """Leave a dense layer only this rank's shard, in place."""
+        weight = self._local_chunk(layer.weight, self.shards[name].axis)
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+        _set_bias(layer, self.shard_bias(name, layer.bias))
         layer.out_features, layer.in_features = weight.shape
 
-    def _own(self, tensor: Tensor, axis: int) -> Tensor:
-        return tensor.chunk(self.ranks.count, axis)[self.ranks.rank]
-
-    def connect(self, model: nn.Module) -> None:
-        """Add the collectives, once the model holds its shares."""
-        lists = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
-        for experts in lists.values():
-            experts.register_forward_hook(self._sum)
-        for name, share in self.shards.items():
-            layer = model.get_submodule(name)
-            if name.rsplit(".", 2)[0] in lists:
-                continue
-            if share.axis == INPUTS and share.whole_outside:
-                layer.register_forward_pre_hook(self._split)
-            if share.axis == INPUTS or share.whole_outside:
-                layer.register_forward_hook(self._sum if share.axis == INPUTS else self._concatenate)
-        model.base_model.register_forward_pre_hook(self._require_same_call, with_kwargs=True)  # type: ignore[union-attr]
+    def connect(self, model: PreTrainedModel) -> None:
+        """Add the collectives, once the model holds its shards."""
+        modules = dict(model.named_modules())
+        sharded_experts = set()
+        for name, shard in self.shards.items():
+            experts = modules.get(expert_list_of(name))
+            if isinstance(experts, Experts):
+                sharded_experts.add(experts)
+            else:
+                self._add_hooks(modules[name], shard)
+        for experts in sharded_experts:
+            experts.register_forward_hook(self._reduce_output)  # one sum for all the experts of a layer
+        model.base_model.register_forward_pre_hook(self._require_same_call, with_kwargs=True)
         set_state(model, ModelState(tensor_parallel=self))
-        whole = [
-            x.flatten()[:SAMPLE] for name, x in model.named_parameters() if name.rpartition(".")[0] not in self.shards
-        ]
-        if len(set(self.ranks.gather((_digest(whole), len(self.shards))))) > 1:
-            raise ConsistencyError("The ranks have loaded different models.")
-
-    def _split(self, _: nn.Module, args: tuple[Tensor]) -> Tensor:
-        return self._own(args[0], -1)
-
-    def _sum(self, _: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return self.ranks.sum(_without_gradient(output))
-
-    def _concatenate(self, _: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return self.ranks.concatenate(_without_gradient(output))
-
-    def _require_same_call(self, body: nn.Module, args: Any, kwargs: Any) -> None:
-        if any(hasattr(module, "base_layer") for module in body.modules()):
-            raise OptionError("A tensor-parallel model takes no adapters. Merge them before quantizing.")
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        # Features may differ by rounding from host to host.
-        call = [x.shape for x in tensors], _digest([x for x in tensors if not x.is_floating_point()])
-        if any(other != call for other in self.ranks.gather(call)):
-            raise OptionError("The ranks were given different inputs. Every rank must make the same calls.")
+        self._require_same_model(model)
 
     @contextmanager
     def same_random_state(self, device: torch.device) -> Iterator[None]:
-        """For a while, every rank draws the random numbers that follow from the first one's state."""
-        seed = self.ranks.from_first(int(torch.randint(2**62, (), device="cpu")))
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        """For a while, every rank draws the random numbers that follow from rank 0's state."""
+        seed = self.ranks.broadcast(int(torch.randint(2**62, (), device="cpu")))
+        accelerators = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(accelerators, device_type=device.type):
             torch.manual_seed(seed)
             yield
 
-    def whole(self, name: str, block: nn.Module) -> nn.Module:
-        """A block with all the ranks' shares joined on the CPU, which needs no collective to run."""
-        layers = {layer: path for path, layer in block.named_modules(prefix=name) if path in self.shards}
+    def gather_block(self, name: str, block: nn.Module) -> nn.Module:
+        """A copy of a block with all the ranks' shards joined on the CPU, which needs no collective to run."""
+        shards = {layer: self.shards[path] for path, layer in block.named_modules(prefix=name) if path in self.shards}
 
-        def joined(layer: Any) -> nn.Module | None:
-            if layer not in layers:
+        def gather(module: nn.Module) -> nn.Module | None:
+            if module not in shards:
                 return None
-            axis, is_quantized = self.shards[layers[layer]].axis, isinstance(layer, QuantizedLinear)
-            own = (layer.quantized_weight() if is_quantized else layer.weight.detach()).to("cpu")
-            weights, biases = zip(
-                *self.ranks.gather((own, None if layer.bias is None else layer.bias.cpu())), strict=True
-            )
-            bias = biases[0] if axis == INPUTS or biases[0] is None else torch.cat(biases)
-            if is_quantized:
-                return QuantizedLinear(
-                    layer.name, join(weights, axis), bias, torch.device("cpu"), layer.dtype, KernelChecker(None)
-                )
-            dense = linear_from_weight(torch.cat(weights, axis))
-            dense.bias = None if bias is None else nn.Parameter(bias, False)  # type: ignore[assignment]
-            return dense
+            if isinstance(module, QuantizedLinear):
+                return self._gather_quantized_layer(module, shards[module].axis)
+            assert isinstance(module, nn.Linear)
+            return self._gather_dense_layer(module, shards[module].axis)
 
-        return shallow_copy(block, joined)
+        return shallow_copy(block, gather)
+
+    def _gather_quantized_layer(self, layer: QuantizedLinear, axis: int) -> QuantizedLinear:
+        weight = join(self.ranks.all_gather_object(layer.quantized_weight().to("cpu")), axis)
+        bias = self._gather_bias(layer.bias, axis)
+        return QuantizedLinear(layer.name, weight, bias, torch.device("cpu"), layer.dtype, KernelChecker(None))
+
+    def _gather_dense_layer(self, layer: nn.Linear, axis: int) -> nn.Linear:
+        weight = torch.cat(self.ranks.all_gather_object(layer.weight.detach().cpu()), axis)
+        whole = linear_from_weight(weight)
+        _set_bias(whole, self._gather_bias(layer.bias, axis))
+        return whole
+
+    def _gather_bias(self, bias: Tensor | None, axis: int) -> Tensor | None:
+        gathered = self.ranks.all_gather_object(None if bias is None else bias.cpu())
+        biases = [each for each in gathered if each is not None]
+        if not biases:
+            return None
+        return biases[0] if axis == INPUTS else torch.cat(biases)
+
+    def _local_chunk(self, tensor: Tensor, axis: int) -> Tensor:
+        return tensor.chunk(self.ranks.count, axis)[self.ranks.rank]
+
+    def _add_hooks(self, layer: nn.Module, shard: Shard) -> None:
+        if shard.axis == INPUTS:
+            if shard.whole_outside:
+                layer.register_forward_pre_hook(self._split_input)
+            layer.register_forward_hook(self._reduce_output)
+        elif shard.whole_outside:
+            layer.register_forward_hook(self._gather_output)
+
+    def _split_input(self, _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        return self._local_chunk(args[0], -1)
+
+    def _reduce_output(self, _: nn.Module, args: tuple, output: Tensor) -> Tensor:
+        _refuse_gradient(output)
+        return self.ranks.all_reduce(output)
+
+    def _gather_output(self, _: nn.Module, args: tuple, output: Tensor) -> Tensor:
+        _refuse_gradient(output)
+        return self.ranks.all_gather(output)
+
+    def _require_same_model(self, model: nn.Module) -> None:
+        samples = [
+            parameter.flatten()[:COMPARED_VALUES]
+            for name, parameter in model.named_parameters()
+            if name.rpartition(".")[0] not in self.shards
+        ]
+        fingerprint = (_checksum(samples), len(self.shards))
+        if len(set(self.ranks.all_gather_object(fingerprint))) > 1:
+            raise ConsistencyError("The ranks have loaded different models.")
+
+    def _require_same_call(self, body: nn.Module, args: tuple, kwargs: dict[str, object]) -> None:
+        if any(hasattr(module, "base_layer") for module in body.modules()):
+            raise OptionError("A tensor-parallel model takes no adapters. Merge them before quantizing.")
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        shapes = [tensor.shape for tensor in tensors]
+        # Floating-point inputs may differ by rounding from host to host.
+        integers = [tensor for tensor in tensors if not tensor.is_floating_point()]
+        fingerprint = (shapes, _checksum(integers))
+        if any(other != fingerprint for other in self.ranks.all_gather_object(fingerprint)):
+            raise OptionError("The ranks were given different inputs. Every rank must make the same calls.")
 
 
-def _without_gradient(output: Tensor) -> Tensor:
+def _set_bias(layer: nn.Linear, bias: Tensor | None) -> None:
+    layer.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+
+
+def _checksum(tensors: list[Tensor]) -> int:
+    checksum = 0
+    for tensor in tensors:
+        data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
+        checksum = zlib.crc32(data.numpy().tobytes(), checksum)
+    return checksum
+
+
+def _refuse_gradient(output: Tensor) -> None:
     if output.requires_grad:
         raise OptionError("A tensor-parallel model is for inference: gradients do not pass between its ranks.")
-    return output

@@ -107,11 +107,11 @@ def a_fault_on_one_rank_stops_all_with_its_reason():
     def full_disk(*_):
         raise OSError("the disk is full")
 
-    add = Ranks.sum
+    add = Ranks.all_reduce
     broken(qbackend.NF4, "quantize", full_disk, "disk is full")
-    broken(TensorParallel, "_sum", full_disk, "disk is full")  # while the others wait in a collective
-    broken(Ranks, "sum", lambda self, x: add(self, x * (x.numel() < 2**20)), "sum of 2097152 numbers")
-    broken(TensorParallel, "_sum", lambda self, *given: add(self.ranks, given[2] * 0), "Block .* is off")
+    broken(TensorParallel, "_reduce_output", full_disk, "disk is full")  # while the others wait in a collective
+    broken(Ranks, "all_reduce", lambda self, x: add(self, x * (x.numel() < 2**20)), "sum of 2097152 numbers")
+    broken(TensorParallel, "_reduce_output", lambda self, *given: add(self.ranks, given[2] * 0), "Block .* is off")
     other = dense()
     other.model.norm.weight.data += RANK
     with pytest.raises(qbackend.QBackendError, match="different models"):
