@@ -61,20 +61,27 @@ class _SleepingTeam:
         self._leader.join()
 
 
-def _next_share(share: int, free_cores: int, threads: int) -> int:
-    """Halves and doubles, since processes that each took all the cores that look free would collide again."""
-    if free_cores >= threads:
-        return threads
-    if free_cores < share:
-        return max(1, min(share // 2, free_cores))
-    return 2 * share if free_cores >= 2 * share else share
+def _next_thread_count(current: int, free_cores: int, max_threads: int) -> int:
+    """The threads to use next, given how many cores were free in the last interval.
+
+    It halves and doubles, since processes that each took all the cores that look free would collide again.
+    """
+    if free_cores >= max_threads:
+        return max_threads
+    if free_cores < current:
+        return max(1, min(current // 2, free_cores))
+    if free_cores >= 2 * current:
+        return 2 * current
+    return current
 
 
 class _Watcher:
+    """Measures, from a thread of its own, how many cores are free, and adjusts to that."""
+
     def __init__(self, threads: int) -> None:
-        self.threads = threads  # as the user set them
-        self.share = threads  # for exact work
-        self.in_use = threads
+        self.max_threads = threads  # as the user set them
+        self.fair_threads = threads  # for work whose results do not depend on their number
+        self.threads_in_use = threads
         self.finished = threading.Event()
         self._cores = _allowed_cores()
 
@@ -85,14 +92,15 @@ class _Watcher:
             before = _seconds_used_by_others(self._cores)
             if self.finished.wait(WATCH_SECONDS):
                 return
-            taken = (_seconds_used_by_others(self._cores) - before) / (time.perf_counter() - started)
-            yield int(len(self._cores) - taken + NOISE_CORES)
+            busy_seconds = _seconds_used_by_others(self._cores) - before
+            busy_cores = busy_seconds / (time.perf_counter() - started)
+            yield int(len(self._cores) - busy_cores + NOISE_CORES)
 
     def watch(self) -> None:
         team = None
         for free_cores in self._free_cores():
-            self.share = _next_share(self.share, free_cores, self.threads)
-            lacks_cores = self.in_use > max(1, free_cores)
+            self.fair_threads = _next_thread_count(self.fair_threads, free_cores, self.max_threads)
+            lacks_cores = self.threads_in_use > max(1, free_cores)
             if lacks_cores and team is None:
                 team = _SleepingTeam(len(self._cores) + 1)
             elif not lacks_cores and team is not None:
@@ -134,9 +142,9 @@ def fair_share() -> Iterator[None]:
     if watcher is None:
         yield
         return
-    watcher.in_use = watcher.share
+    watcher.threads_in_use = watcher.fair_threads
     try:
-        with limited_threads(watcher.in_use):
+        with limited_threads(watcher.threads_in_use):
             yield
     finally:
-        watcher.in_use = watcher.threads
+        watcher.threads_in_use = watcher.max_threads

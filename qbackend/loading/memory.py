@@ -2,20 +2,23 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import cycle
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig
 
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
 from qbackend.core.weights import WeightSpec
 from qbackend.generation.session import PREFILL_ROWS
+from qbackend.nn.experts import expert_list_of
 from qbackend.nn.tree import block_lists
 from qbackend.parallel.shard_plan import Shard
 
 MARGIN = 0.03  # for the allocator's rounding and fragments
+OUTSIDE_BLOCKS = ""  # stands for all that is in no block, such as the embedding and the output head
+
+Budgets = dict[torch.device, int | None]  # in bytes; None if the device cannot say
 
 
 @dataclass(frozen=True)
@@ -39,94 +42,144 @@ class Usage:
     def fits(self) -> bool:
         return self.budget is None or self.total <= self.budget
 
-    def plus(self, weights: int, cache: int) -> "Usage":
+    def plus(self, weights: int, cache: int = 0) -> "Usage":
         return replace(self, weights=self.weights + weights, cache=self.cache + cache)
 
 
+@dataclass(frozen=True)
+class DeviceMap:
+    """Each block's device, and the memory that this takes on each."""
+
+    blocks: dict[str, torch.device]
+    usage: dict[torch.device, Usage]
+
+    @property
+    def fits(self) -> bool:
+        return all(usage.fits for usage in self.usage.values())
+
+
 def packed_bytes(spec: WeightSpec) -> int:
-    # Kernels repeat a scale that several rows share.
-    scales = spec.scale_shape[0] if spec.wraps else spec.rows * spec.scale_shape[1]
-    return math.prod(spec.code_shape) + scales * (4 + spec.has_zeros)
+    """The size of a quantized weight as a kernel holds it."""
+    # Kernels repeat a scale that several rows have in common.
+    num_scales = spec.scale_shape[0] if spec.wraps else spec.rows * spec.scale_shape[1]
+    bytes_per_scale = 5 if spec.has_zeros else 4  # a float32, and a byte for its zero point
+    return math.prod(spec.code_shape) + num_scales * bytes_per_scale
 
 
 class Footprint:
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
-        self.model, self.itemsize = model, dtype.itemsize
-        config = getattr(model, "config", None)
-        self.config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
-        self._layer_configs = layer_configs(self.config)
-        self.stacks = block_lists(model)
-        self.shards: dict[str, Shard] = {}
-        self.ranks = 1
+    """Estimates the memory that one process needs for a model, from its shapes and its config."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, shards: dict[str, Shard], num_ranks: int) -> None:
+        self._model = model
+        self._itemsize = dtype.itemsize
+        self._shards = shards
+        self._num_ranks = num_ranks
+        self._config = _text_config(model)
+        self._layer_configs = [] if self._config is None else layer_configs(self._config)
+        self._block_lists = block_lists(model)
 
     def setting(self, name: str) -> int:
-        """The largest, where layers differ, and 0 if the config has none."""
+        """A number from the config: the largest where layers differ, and 0 if there is none."""
         return largest_setting(self._layer_configs, name)
 
-    def _decoder_blocks(self) -> list[str]:
-        """The last stack of the text model. A vision or audio tower may come after it."""
+    def split(self, layers: dict[str, WeightSpec], context: int, budgets: Budgets) -> DeviceMap:
+        """Assign the blocks in order: to accelerators in proportion to their budgets, and the overflow to the CPU."""
+        weights = self._weight_bytes(layers)
+        caches = self._kv_cache_bytes(context)
+        workspace = self._workspace_bytes(layers, context)
 
-        def is_text(stack: dict[str, nn.Module]) -> bool:
-            owner = self.model.get_submodule(".".join(next(iter(stack)).split(".")[:-2]))
-            return type(getattr(owner, "config", None)) is type(self.config)
+        home, *later_devices = budgets
+        usage = {device: Usage(workspace=workspace, budget=budget) for device, budget in budgets.items()}
+        usage[home] = usage[home].plus(weights.pop(OUTSIDE_BLOCKS))
 
-        stacks = list(filter(is_text, self.stacks)) or self.stacks
-        return list(stacks[-1]) if stacks else []
-
-    def _caches(self, context: int) -> dict[str, int]:
-        """Bytes of keys and values for each block of a model that generates."""
-        if not hasattr(self.model, "generate"):
-            return {}
-        blocks = zip(self._decoder_blocks(), cycle(self._layer_configs))
-        return {name: self._cache_bytes(config, context) for name, config in blocks}
-
-    def _cache_bytes(self, config: Any, context: int) -> int:
-        setting = partial(largest_setting, [config])
-        heads = setting("num_attention_heads")
-        if not heads:
-            return 0
-        head_size = setting("head_dim") or setting("hidden_size") // heads
-        return (
-            2 * (setting("num_key_value_heads") or heads) // self._cache_sharers * head_size * context * self.itemsize
-        )
-
-    @property
-    def _cache_sharers(self) -> int:
-        return self.ranks if any(name.endswith(".k_proj") for name in self.shards) else 1
-
-    def split(
-        self, layers: dict[str, WeightSpec], context: int, budgets: dict[torch.device, int | None]
-    ) -> tuple[dict[str, torch.device], dict[torch.device, Usage]]:
-        """Deal blocks out in order: evenly over accelerators, and to the CPU only what they cannot hold."""
-        weights = dict.fromkeys(["", *(name for stack in self.stacks for name in stack)], 0)
-        held = {f"{name}.weight": packed_bytes(spec) for name, spec in layers.items()}
-        held = {name: tensor.numel() * self.itemsize for name, tensor in self.model.named_parameters()} | held
-        for owner, size in held.items():
-            size //= self.ranks if owner.rpartition(".")[0] in self.shards else 1
-            while owner not in weights:
-                owner = owner.rpartition(".")[0]
-            weights[owner] += size
-        shapes = [(spec.rows, spec.columns) for spec in layers.values()] or [(self.setting("intermediate_size"), 0)]
-        # A prefill's widest activations, and one layer decoded for a large product.
-        routed = [(spec.rows + spec.columns) for name, spec in layers.items() if ".experts." in name]
-        widest = max(3 * max(map(sum, shapes)), 2 * self.setting("num_experts_per_tok") * max(routed, default=0))
-        activations = min(context, PREFILL_ROWS) * widest
-        workspace = (activations + max(map(math.prod, shapes))) * self.itemsize
-
-        devices = list(budgets)
-        usage = {device: Usage(workspace=workspace, budget=budgets[device]) for device in devices}
-        usage[devices[0]] = usage[devices[0]].plus(weights.pop(""), 0)
-        caches = self._caches(context)
-        accelerators = [device for device in devices if device.type != "cpu"]
+        accelerators = [device for device in budgets if device.type != "cpu"]
         room = sum(budgets[device] or 1 for device in accelerators)
         needed = sum(weights.values()) + sum(caches.values()) + sum(usage[device].total for device in accelerators)
-        blocks, (current, *later) = {}, devices
+        # The last accelerator has no quota, so that it is full before the CPU gets anything.
+        quotas = {device: needed * (1 + MARGIN) * (budgets[device] or 1) / room for device in accelerators[:-1]}
+
+        blocks = {}
+        device = home
         for name, size in weights.items():
-            while later:
-                even_share = needed * (1 + MARGIN) * (budgets[current] or 1) / max(room, 1)
-                has_its_share = current in accelerators[:-1] and usage[current].total >= even_share
-                if usage[current].plus(size, caches.get(name, 0)).fits and not has_its_share:
+            cache = caches.get(name, 0)
+            while later_devices:
+                is_under_quota = usage[device].total < quotas.get(device, math.inf)
+                if is_under_quota and usage[device].plus(size, cache).fits:
                     break
-                current, *later = later
-            blocks[name], usage[current] = current, usage[current].plus(size, caches.get(name, 0))
-        return blocks, {device: used for device, used in usage.items() if used.weights or device == devices[0]}
+                device = later_devices.pop(0)
+            blocks[name] = device
+            usage[device] = usage[device].plus(size, cache)
+        return DeviceMap(blocks, {device: used for device, used in usage.items() if used.weights or device == home})
+
+    def _weight_bytes(self, layers: dict[str, WeightSpec]) -> dict[str, int]:
+        """For each block, and for `OUTSIDE_BLOCKS`."""
+        tensor_bytes = {name: tensor.numel() * self._itemsize for name, tensor in self._model.named_parameters()}
+        tensor_bytes |= {f"{name}.weight": packed_bytes(spec) for name, spec in layers.items()}
+
+        block_bytes = {OUTSIDE_BLOCKS: 0} | {name: 0 for blocks in self._block_lists for name in blocks}
+        for name, size in tensor_bytes.items():
+            owner = _parent(name)
+            if owner in self._shards:
+                size //= self._num_ranks
+            while owner not in block_bytes:
+                owner = _parent(owner)
+            block_bytes[owner] += size
+        return block_bytes
+
+    def _workspace_bytes(self, layers: dict[str, WeightSpec], context: int) -> int:
+        """A prefill's widest activations, and one layer dequantized for a large matmul."""
+        shapes = [(spec.rows, spec.columns) for spec in layers.values()]
+        if not shapes:
+            shapes = [(self.setting("intermediate_size"), 0)]
+        widest_layer = max(out_features + in_features for out_features, in_features in shapes)
+        widest_expert = max(
+            (spec.rows + spec.columns for name, spec in layers.items() if expert_list_of(name)), default=0
+        )
+        per_token = max(3 * widest_layer, 2 * self.setting("num_experts_per_tok") * widest_expert)
+        activations = min(context, PREFILL_ROWS) * per_token
+        largest_weight = max(map(math.prod, shapes))
+        return (activations + largest_weight) * self._itemsize
+
+    def _kv_cache_bytes(self, context: int) -> dict[str, int]:
+        """For each decoder block of a model that generates."""
+        if not hasattr(self._model, "generate"):
+            return {}
+        blocks = zip(self._decoder_blocks(), cycle(self._layer_configs))
+        return {name: self._kv_features(config) * context * self._itemsize for name, config in blocks}
+
+    def _kv_features(self, config: PretrainedConfig) -> int:
+        """The numbers that one block caches for one token, keys and values together."""
+
+        def setting(name: str) -> int:
+            return largest_setting([config], name)
+
+        num_heads = setting("num_attention_heads")
+        if not num_heads:
+            return 0
+        head_dim = setting("head_dim") or setting("hidden_size") // num_heads
+        cached_heads = 2 * (setting("num_key_value_heads") or num_heads)
+        if any(name.endswith(".k_proj") for name in self._shards):
+            cached_heads //= self._num_ranks
+        return cached_heads * head_dim
+
+    def _decoder_blocks(self) -> list[str]:
+        """The text model's last list of blocks. A vision or audio tower may come after it."""
+
+        def is_text(blocks: dict[str, nn.Module]) -> bool:
+            list_name = _parent(next(iter(blocks)))
+            owner = self._model.get_submodule(_parent(list_name))
+            return type(getattr(owner, "config", None)) is type(self._config)
+
+        candidates = [blocks for blocks in self._block_lists if is_text(blocks)] or self._block_lists
+        return list(candidates[-1]) if candidates else []
+
+
+def _text_config(model: nn.Module) -> PretrainedConfig | None:
+    config = getattr(model, "config", None)
+    if config is None or not hasattr(config, "get_text_config"):
+        return None
+    return config.get_text_config(decoder=True)
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]

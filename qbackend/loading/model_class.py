@@ -2,14 +2,15 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from qbackend.checkpoints.save import save
 from qbackend.errors import OptionError
@@ -23,6 +24,8 @@ from qbackend.nn.state import STOCK_CLASS_ATTRIBUTE, state_of, stock_class
 from qbackend.nn.tree import quantized_layers
 from qbackend.parallel.device_map import disconnect_if_whole
 from qbackend.utils import compat
+
+ModelClass = type[PreTrainedModel]
 
 LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config")
 
@@ -41,39 +44,40 @@ def _engine_of(model: nn.Module) -> Engine | None:
 
 
 @functools.cache
-def _positional_names(base: type[PreTrainedModel]) -> list[str]:
-    return list(inspect.signature(base.forward).parameters)[1:]
+def _positional_names(forward: Callable[..., object]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
-# Each override takes the model's original class first.
+# The overrides. Each takes the model's original class first, and `stock` is the call that it would have made.
 
 
-def _forward(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+def _forward(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     _refuse_flat_ids(args, kwargs)
     engine = _engine_of(model)
     if engine is None:
         return base.forward(model, *args, **kwargs)
     if model.training:
         refuse_untrainable_copies(model)
-    by_position = dict(zip(_positional_names(base), args, strict=False))
+    by_position = dict(zip(_positional_names(base.forward), args, strict=False))
     stock = partial(base.forward, model, *args, **kwargs)
     if len(by_position) < len(args) or by_position.keys() & kwargs.keys():
         return stock()  # for its TypeError
     return dispatch_forward(model, engine, by_position | kwargs, stock)
 
 
-def _generate(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+def _generate(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     _refuse_flat_ids(args, kwargs)
-    if (cache := cache_in(kwargs)) is not None:
+    cache = cache_in(kwargs)
+    if cache is not None:
         compat.mark_users_cache(cache)
     engine = _engine_of(model)
     tensor_parallel = state_of(model).tensor_parallel
-    stock = partial(base.generate, model, *args, **kwargs)
+    stock = partial(cast(type[GenerationMixin], base).generate, model, *args, **kwargs)
     with tensor_parallel.same_random_state(model.device) if tensor_parallel else nullcontext():
         return stock() if engine is None else dispatch_generate(model, engine, stock)
 
 
-def _sample(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+def _sample(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     engine = _engine_of(model)
     stock = partial(getattr(base, compat.SAMPLE_METHOD), model, *args, **kwargs)
     # Called in any other way than is known, transformers' own loop runs, and the load check notices.
@@ -90,40 +94,48 @@ def _sample(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any
     return dispatch_loop(model, engine, request, stock)
 
 
-def _apply(base: Any, model: PreTrainedModel, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    """`.to()`, `.half()` and their kin."""
-    # First, so that a cast that is refused changes nothing.
-    for layer in {(layer.device, layer.dtype): layer for layer in quantized_layers(model).values()}.values():
+def _apply(
+    base: ModelClass, model: PreTrainedModel, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    """What `.to()`, `.half()` and the like call."""
+    # Ask one layer of each device and dtype first, so that a cast that is refused changes nothing.
+    samples = {(layer.device, layer.dtype): layer for layer in quantized_layers(model).values()}
+    for layer in samples.values():
         layer.destination(convert)
-    if engine := state_of(model).engine:
+    engine = state_of(model).engine
+    if engine is not None:
         engine.forget()
-    disconnect_if_whole(base._apply(model, convert, *args, **kwargs))
+    base._apply(model, convert, *args, **kwargs)
+    disconnect_if_whole(model)
     return model
 
 
-def _save_pretrained(base: Any, model: PreTrainedModel, save_directory: Any, **kwargs: Any) -> None:
+def _save_pretrained(
+    base: ModelClass, model: PreTrainedModel, save_directory: str | os.PathLike[str], **kwargs: Any
+) -> None:
     save(model, base.save_pretrained, save_directory, **kwargs)
 
 
 def _num_parameters(
-    base: Any, model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
+    base: ModelClass, model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
     """Quantized weights count too, though they are held as buffers."""
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    counted = set(model.parameters()) - embeddings if exclude_embeddings else set(model.parameters())
+    counted = set(model.parameters())
+    if exclude_embeddings:
+        counted -= {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     if only_trainable:
         return sum(parameter.numel() for parameter in counted if parameter.requires_grad)
     quantized = sum(layer.in_features * layer.out_features for layer in quantized_layers(model).values())
     return quantized + sum(parameter.numel() for parameter in counted)
 
 
-def _tie_weights(base: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+def _tie_weights(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     """A quantized head stays apart from the embedding that it was made from."""
     if not isinstance(model.get_output_embeddings(), QuantizedLinear):
         base.tie_weights(model, *args, **kwargs)
 
 
-def _setattr(base: Any, model: PreTrainedModel, name: str, value: Any) -> None:
+def _setattr(base: ModelClass, model: PreTrainedModel, name: str, value: Any) -> None:
     base.__setattr__(model, name, value)
     if name == "peft_config":  # PEFT sets this once its adapter is in place
         dequantize_trainable_copies(model, value)
@@ -141,7 +153,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _method(base: type[PreTrainedModel], name: str) -> Callable[..., Any]:
+def _method(base: ModelClass, name: str) -> Callable[..., Any]:
     override = OVERRIDES[name]
 
     @functools.wraps(getattr(base, name))  # transformers reads signatures
@@ -151,9 +163,19 @@ def _method(base: type[PreTrainedModel], name: str) -> Callable[..., Any]:
     return method
 
 
-@functools.cache
-def _subclass(base: type[PreTrainedModel]) -> type[PreTrainedModel]:
+_subclasses: dict[type[nn.Module], type[nn.Module]] = {}
+
+
+def _subclass(base: type[nn.Module]) -> type[nn.Module]:
+    """The one subclass of `base` that has the overrides."""
+    if base not in _subclasses:
+        _subclasses[base] = _make_subclass(cast(ModelClass, base))
+    return _subclasses[base]
+
+
+def _make_subclass(base: ModelClass) -> ModelClass:
     members: dict[str, object] = {name: _method(base, name) for name in OVERRIDES if hasattr(base, name)}
+    # pickle finds a class by its name, which would give the original.
     members["__reduce_ex__"] = lambda self, _: (_blank, (base,), self.__getstate__())
     members[STOCK_CLASS_ATTRIBUTE] = base
     # transformers keys several tables by a class's name and module.
@@ -162,7 +184,8 @@ def _subclass(base: type[PreTrainedModel]) -> type[PreTrainedModel]:
     return type(base.__name__, (base,), members)
 
 
-def _blank(base: type[PreTrainedModel]) -> PreTrainedModel:
+def _blank(base: ModelClass) -> nn.Module:
+    """An empty instance, for unpickling."""
     return object.__new__(_subclass(base))
 
 
@@ -178,7 +201,7 @@ def transformers_models(module: nn.Module, name: str = "") -> Iterator[tuple[str
 def adopt(module: nn.Module) -> None:
     """Give qbackend's overrides to a converted model, or to each one inside a wrapper."""
     for _, model in transformers_models(module):
-        model.__class__ = _subclass(stock_class(model))
+        model.__class__ = cast(ModelClass, _subclass(stock_class(model)))
         bits = {layer.spec.bits for layer in quantized_layers(model).values()}
         if bits:  # by these, PEFT and Trainer know a quantized model
             vars(model).update(is_loaded_in_4bit=min(bits) == 4, is_loaded_in_8bit=min(bits) == 8)

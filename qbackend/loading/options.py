@@ -11,13 +11,17 @@ from typing import Any, Literal
 import torch
 import yaml
 
+from qbackend.calibration.data import CalibrationData
 from qbackend.core.devices import DeviceRequest
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
 from qbackend.errors import OptionError, first_line, unknown_choice
 
-MemoryLimits = Mapping[str | int | torch.device, int | str]
+Check = bool | Literal["full"]
+MemoryLimits = Mapping[Any, int | str]  # by a device, its name, its type or its index
 Preset = str | os.PathLike[str]
+Quant = str | Quantizer | Mapping[str, object]  # the mapping has a "name", and that quantizer's settings
+
 LONGEST_CONTEXT = 2**40
 # What a quantizer's setting may be, by its annotation, which a module may have left as a string.
 SETTING_TYPES = {
@@ -30,14 +34,14 @@ SETTING_TYPES = {
 
 @dataclass(frozen=True)
 class Options:
-    """docs/loading.md describes each."""
+    """Every option of a load, with its default. `load` describes each."""
 
     quant: Quantizer | None = None
     device: DeviceRequest = "auto"
     fallback: Literal["cpu"] | None = None
     dtype: str | torch.dtype = "auto"
-    check: bool | Literal["full"] = True
-    calibration: Any = None
+    check: Check = True
+    calibration: CalibrationData | Literal[False] | None = None
     skip: Sequence[str] = ()
     quantize_head: bool = False
     max_memory: MemoryLimits | None = None
@@ -47,65 +51,68 @@ class Options:
     for_transformers: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        are_patterns = isinstance(self.skip, list | tuple) and all(isinstance(pattern, str) for pattern in self.skip)
         is_count = type(self.context) is int and 0 < self.context <= LONGEST_CONTEXT
-        rules = {
-            "fallback": (self.fallback in (None, "cpu"), "None or 'cpu'"),
-            "check": (isinstance(self.check, bool) or self.check == "full", "True, False or 'full'"),
-            "skip": (
-                isinstance(self.skip, list | tuple) and all(isinstance(x, str) for x in self.skip),
-                "a list of patterns",
-            ),
-            "quantize_head": (isinstance(self.quantize_head, bool), "True or False"),
-            "max_memory": (isinstance(self.max_memory, Mapping | None), "a mapping such as {'cuda:0': '20GiB'}"),
-            "context": (self.context is None or is_count, "a number of tokens from 1 to 2**40"),
-            "batch_invariant": (isinstance(self.batch_invariant, bool), "True or False"),
-            "parallel": (self.parallel in (None, "tensor"), "None or 'tensor'"),
-        }
-        for name, (is_valid, wanted) in rules.items():
-            if not is_valid:
-                raise OptionError(f"{name} must be {wanted}, not {reprlib.repr(getattr(self, name))}.")
+        self._require("fallback", self.fallback in (None, "cpu"), "None or 'cpu'")
+        self._require("check", isinstance(self.check, bool) or self.check == "full", "True, False or 'full'")
+        self._require("skip", are_patterns, "a list of patterns")
+        self._require("quantize_head", isinstance(self.quantize_head, bool), "True or False")
+        self._require(
+            "max_memory", isinstance(self.max_memory, Mapping | None), "a mapping such as {'cuda:0': '20GiB'}"
+        )
+        self._require("context", self.context is None or is_count, "a number of tokens from 1 to 2**40")
+        self._require("batch_invariant", isinstance(self.batch_invariant, bool), "True or False")
+        self._require("parallel", self.parallel in (None, "tensor"), "None or 'tensor'")
+
+    def _require(self, name: str, is_valid: bool, expected: str) -> None:
+        if not is_valid:
+            raise OptionError(f"{name} must be {expected}, not {reprlib.repr(getattr(self, name))}.")
 
 
-NAMES = tuple(option.name for option in fields(Options))[:-1]
+NAMES = tuple(option.name for option in fields(Options) if option.name != "for_transformers")
 
 
-def with_preset(preset: Preset | None, given: dict[str, Any]) -> dict[str, Any]:
-    """An argument that is given wins over the preset. None leaves one of qbackend's own unset."""
-    chosen = {name: value for name, value in given.items() if value is not None or name not in NAMES}
-    return _read_preset(preset) | chosen
+def gather_options(arguments: Mapping[str, Any]) -> Options:
+    """The options of one call of `load` or `plan`, from all of its arguments by name."""
+    values = with_preset(arguments["preset"], {name: arguments[name] for name in NAMES})
+    if isinstance(values.get("skip"), str):
+        values["skip"] = [values["skip"]]
+    if values.get("quant") is not None:
+        values["quant"] = _quantizer(values["quant"])
+    return Options(**values, for_transformers=arguments["kwargs"])
 
 
-def gather_options(preset: Preset | None, given: dict[str, Any]) -> Options:
-    merged = with_preset(preset, given)
-    own = {name: merged.pop(name) for name in NAMES if name in merged}
-    if isinstance(own.get("skip"), str):
-        own["skip"] = [own["skip"]]
-    if own.get("quant") is not None:
-        own["quant"] = _quantizer(own["quant"])
-    return Options(**own, for_transformers=merged)
+def with_preset(preset: Preset | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The preset's options, overridden by those of `given` that are not None."""
+    return _read_preset(preset) | {name: value for name, value in given.items() if value is not None}
 
 
-def _quantizer(quant: Any) -> Quantizer:
+def _quantizer(quant: Quant) -> Quantizer:
     if not isinstance(quant, Mapping):
         return registry().quantizer(quant)
-    settings = dict(quant)
-    named: Any = registry().quantizer(settings.pop("name", None))
-    _check_types(named, settings)
+    settings: dict[str, Any] = dict(quant)
+    quantizer = registry().quantizer(settings.pop("name", None))
+    if not settings:
+        return quantizer
+    if not is_dataclass(quantizer):
+        raise OptionError(f"Quantizer {quantizer.name!r} does not take {settings}: it has no settings.")
+    for setting in fields(quantizer):
+        if setting.name in settings:
+            _check_type(quantizer, setting.name, setting.type, settings[setting.name])
     try:
-        return replace(named, **settings) if settings else named
+        return replace(quantizer, **settings)
     except TypeError as error:
-        raise OptionError(f"Quantizer {named.name!r} does not take {settings}: {first_line(error)}") from error
+        raise OptionError(f"Quantizer {quantizer.name!r} does not take {settings}: {first_line(error)}") from error
 
 
-def _check_types(quantizer: Any, settings: dict[str, Any]) -> None:
-    """A quoted "false" is true to Python, and a plugin's quantizer may not look."""
-    for setting in fields(quantizer) if is_dataclass(quantizer) else ():
-        annotation = getattr(setting.type, "__name__", str(setting.type))
-        if setting.name in settings and annotation in SETTING_TYPES:
-            kinds, wanted = SETTING_TYPES[annotation]
-            value = settings[setting.name]
-            if type(value) not in kinds:
-                raise OptionError(f"{setting.name} of quantizer {quantizer.name!r} must be {wanted}, not {value!r}.")
+def _check_type(quantizer: Quantizer, name: str, annotation: object, value: object) -> None:
+    """Refuse a setting of the wrong type. A quoted "false" is true to Python, and a plugin may not look."""
+    type_name = getattr(annotation, "__name__", str(annotation))
+    if type_name not in SETTING_TYPES:
+        return
+    allowed_types, expected = SETTING_TYPES[type_name]
+    if type(value) not in allowed_types:
+        raise OptionError(f"{name} of quantizer {quantizer.name!r} must be {expected}, not {value!r}.")
 
 
 def _read_preset(preset: Preset | None) -> dict[str, Any]:
@@ -119,13 +126,18 @@ def _read_preset(preset: Preset | None) -> dict[str, Any]:
     path = Path(os.path.expanduser(preset))
     if not os.path.isfile(path):
         raise unknown_choice("preset or file", os.fspath(preset), built_in)
+    return _read_preset_file(path)
+
+
+def _read_preset_file(path: Path) -> dict[str, Any]:
     try:
         settings = yaml.safe_load(path.read_bytes())
     except (OSError, RecursionError, ValueError, yaml.YAMLError) as error:  # a ValueError is an impossible date
         raise OptionError(f"Cannot read the preset {path}: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):
         raise OptionError(f"The preset {path} must map option names to values.")
-    # Not transformers' options, or a file from elsewhere could switch remote code on.
-    for name in settings.keys() - NAMES:
-        raise unknown_choice(f"option in {path}:", name, NAMES)
+    # transformers' options are not allowed, or a file from elsewhere could switch remote code on.
+    unknown = [name for name in settings if name not in NAMES]
+    if unknown:
+        raise unknown_choice(f"option in {path}:", unknown[0], NAMES)
     return settings

@@ -13,7 +13,7 @@ from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
 from qbackend.core.weights import WeightSpec
 from qbackend.errors import OptionError, PlacementError
-from qbackend.loading.memory import Footprint, Usage
+from qbackend.loading.memory import Budgets, DeviceMap, Footprint, Usage
 from qbackend.loading.options import MemoryLimits, Options
 from qbackend.nn.tree import dense_weight, linear_layers, matches, reasons_to_stay_dense
 from qbackend.parallel.ranks import rank_count
@@ -23,106 +23,133 @@ from qbackend.utils.compat import float32_patterns
 from qbackend.utils.tables import size_text
 
 DEFAULT_CONTEXT = 2048
+SHORTEST_SUGGESTED_CONTEXT = 16
+SIZE_PATTERN = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[KMGT])(?P<binary>i?))?B?", re.IGNORECASE)
+PREFIX_POWERS = {"K": 1, "M": 2, "G": 3, "T": 4}
 
 HEAD_QUANTIZER = Int8GPTQ()  # without calibration, which needs every logit of every token
 
 
 @dataclass(frozen=True)
 class Placement:
-    quantizer: Quantizer | None
+    """All that is decided about a model before any weight is read."""
+
+    quantizer: Quantizer | None  # None if the weights stay as they are stored
     dtype: torch.dtype
     reasons: dict[str, str]  # for "device" and "dtype"
     layers: dict[str, WeightSpec]  # the quantized ones
     dense: dict[str, str]  # the other linear layers, with reasons
     blocks: dict[str, torch.device]
-    usage: dict[torch.device, Usage]  # the first device also holds all that is outside the blocks
+    usage: dict[torch.device, Usage]
     context: int
     head: str  # the output head's name, if it is quantized
-    shards: dict[str, Shard]  # the layers of which each rank holds a part; `layers` describes them whole
+    shards: dict[str, Shard]  # the layers that are sharded over ranks; `layers` describes them whole
 
     @property
     def home(self) -> torch.device:
+        """The first device, which also holds all that is outside the blocks."""
         return next(iter(self.usage))
 
     @property
     def quant_name(self) -> str | None:
-        stored = " and ".join(sorted({spec.label for spec in self.layers.values()}))
-        return self.quantizer.name if self.quantizer else f"{stored}, as stored" if stored else None
+        """The format in words, or None for a dense model."""
+        if self.quantizer:
+            return self.quantizer.name
+        labels = sorted({spec.label for spec in self.layers.values()})
+        return f"{' and '.join(labels)}, as stored" if labels else None
+
+    @property
+    def num_quantized_weights(self) -> int:
+        return sum(spec.rows * spec.columns for spec in self.layers.values())
 
     def device_of(self, name: str) -> torch.device:
+        """The device of a module or a tensor."""
         while name and name not in self.blocks:
             name = name.rpartition(".")[0]
         return self.blocks.get(name, self.home)
 
 
+@dataclass(frozen=True)
+class _LayerPlan:
+    """The format of each linear layer. The fields are those of `Placement`."""
+
+    quantizer: Quantizer | None
+    layers: dict[str, WeightSpec]
+    dense: dict[str, str]
+    head: str
+
+
 def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
-    (devices, device_reason, is_automatic), quantizer, skip = offer, options.quant, options.skip
-    compute_dtype, dtype_reason = choose_dtype(options.dtype, source.dtype, devices)
-    model, budgets = source.skeleton, _budgets(devices, options.max_memory)
-    footprint = Footprint(model, compute_dtype)
-    context = options.context or min(DEFAULT_CONTEXT, footprint.setting("max_position_embeddings") or DEFAULT_CONTEXT)
-    head = _head_to_quantize(source, options)
+    """Choose the dtype, each layer's format and each block's device. Raises `PlacementError` if nothing fits."""
+    dtype, dtype_reason = choose_dtype(options.dtype, source.dtype, offer.devices)
+    budgets = _budgets(offer.devices, options.max_memory)
+    layer_plan = _plan_layers(source, options, dtype)
 
-    dense = reasons_to_stay_dense(model, skip, float32_patterns(model, compute_dtype))
-    shapes = {name: dense_weight(layer).shape for name, layer in linear_layers(model).items() if name not in dense}
+    num_ranks = rank_count() if options.parallel else 1
+    shards = plan_shards(source.skeleton, layer_plan.layers, num_ranks) if options.parallel else {}
+    footprint = Footprint(source.skeleton, dtype, shards, num_ranks)
+    max_positions = footprint.setting("max_position_embeddings") or DEFAULT_CONTEXT
+    context = options.context or min(DEFAULT_CONTEXT, max_positions)
 
-    widths = {columns for _, columns in shapes.values()}
-
-    def specs_from(quantizer: Quantizer) -> dict[str, WeightSpec]:
-        fitted = quantizer.for_widths(widths)
-        head_spec = {head: HEAD_QUANTIZER.spec(*dense_weight(model.get_submodule(head)).shape)} if head else {}
-        return {name: fitted.spec(*shape) for name, shape in shapes.items()} | head_spec
-
-    if source.stored_specs or not quantizer:
-        layers = _as_stored(source, quantizer, skip)
-        quantizer, dense = None, {name: "dense as stored" for name in linear_layers(model) if name not in layers}
-    elif not shapes:
-        raise OptionError(f"{source.name} has no linear layer left to quantize.")
-    else:
-        quantizer, layers = quantizer.for_widths(widths), specs_from(quantizer)
-        dense.pop(head, None)
-
-    if options.parallel:
-        footprint.ranks = rank_count()
-        footprint.shards = plan_shards(model, layers, footprint.ranks)
-
-    # "auto" prefers the one roomiest device, and splits only when it must.
-    roomiest = max(budgets, key=lambda device: budgets[device] or 0)
-    for offered in [{roomiest: budgets[roomiest]}] * is_automatic + [budgets]:
-        blocks, usage = footprint.split(layers, context, offered)
-        if all(used.fits for used in usage.values()):
-            reasons = {"device": device_reason, "dtype": dtype_reason}
-            return Placement(
-                quantizer, compute_dtype, reasons, layers, dense, blocks, usage, context, head, footprint.shards
-            )
-
-    def fits(layers: dict[str, WeightSpec], context: int) -> bool:
-        return all(used.fits for used in footprint.split(layers, context, budgets)[1].values())
-
-    offered_quantizers = {} if source.stored_specs else {q.name: q for q in registry().quantizers.values()}
-    remedies = [f"quant={name!r}" for name, other in offered_quantizers.items() if fits(specs_from(other), context)]
-    shorter = (context >> halvings for halvings in range(1, context.bit_length() - 4))
-    remedies += [f"context={tokens}" for tokens in shorter if fits(layers, tokens)][:1]
-    spill = "" if any(device.type == "cpu" for device in devices) else f", such as device=['{devices[0]}', 'cpu']"
-    needed, available = sum(used.total for used in usage.values()), sum(filter(None, budgets.values()))
-    raise PlacementError(
-        f"{source.name} needs {size_text(needed)} with a context of {context} tokens, and does not fit in the "
-        f"{size_text(available)} on {', '.join(map(str, devices))}. "
-        f"What would fit: {'; '.join([*remedies, f'more memory or more devices{spill}'])}."
+    device_map = _map_devices(footprint, layer_plan.layers, context, budgets, offer.is_automatic)
+    if not device_map.fits:
+        needed = sum(usage.total for usage in device_map.usage.values())
+        available = sum(budget or 0 for budget in budgets.values())
+        remedies = _remedies(source, options, dtype, layer_plan, footprint, context, budgets)
+        raise PlacementError(
+            f"{source.name} needs {size_text(needed)} with a context of {context} tokens, and does not fit in the "
+            f"{size_text(available)} on {', '.join(map(str, budgets))}. What would fit: {'; '.join(remedies)}."
+        )
+    return Placement(
+        quantizer=layer_plan.quantizer,
+        dtype=dtype,
+        reasons={"device": offer.reason, "dtype": dtype_reason},
+        layers=layer_plan.layers,
+        dense=layer_plan.dense,
+        blocks=device_map.blocks,
+        usage=device_map.usage,
+        context=context,
+        head=layer_plan.head,
+        shards=shards,
     )
 
 
+def _plan_layers(source: Source, options: Options, dtype: torch.dtype) -> _LayerPlan:
+    """Which linear layers are quantized and how, and why the others are not."""
+    model = source.skeleton
+    head = _head_to_quantize(source, options)
+    # This also refuses a skip pattern that matches nothing, so it runs for stored weights too.
+    dense = reasons_to_stay_dense(model, options.skip, float32_patterns(model, dtype))
+
+    if source.stored_specs or not options.quant:
+        layers = _as_stored(source, options.quant, options.skip)
+        dense = {name: "dense as stored" for name in linear_layers(model) if name not in layers}
+        return _LayerPlan(quantizer=None, layers=layers, dense=dense, head=head)
+
+    shapes = {name: dense_weight(layer).shape for name, layer in linear_layers(model).items() if name not in dense}
+    if not shapes:
+        raise OptionError(f"{source.name} has no linear layer left to quantize.")
+    quantizer = options.quant.for_widths({in_features for _, in_features in shapes.values()})
+    layers = {name: quantizer.spec(*shape) for name, shape in shapes.items()}
+    if head:
+        layers[head] = HEAD_QUANTIZER.spec(*dense_weight(model.get_submodule(head)).shape)
+        dense.pop(head, None)
+    return _LayerPlan(quantizer=quantizer, layers=layers, dense=dense, head=head)
+
+
 def _head_to_quantize(source: Source, options: Options) -> str:
+    """The name of the output head if `quantize_head` asks for it, and otherwise ""."""
     if not options.quantize_head:
         return ""
     head = getattr(source.skeleton, "get_output_embeddings", lambda: None)()
     name = next((name for name, layer in linear_layers(source.skeleton).items() if layer is head), "")
     if not name or options.quant is None or source.stored_specs:
-        raise OptionError("quantize_head needs a dense model with an output head, and a quant to make of it.")
+        raise OptionError("quantize_head=True needs quant= and an unquantized model with an output head.")
     return name
 
 
 def _as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str]) -> dict[str, WeightSpec]:
+    """The specs of the layers that come quantized. Raises if the options contradict them."""
     layers = {}
     for name, stored in source.stored_specs.items():
         if any(matches(name, pattern) for pattern in skip):
@@ -140,19 +167,70 @@ def _as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str])
     return layers
 
 
-def _budgets(devices: list[torch.device], max_memory: MemoryLimits | None) -> dict[torch.device, int | None]:
+def _map_devices(
+    footprint: Footprint, layers: dict[str, WeightSpec], context: int, budgets: Budgets, is_automatic: bool
+) -> DeviceMap:
+    """Spread the blocks over the devices. `device="auto"` takes only the roomiest, if the model fits there."""
+    if is_automatic:
+        roomiest = max(budgets, key=lambda device: budgets[device] or 0)
+        on_one_device = footprint.split(layers, context, {roomiest: budgets[roomiest]})
+        if on_one_device.fits:
+            return on_one_device
+    return footprint.split(layers, context, budgets)
+
+
+def _remedies(
+    source: Source,
+    options: Options,
+    dtype: torch.dtype,
+    layer_plan: _LayerPlan,
+    footprint: Footprint,
+    context: int,
+    budgets: Budgets,
+) -> list[str]:
+    """The changes that would each make the model fit: another format, a shorter context, or more memory."""
+    remedies = []
+    if not source.stored_specs:  # a quantized checkpoint keeps its format
+        quantizers = {quantizer.name: quantizer for quantizer in registry().quantizers.values()}
+        for name, quantizer in quantizers.items():
+            try:
+                layers = _plan_layers(source, replace(options, quant=quantizer), dtype).layers
+            except OptionError:  # this quantizer cannot take the model
+                continue
+            if footprint.split(layers, context, budgets).fits:
+                remedies.append(f"quant={name!r}")
+
+    shorter = context // 2
+    while shorter >= SHORTEST_SUGGESTED_CONTEXT:
+        if footprint.split(layer_plan.layers, shorter, budgets).fits:
+            remedies.append(f"context={shorter}")
+            break
+        shorter //= 2
+
+    more_memory = "more memory or more devices"
+    if all(device.type != "cpu" for device in budgets):
+        more_memory += f", such as device=['{next(iter(budgets))}', 'cpu']"
+    return [*remedies, more_memory]
+
+
+def _budgets(devices: list[torch.device], max_memory: MemoryLimits | None) -> Budgets:
+    """Each device's free memory, or its limit in `max_memory` if that is less."""
     budgets = {device: registry().backend(device.type).free_memory(device) for device in devices}
     for key, size in (max_memory or {}).items():
         named = [device for device in devices if str(key) in (str(device), device.type, str(device.index))]
         if not named:
             raise OptionError(f"max_memory names {key!r}, which is not among {[str(device) for device in devices]}.")
+        limit = _parse_size(size)
         for device in named:
-            budgets[device] = min(limit for limit in (_parse_size(size), budgets[device]) if limit is not None)
+            free = budgets[device]
+            budgets[device] = limit if free is None else min(limit, free)
     return budgets
 
 
 def _parse_size(size: int | str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", str(size).strip(), re.IGNORECASE)
-    if found is None:
+    match = SIZE_PATTERN.fullmatch(str(size).strip())
+    if match is None:
         raise OptionError(f"{size!r} is not a size. Write bytes, or a text such as '20GiB' or '500MB'.")
-    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper()))
+    base = 1024 if match["binary"] else 1000
+    power = PREFIX_POWERS[match["prefix"].upper()] if match["prefix"] else 0
+    return int(Decimal(match["number"]) * base**power)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, TypeVar
 
 from rich.table import Table
 from torch import nn
@@ -13,26 +13,35 @@ from qbackend.generation.calls import CallLog
 from qbackend.generation.engine import FastPaths
 from qbackend.loading.model_class import transformers_models
 from qbackend.loading.placement import Placement
+from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.selection import Measurement
 from qbackend.nn.state import state_of
 from qbackend.nn.tree import quantized_layers
 from qbackend.utils.dtypes import dtype_name
 from qbackend.utils.tables import Result, size_text, table
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+Fact = tuple[str, str]  # a label and its text: one printed line
 
-def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+
+def _grouped(pairs: Iterable[tuple[Key, Value]]) -> defaultdict[Key, list[Value]]:
     groups = defaultdict(list)
     for key, value in pairs:
         groups[key].append(value)
     return groups
 
 
-def _dense_facts(dense: dict[str, str]) -> Iterator[tuple[str, str]]:
+def _dense_facts(dense: dict[str, str]) -> Iterator[Fact]:
     for reason, names in _grouped((reason, name) for name, reason in dense.items()).items():
-        yield "left dense", f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {reason}"
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        yield "left dense", f"{names[0]}{others}: {reason}"
 
 
 @dataclass(repr=False)
 class Plan(Result):
+    """What `load` would put where, and the memory that it would take."""
+
     name: str
     placement: Placement
 
@@ -48,28 +57,29 @@ class Plan(Result):
             "quantized_layers": len(placement.layers),
             "dense_layers": placement.dense,
             "devices": {
-                str(device): {"blocks": blocks[device], **asdict(used), "margin": used.margin, "total": used.total}
-                for device, used in placement.usage.items()
+                str(device): {"blocks": blocks[device], **asdict(usage), "margin": usage.margin, "total": usage.total}
+                for device, usage in placement.usage.items()
             },
         }
 
     def tables(self) -> Iterator[Table]:
-        data = self.to_dict()
+        placement = self.placement
         facts = [
             ("model", self.name),
-            ("quant", f"{data['quant'] or 'none'}, {data['quantized_layers']} layers"),
-            ("device", f"{', '.join(data['devices'])}: {data['reasons']['device']}"),
-            ("dtype", f"{data['dtype']}: {data['reasons']['dtype']}"),
-            ("context", f"{data['context']} tokens"),
-            *_dense_facts(data["dense_layers"]),
+            ("quant", f"{placement.quant_name or 'none'}, {len(placement.layers)} layers"),
+            ("device", f"{', '.join(map(str, placement.usage))}: {placement.reasons['device']}"),
+            ("dtype", f"{dtype_name(placement.dtype)}: {placement.reasons['dtype']}"),
+            ("context", f"{placement.context} tokens"),
+            *_dense_facts(placement.dense),
         ]
         yield table(["", ""], facts)
-        sizes = ["weights", "cache", "workspace", "margin", "total", "budget"]
-        rows = (
-            [name, len(used["blocks"]), *(size_text(used[key]) for key in sizes)]
-            for name, used in data["devices"].items()
-        )
-        yield table(["device", "blocks", *sizes], rows)
+
+        rows = []
+        for device, usage in placement.usage.items():
+            num_blocks = list(placement.blocks.values()).count(device)
+            sizes = [usage.weights, usage.cache, usage.workspace, usage.margin, usage.total, usage.budget]
+            rows.append([device, num_blocks, *map(size_text, sizes)])
+        yield table(["device", "blocks", "weights", "KV cache", "workspace", "margin", "total", "budget"], rows)
 
 
 @dataclass
@@ -88,121 +98,186 @@ class LoadRecord:
     seconds: float = 0.0
 
 
+@dataclass(frozen=True)
+class LayerSummary:
+    """One quantized layer. The fields are the keys of its entry in `to_dict()["layers"]`."""
+
+    shape: list[int]  # out_features and in_features
+    device: str
+    kernel: str
+    rejected: dict[str, str]  # each faster kernel, and why it was not selected
+    check: Measurement | None
+
+    @classmethod
+    def of(cls, layer: QuantizedLinear) -> "LayerSummary":
+        return cls(
+            shape=[layer.out_features, layer.in_features],
+            device=str(layer.device),
+            kernel=layer.choice.kernel.name,
+            rejected=layer.choice.rejected,
+            check=layer.choice.measurement,
+        )
+
+
+@dataclass(frozen=True)
+class CheckSummary:
+    """What the load check measured. The fields are the keys of `to_dict()["check"]`."""
+
+    passed: bool
+    layers: int
+    outputs_share: float  # the fraction of the quantized layers' outputs that were compared
+    worst_error: float | None  # of any layer
+    blocks: dict[str, float]
+    decoding_error: float | None  # of the fused step or the static cache
+    largest_activation: float | None
+    links: dict[str, str]
+    bandwidth: dict[str, dict[str, float | bool]]
+    seconds: float
+
+    @classmethod
+    def of(cls, layers: list[QuantizedLinear], record: LoadRecord, paths: FastPaths) -> "CheckSummary":
+        measurements = [layer.choice.measurement for layer in layers if layer.choice.measurement]
+        all_outputs = sum(layer.out_features for layer in layers)
+        return cls(
+            # A layer or block that fails stops the load, so the only way not to pass is not to have run.
+            passed=len(measurements) == len(layers) and bool(measurements or record.block_errors),
+            layers=len(measurements),
+            outputs_share=sum(measurement.outputs for measurement in measurements) / max(1, all_outputs),
+            worst_error=max((measurement.error for measurement in measurements), default=None),
+            blocks=record.block_errors,
+            decoding_error=paths.error,
+            largest_activation=record.largest_activation,
+            links=record.links,
+            bandwidth=record.bandwidth,
+            seconds=record.check_seconds + sum(measurement.seconds for measurement in measurements),
+        )
+
+    def facts(self) -> Iterator[Fact]:
+        if not self.passed:
+            yield "check", "not run"
+            return
+        compared = f"{self.layers} layers ({self.outputs_share:.0%} of their outputs)"
+        yield "check", f"passed in {self.seconds:.2f} s: {compared} against the CPU reference"
+        if self.blocks:
+            yield "", f"{len(self.blocks)} whole blocks: worst error {max(self.blocks.values()):.1e}"
+            yield "", f"largest activation {self.largest_activation:.4g}"
+        if self.decoding_error is not None:
+            yield "", f"decode step against transformers' forward: worst error {self.decoding_error:.1e}"
+        for hop, route in self.links.items():
+            yield "", f"{hop}: {route}"
+        for device, reading in self.bandwidth.items():
+            paging = ": PAGING" if reading["paging"] else ""
+            yield "", f"{device} reads weights at {reading['bytes_per_second'] / 1e9:.0f} GB/s{paging}"
+
+
 class Report(Result):
+    """A snapshot of a loaded model: what was chosen and why, what the check measured, and which paths have run."""
+
     def __init__(self, model: nn.Module, record: LoadRecord, paths: FastPaths, calls: CallLog) -> None:
-        placement, layers = record.placement, quantized_layers(model)
+        placement = record.placement
+        layers = quantized_layers(model)
         tensors = [*model.parameters(), *model.buffers()]
-        devices = list(dict.fromkeys(str(tensor.device) for tensor in tensors))
-        dtype = next((layer.dtype for layer in layers.values()), getattr(model, "dtype", placement.dtype))
-        moved = {"device": set(devices) != set(map(str, placement.usage)), "dtype": dtype != placement.dtype}
-        measured = [layer.choice.measurement for layer in layers.values() if layer.choice.measurement]
-        quantized = sum(layer.in_features * layer.out_features for layer in layers.values())
-        step = paths.step
-        loop_refusal = paths.loop_refusal or (paths.step_refusal if paths.static_refusal else None)
-        self._data: dict[str, Any] = {
-            "model": record.name,
-            "quant": placement.quant_name,
-            "devices": devices,
-            "dtype": dtype_name(dtype),
-            "reasons": {key: "changed after loading" if moved[key] else why for key, why in placement.reasons.items()},
-            "bytes": sum(tensor.nbytes for tensor in tensors),
-            "quantized_share": quantized / max(1, quantized + sum(tensor.numel() for tensor in model.parameters())),
-            "calibration": record.calibration,
-            "fused_step": {"on": step is not None, "reason": paths.step_refusal},
+        self._record = record
+        self._layers = {name: LayerSummary.of(layer) for name, layer in layers.items()}
+        self._check = CheckSummary.of(list(layers.values()), record, paths)
+        self._calls = calls.to_dict()
+        self._bytes = sum(tensor.nbytes for tensor in tensors)
+
+        self._devices = list(dict.fromkeys(str(tensor.device) for tensor in tensors))
+        self._dtype = next((layer.dtype for layer in layers.values()), getattr(model, "dtype", placement.dtype))
+        self._reasons = dict(placement.reasons)
+        if set(self._devices) != set(map(str, placement.usage)):
+            self._reasons["device"] = "changed after loading"
+        if self._dtype != placement.dtype:
+            self._reasons["dtype"] = "changed after loading"
+
+        num_quantized = sum(layer.in_features * layer.out_features for layer in layers.values())
+        num_dense = sum(parameter.numel() for parameter in model.parameters())
+        self._quantized_fraction = num_quantized / max(1, num_quantized + num_dense)
+
+        self._has_fused_step = paths.step is not None
+        self._is_batch_invariant = bool(paths.step and paths.step.operations.batch_invariant)
+        self._paths = replace(paths, step=None)  # the step would keep the model's weights alive
+
+    def to_dict(self) -> dict[str, Any]:
+        paths = self._paths
+        loop_refusal = paths.loop_refusal
+        if not loop_refusal and paths.static_refusal:  # the loop needs the fused step or the static cache
+            loop_refusal = paths.step_refusal
+        return {
+            "model": self._record.name,
+            "quant": self._record.placement.quant_name,
+            "devices": self._devices,
+            "dtype": dtype_name(self._dtype),
+            "reasons": self._reasons,
+            "bytes": self._bytes,
+            "quantized_share": self._quantized_fraction,
+            "calibration": self._record.calibration,
+            "fused_step": {"on": self._has_fused_step, "reason": paths.step_refusal},
             "fixed_shapes": {
                 "on": not paths.static_refusal,
                 "captured": paths.is_captured,
                 "reason": paths.static_refusal,
             },
             "generation_loop": {"on": loop_refusal is None, "reason": loop_refusal},
-            "calls": calls.to_dict(),
-            "batch_invariant": bool(step and step.operations.batch_invariant),
-            "layers": {
-                name: {
-                    "shape": [layer.out_features, layer.in_features],
-                    "device": str(layer.device),
-                    "kernel": layer.choice.kernel.name,
-                    "rejected": layer.choice.rejected,
-                    "check": layer.choice.measurement and asdict(layer.choice.measurement),
-                }
-                for name, layer in layers.items()
-            },
-            "dense_layers": placement.dense,
-            "check": {
-                # A layer or block that fails stops the load, so only a check that ran nothing is left to not pass.
-                "passed": len(measured) == len(layers) and bool(measured or record.block_errors),
-                "layers": len(measured),
-                "outputs_share": sum(found.outputs for found in measured)
-                / max(1, sum(layer.out_features for layer in layers.values())),
-                "worst_error": max((found.error for found in measured), default=None),
-                "blocks": record.block_errors,
-                "decoding_error": paths.error,
-                "largest_activation": record.largest_activation,
-                "links": record.links,
-                "bandwidth": record.bandwidth,
-                "seconds": record.check_seconds + sum(found.seconds for found in measured),
-            },
-            "notes": record.notes,
-            "seconds": record.seconds,
+            "calls": self._calls,
+            "batch_invariant": self._is_batch_invariant,
+            "layers": {name: asdict(layer) for name, layer in self._layers.items()},
+            "dense_layers": self._record.placement.dense,
+            "check": asdict(self._check),
+            "notes": self._record.notes,
+            "seconds": self._record.seconds,
         }
 
-    def to_dict(self) -> dict[str, Any]:
-        return self._data
-
-    def _call_facts(self) -> Iterator[tuple[str, str]]:
-        calls = self._data["calls"]
-        yield "calls", f"{calls['fused']} fused, {calls['static']} static, {calls['stock']} stock"
-        if calls["last_fallback"]:
-            yield "last fallback", calls["last_fallback"]
-
-    def _check_facts(self) -> Iterator[tuple[str, str]]:
-        check = self._data["check"]
-        if not check["passed"]:
-            yield "check", "not run"
-            return
-        outputs = f"{check['layers']} layers ({check['outputs_share']:.0%} of their outputs)"
-        yield "check", f"passed in {check['seconds']:.2f} s: {outputs} against the CPU reference"
-        if check["blocks"]:
-            yield "", f"{len(check['blocks'])} whole blocks: worst error {max(check['blocks'].values()):.1e}"
-            yield "", f"largest activation {check['largest_activation']:.4g}"
-        if check["decoding_error"] is not None:
-            yield "", f"decoding path against the modules: worst error {check['decoding_error']:.1e}"
-        for hop, route in check["links"].items():
-            yield "", f"{hop}: {route}"
-        for device, found in check["bandwidth"].items():
-            yield (
-                "",
-                f"{device} reads weights at {found['bytes_per_second'] / 1e9:.0f} GB/s{': PAGING' * found['paging']}",
-            )
-
     def tables(self) -> Iterator[Table]:
-        data, fused = self._data, self._data["fused_step"]
         facts = [
-            ("model", data["model"]),
-            ("quant", f"{data['quant'] or 'none'}: {data['quantized_share']:.0%} of the weights"),
-            *[("calibration", data["calibration"])] * bool(data["calibration"]),
-            ("device", f"{', '.join(data['devices'])}: {data['reasons']['device']}"),
-            ("dtype", f"{data['dtype']}: {data['reasons']['dtype']}"),
-            ("memory", size_text(data["bytes"])),
-            (
-                "fused step",
-                f"on{', batch-invariant' * data['batch_invariant']}" if fused["on"] else f"off: {fused['reason']}",
-            ),
-            *[("fixed shapes", "on" + ", captured" * data["fixed_shapes"]["captured"])] * data["fixed_shapes"]["on"],
-            *self._call_facts(),
-            *_dense_facts(data["dense_layers"]),
-            *self._check_facts(),
-            *(("note", note) for note in data["notes"]),
+            *self._model_facts(),
+            *self._path_facts(),
+            *_dense_facts(self._record.placement.dense),
+            *self._check.facts(),
+            *(("note", note) for note in self._record.notes),
         ]
         yield table(["", ""], facts)
-        layers = data["layers"].values()
-        groups = _grouped(((x["kernel"], x["device"], *x["rejected"].items()), x["check"]) for x in layers)
-        rows = []
-        for (kernel, device, *rejected), checks in groups.items():
-            error = [f"{max(x['error'] for x in checks):.1e}", checks[0]["tolerance"]] if all(checks) else ["", ""]
-            rows.append([kernel, device, len(checks), *error, "; ".join(f"{name} {why}" for name, why in rejected)])
-        if rows:
-            yield table(["kernel", "device", "layers", "worst error", "limit", "passed over"], rows)
+        if self._layers:
+            headers = ["kernel", "device", "layers", "worst error", "tolerance", "rejected kernels"]
+            yield table(headers, self._kernel_rows())
+
+    def _model_facts(self) -> Iterator[Fact]:
+        record = self._record
+        yield "model", record.name
+        yield "quant", f"{record.placement.quant_name or 'none'}: {self._quantized_fraction:.0%} of the weights"
+        if record.calibration:
+            yield "calibration", record.calibration
+        yield "device", f"{', '.join(self._devices)}: {self._reasons['device']}"
+        yield "dtype", f"{dtype_name(self._dtype)}: {self._reasons['dtype']}"
+        yield "memory", size_text(self._bytes)
+
+    def _path_facts(self) -> Iterator[Fact]:
+        if self._has_fused_step:
+            yield "fused step", "on, batch-invariant" if self._is_batch_invariant else "on"
+        else:
+            yield "fused step", f"off: {self._paths.step_refusal}"
+        if not self._paths.static_refusal:
+            yield "static cache", "on, captured as a graph" if self._paths.is_captured else "on"
+        calls = self._calls
+        yield "calls", f"{calls['fused']} fused, {calls['static']} static, {calls['stock']} stock"
+        if calls["last_fallback"]:
+            yield "last fallback", str(calls["last_fallback"])
+
+    def _kernel_rows(self) -> Iterator[list[object]]:
+        """One row for all the layers that have the same kernel on the same device for the same reasons."""
+        groups = defaultdict(list)
+        for layer in self._layers.values():
+            rejected = "; ".join(f"{kernel} {reason}" for kernel, reason in layer.rejected.items())
+            groups[layer.kernel, layer.device, rejected].append(layer)
+
+        for (kernel, device, rejected), layers in groups.items():
+            measurements = [layer.check for layer in layers if layer.check]
+            worst_error = tolerance = ""
+            if len(measurements) == len(layers):
+                worst_error = f"{max(measurement.error for measurement in measurements):.1e}"
+                tolerance = str(measurements[0].tolerance)
+            yield [kernel, device, len(layers), worst_error, tolerance, rejected]
 
 
 def report(model: nn.Module) -> Report:
@@ -210,11 +285,18 @@ def report(model: nn.Module) -> Report:
 
     A wrapper, such as a PEFT model, answers for the model inside it. This runs nothing.
     """
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    record = next(filter(None, (state_of(module).record for module in modules)), None)
-    if record is None:
-        raise OptionError("report takes a model that qbackend.load returned.")
+    record = _find_record(model)
     for _, inner in transformers_models(model):
-        if engine := state_of(inner).engine:
+        engine = state_of(inner).engine
+        if engine is not None:
             return Report(model, record, engine.describe(inner), engine.calls)
     return Report(model, record, FastPaths.off("the fast paths are for transformers models"), CallLog())
+
+
+def _find_record(model: object) -> LoadRecord:
+    if isinstance(model, nn.Module):
+        for module in model.modules():
+            record = state_of(module).record
+            if record is not None:
+                return record
+    raise OptionError("report takes a model that qbackend.load returned.")
