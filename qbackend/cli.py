@@ -5,13 +5,18 @@ import os
 import sys
 import time
 import warnings
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from qbackend.errors import OptionError, QBackendError, first_line
 
 if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
+
+    from qbackend.checkpoints.source import Source
     from qbackend.utils.tables import Result
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -68,26 +73,51 @@ def _show(result: "Result", as_json: bool) -> None:
     print(json_text(result.to_dict()) if as_json else result, flush=True)
 
 
-def _open(model: str, trust: bool, shapes: bool = False, **given: Any) -> tuple[Any, dict[str, Any]]:
-    """The model and the options for `load`. With `shapes`, the model may be a config file."""
-    from pathlib import Path
+def _open(model: str, trust: bool, *, allow_config: bool = False, **flags: object) -> tuple["Source", dict[str, Any]]:
+    """Open a model, and turn a command's flags and its preset into arguments for `load`.
 
+    With `allow_config`, the model may be a config file, which stands for that shape with random weights.
+    """
     from qbackend.checkpoints.pretrained import open_source
     from qbackend.checkpoints.random_init import RandomWeights
     from qbackend.core.devices import find_devices
     from qbackend.core.registry import registry
     from qbackend.loading.options import with_preset
 
-    options = {"device": "auto"} | with_preset(given.pop("preset", None), given)
+    preset = cast(str | None, flags.pop("preset", None))
+    options: dict[str, Any] = {"device": "auto"} | with_preset(preset, flags)
     if isinstance(options["device"], str) and "," in options["device"]:
         options["device"] = [name.strip() for name in options["device"].split(",")]
+    # The devices come first, so that a missing one is reported before anything is downloaded.
     home = find_devices(options["device"], options.get("fallback")).devices[0]
-    if shapes and os.path.isfile(model):
-        source: Any = RandomWeights(Path(model), registry().backend(home.type).work_device(home))
+
+    source: Source
+    if allow_config and os.path.isfile(model):
+        source = RandomWeights(Path(model), registry().backend(home.type).work_device(home))
     else:
         source = open_source(model, {"trust_remote_code": trust})
-    quant = options.get("quant", None if source.stored_specs else DEFAULT_QUANT)
-    return source, options | {"quant": None if quant == "none" else quant}
+
+    options.setdefault("quant", None if source.stored_specs else DEFAULT_QUANT)
+    if options["quant"] == "none":
+        options["quant"] = None
+    return source, options
+
+
+def _one_line_summary(report: dict[str, Any]) -> str:
+    summary = f"{report['model']}: {report['quant'] or 'dense'}, {report['dtype']} on {', '.join(report['devices'])}"
+    return f"{summary}, checked" if report["check"]["passed"] else summary
+
+
+def _devices_to_compare(text: str, with_trace: bool) -> list["torch.device"]:
+    """The two devices that `--devices` names, or only the last if a trace file is the other side."""
+    from qbackend.core.devices import find_devices
+
+    names = text.split(",")
+    if with_trace:
+        names = names[-1:]
+    elif len(names) != 2:
+        raise OptionError(f"--devices needs two devices with a comma between them, not {text!r}.")
+    return [find_devices(name.strip(), None).devices[0] for name in names]
 
 
 @app.command()
@@ -107,7 +137,8 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Load a model and stream its answer to a prompt."""
-    from qbackend import load, report
+    from qbackend.loading.load import load
+    from qbackend.loading.report import report
     from qbackend.tools.chat import answer, encode_prompt, sampling_settings
     from qbackend.utils.tables import json_text, printable
 
@@ -116,15 +147,14 @@ def run(
         model, trust, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, calibration=calibration
     )
     tokenizer = source.tokenizer
-    ids = encode_prompt(source.skeleton, tokenizer, prompt)
+    ids = encode_prompt(cast("PreTrainedModel", source.skeleton), tokenizer, prompt)
     loaded = load(source, **options)
-    found = report(loaded)
-    facts = found.to_dict()
+    load_report = report(loaded)
+    facts = load_report.to_dict()
     if not as_json:
-        summary = f"{facts['model']}: {facts['quant'] or 'dense'}, {facts['dtype']} on {', '.join(facts['devices'])}"
-        if facts["check"]["passed"]:
-            summary += ", checked"
-        print(found if show_report else printable(summary), end="\n\n", file=sys.stderr)
+        heading = load_report if show_report else printable(_one_line_summary(facts))
+        print(heading, end="\n\n", file=sys.stderr)
+
     started = time.perf_counter()
     tokens = answer(loaded, tokenizer, ids, max_new_tokens, sampling, stream=not as_json)
     rate = len(tokens) / (time.perf_counter() - started)
@@ -152,11 +182,13 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model, write it with its side files as a standard checkpoint, and measure what was lost."""
+    from qbackend.checkpoints.pretrained import Checkpoint
     from qbackend.tools.quantize import export
 
     source, options = _open(
         model, trust, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, calibration=calibration
     )
+    assert isinstance(source, Checkpoint)
     _show(export(source, output, evaluation, **options), as_json)
 
 
@@ -173,12 +205,20 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what would go where, and the memory that it would take, without reading any weight."""
-    from qbackend.loading import load as loader
+    from qbackend.loading.load import plan as plan_load
 
     source, options = _open(
-        model, trust, True, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, context=context
+        model,
+        trust,
+        allow_config=True,
+        preset=preset,
+        quant=quant,
+        device=device,
+        dtype=dtype,
+        skip=skip,
+        context=context,
     )
-    _show(loader.plan(source, **options), as_json)
+    _show(plan_load(source, **options), as_json)
 
 
 @app.command()
@@ -204,11 +244,13 @@ def bench(
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
-    """Time generate(): tokens a second, memory, and the share of the device's bandwidth."""
+    """Time generate(): tokens a second, memory, and the fraction of the device's bandwidth."""
     from qbackend.loading.load import load
     from qbackend.tools.speed import Benchmark, require_timeable
 
-    source, options = _open(model, trust, True, quant=quant, device=device, dtype=dtype, quantize_head=quantize_head)
+    source, options = _open(
+        model, trust, allow_config=True, quant=quant, device=device, dtype=dtype, quantize_head=quantize_head
+    )
     require_timeable(source.skeleton, batch, prompt_tokens, new_tokens)
     # Calibration changes the codes, but not the speed.
     loaded = load(source, **options, calibration=False, context=batch * (prompt_tokens + new_tokens))
@@ -228,34 +270,35 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compare one set of codes on two devices, block by block. Exits with 1 if they disagree."""
-    from qbackend import load
-    from qbackend.core.devices import find_devices
-    from qbackend.tools import compare as comparison
-    from qbackend.tools import trace_file as traces
+    from qbackend.loading.load import load
+    from qbackend.tools import trace_file
+    from qbackend.tools.compare import Comparison
+    from qbackend.tools.trace_file import Trace
     from qbackend.utils.tables import json_text
 
     if "" in (trace, save_trace):
         raise OptionError("The trace has no name. Name a file.")
     if trace and save_trace:
         raise OptionError("--save-trace compares nothing, so it cannot go with --trace.")
-    names = devices.split(",")[-1 if trace or save_trace else 0 :]
-    if len(names) != (1 if trace or save_trace else 2):
-        raise OptionError(f"--devices needs two devices with a comma between them, not {devices!r}.")
-    places = [find_devices(name.strip(), None).devices[0] for name in names]
-    first = traces.Trace.read(trace) if trace else None
-    source, options = _open(model, trust, quant=quant, device=places[-1], dtype=dtype)
+    sides = _devices_to_compare(devices, with_trace=bool(trace or save_trace))
+    reference = Trace.read(trace) if trace else None
+    source, options = _open(model, trust, quant=quant, device=sides[-1], dtype=dtype)
     loaded = load(source, **options)
     if save_trace:
-        traces.save_trace(loaded, save_trace)
+        trace_file.save_trace(loaded, save_trace)
         if as_json:
             print(json_text({"trace": save_trace}), flush=True)
         return
-    second = traces.Trace.of(loaded, None, first)
-    # The same model moves, since calibrating twice could give other codes.
-    result = comparison.Comparison(first or traces.Trace.of(loaded.to(places[0]), None, second), second)
-    result.plots = plot
-    _show(result, as_json)
-    raise typer.Exit(not result.to_dict()["agree"])
+
+    candidate = Trace.of(loaded, None, reference)
+    if reference is None:
+        # The same model moves, since calibrating twice could give other codes.
+        moved = cast("torch.nn.Module", loaded).to(sides[0])
+        reference = Trace.of(moved, None, candidate)
+    comparison = Comparison(reference, candidate)
+    comparison.plots = plot
+    _show(comparison, as_json)
+    raise typer.Exit(0 if comparison.to_dict()["agree"] else 1)
 
 
 @app.command()
@@ -275,7 +318,7 @@ def conformance(
         junit.write(verdict.junit())
         junit.flush()
     _show(verdict, as_json)
-    raise typer.Exit(not verdict.passed)
+    raise typer.Exit(0 if verdict.passed else 1)
 
 
 def _complain(kind: str, message: object) -> None:
@@ -285,6 +328,7 @@ def _complain(kind: str, message: object) -> None:
 
 
 def main() -> None:
+    """Run the command line. Warnings and expected errors print as one line, without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
