@@ -97,7 +97,7 @@ def _open(model: str, trust: bool, *, allow_config: bool = False, **flags: objec
     else:
         source = open_source(model, {"trust_remote_code": trust})
 
-    options.setdefault("quant", None if source.stored_specs else DEFAULT_QUANT)
+    options.setdefault("quant", None if source.quantized_specs else DEFAULT_QUANT)
     if options["quant"] == "none":
         options["quant"] = None
     return source, options

@@ -79,7 +79,7 @@ def test_a_static_cache_writes_where_it_is_told_to():
     cache, entry = compat.static_cache(model, 1, 32), torch.ones(1, 2, 1, 32)
     compat.prefill_cache(cache, entry, entry, 0)
     slot = torch.tensor([20])
-    compat.seek(cache, slot)
+    compat.seek_static_cache(cache, slot)
     cache.update(entry, entry, 0, {"cache_position": slot})
     assert compat.cached_keys_and_values(cache, 0)[0][0, 0, :, 0].nonzero().flatten().tolist() == [0, 20]
 

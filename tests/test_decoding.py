@@ -118,7 +118,7 @@ def test_a_long_answer_grows_the_cache_and_a_long_prompt_goes_in_chunks(device, 
     model, ids = load_fused("llama", device, batch_invariant=True), tokens(2, 100).to(device)
     expected = model.generate(ids, max_new_tokens=200, eos_token_id=None)
     monkeypatch.setattr(session, "ROOM_AHEAD", 8)
-    monkeypatch.setattr(session, "PREFILL_ROWS", 66)
+    monkeypatch.setattr(session, "PREFILL_TOKENS", 66)
     assert torch.equal(copy.deepcopy(model).generate(ids, max_new_tokens=200, eos_token_id=None), expected)
 
 

@@ -75,7 +75,7 @@ class Assembly:
             notes.append(f"{len(names)} stored layers were dequantized, such as {min(names)}, since {reason}")
         return notes
 
-    def stored_specs(self, dtype: torch.dtype) -> dict[str, WeightSpec]:
+    def quantized_specs(self, dtype: torch.dtype) -> dict[str, WeightSpec]:
         """The layers that are stored quantized and can stay so, by their names in the model."""
         quantized = self._contents.quantized
         _, key_by_layer = self._assemble(dtype, set(quantized))

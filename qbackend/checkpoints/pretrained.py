@@ -196,8 +196,8 @@ class Checkpoint(Source):
         return Assembly(contents, self.skeleton, self._build)
 
     @cached_property
-    def stored_specs(self) -> dict[str, WeightSpec]:
-        return self._assembly.stored_specs(self.dtype) if self._quantization else {}
+    def quantized_specs(self) -> dict[str, WeightSpec]:
+        return self._assembly.quantized_specs(self.dtype) if self._quantization else {}
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         assembly = self._assembly  # first, since it has the better error for an adapter with no base model

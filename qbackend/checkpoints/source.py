@@ -71,7 +71,7 @@ class Source(ABC):
         self.tokenizer_options: dict[str, Any] = {}
 
     @property
-    def stored_specs(self) -> dict[str, WeightSpec]:
+    def quantized_specs(self) -> dict[str, WeightSpec]:
         """The layers that come already quantized."""
         return {}
 

@@ -58,7 +58,7 @@ def find_devices(request: DeviceRequest, fallback: str | None) -> DeviceOffer:
     return DeviceOffer(devices, "requested")
 
 
-def own_device(request: DeviceRequest, fallback: str | None) -> DeviceOffer:
+def rank_device(request: DeviceRequest, fallback: str | None) -> DeviceOffer:
     """Acquire the device of this tensor-parallel rank. Given no index, it takes the one numbered `LOCAL_RANK`."""
     offer = find_devices(request, fallback)
     if isinstance(request, list | tuple):

@@ -12,7 +12,7 @@ from qbackend.core.fused_ops import Rows
 from qbackend.errors import OptionError
 from qbackend.generation.fused_step import FusedStep
 
-PREFILL_ROWS = 4096  # the most tokens that generation puts through the model at once
+PREFILL_TOKENS = 4096  # the most tokens that generation puts through the model at once
 SHORTEST_BUCKET = 16  # a short prompt is padded to a power of two, and to at least so many tokens
 ROOM_AHEAD = 1024  # slots reserved past the prompt; a longer answer makes the cache grow
 
@@ -72,7 +72,7 @@ class Session:
         if bucket * self.batch_size <= self.step.operations.recorded_prompt_rows:
             hidden = self._prefill_padded(stacked, bucket)
         else:
-            chunk_length = max(1, PREFILL_ROWS // self.batch_size)
+            chunk_length = max(1, PREFILL_TOKENS // self.batch_size)
             for chunk in stacked.split(chunk_length, dim=2):
                 hidden = self.step.hidden(Rows._make(chunk.contiguous()), self.caches, self._rotary)
 

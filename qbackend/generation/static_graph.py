@@ -72,7 +72,7 @@ def static_forward(
     model: nn.Module, cache: Cache, mask: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor
 ) -> Tensor:
     """The last token's logits from the stock forward, which writes keys and values to `slots` of a static cache."""
-    compat.seek(cache, slots)
+    compat.seek_static_cache(cache, slots)
     accepted = compat.forward_parameters(model)
     optional = {"position_ids": positions, "cache_position": slots, "logits_to_keep": 1}
     inputs = {name: value for name, value in optional.items() if name in accepted}

@@ -10,7 +10,7 @@ from transformers import PretrainedConfig
 
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
 from qbackend.core.weights import WeightSpec
-from qbackend.generation.session import PREFILL_ROWS
+from qbackend.generation.session import PREFILL_TOKENS
 from qbackend.nn.experts import expert_list_of
 from qbackend.nn.tree import block_lists
 from qbackend.parallel.shard_plan import Shard
@@ -136,7 +136,7 @@ class Footprint:
             (spec.rows + spec.columns for name, spec in layers.items() if expert_list_of(name)), default=0
         )
         per_token = max(3 * widest_layer, 2 * self.setting("num_experts_per_tok") * widest_expert)
-        activations = min(context, PREFILL_ROWS) * per_token
+        activations = min(context, PREFILL_TOKENS) * per_token
         largest_weight = max(map(math.prod, shapes))
         return (activations + largest_weight) * self._itemsize
 

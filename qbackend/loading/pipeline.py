@@ -18,7 +18,7 @@ from qbackend.checkpoints.pretrained import open_source
 from qbackend.checkpoints.source import OpenedModel, Source
 from qbackend.checks.bandwidth import measure_residency
 from qbackend.checks.blocks import BlockTrace, NeedsOtherInputsError, check_blocks, check_range, trace_blocks
-from qbackend.core.devices import find_devices, own_device
+from qbackend.core.devices import find_devices, rank_device
 from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import OptionError, PlacementError, SlowPathWarning, first_line
@@ -53,7 +53,7 @@ def open_and_place(model: str | os.PathLike[str] | nn.Module | Source, options: 
     """Read the model's shapes, and decide what goes where."""
     # The devices come first, so that a missing one is reported before anything is downloaded.
     if options.parallel:
-        offer = own_device(options.device, options.fallback)
+        offer = rank_device(options.device, options.fallback)
     else:
         offer = find_devices(options.device, options.fallback)
     source = open_source(model, options.for_transformers, [*NAMES, "preset"])

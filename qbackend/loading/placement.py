@@ -121,7 +121,7 @@ def _plan_layers(source: Source, options: Options, dtype: torch.dtype) -> _Layer
     # This also refuses a skip pattern that matches nothing, so it runs for stored weights too.
     dense = reasons_to_stay_dense(model, options.skip, float32_patterns(model, dtype))
 
-    if source.stored_specs or not options.quant:
+    if source.quantized_specs or not options.quant:
         layers = _as_stored(source, options.quant, options.skip)
         dense = {name: "dense as stored" for name in linear_layers(model) if name not in layers}
         return _LayerPlan(quantizer=None, layers=layers, dense=dense, head=head)
@@ -143,7 +143,7 @@ def _head_to_quantize(source: Source, options: Options) -> str:
         return ""
     head = getattr(source.skeleton, "get_output_embeddings", lambda: None)()
     name = next((name for name, layer in linear_layers(source.skeleton).items() if layer is head), "")
-    if not name or options.quant is None or source.stored_specs:
+    if not name or options.quant is None or source.quantized_specs:
         raise OptionError("quantize_head=True needs quant= and an unquantized model with an output head.")
     return name
 
@@ -151,7 +151,7 @@ def _head_to_quantize(source: Source, options: Options) -> str:
 def _as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str]) -> dict[str, WeightSpec]:
     """The specs of the layers that come quantized. Raises if the options contradict them."""
     layers = {}
-    for name, stored in source.stored_specs.items():
+    for name, stored in source.quantized_specs.items():
         if any(matches(name, pattern) for pattern in skip):
             raise OptionError(f"skip cannot leave {name!r} dense, since the checkpoint holds it quantized.")
         wanted = quantizer.spec(stored.rows, stored.columns) if quantizer else stored
@@ -190,7 +190,7 @@ def _remedies(
 ) -> list[str]:
     """The changes that would each make the model fit: another format, a shorter context, or more memory."""
     remedies = []
-    if not source.stored_specs:  # a quantized checkpoint keeps its format
+    if not source.quantized_specs:  # a quantized checkpoint keeps its format
         quantizers = {quantizer.name: quantizer for quantizer in registry().quantizers.values()}
         for name, quantizer in quantizers.items():
             try:

@@ -136,7 +136,7 @@ def _refuse_adapter(source: Checkpoint) -> None:
 
 def _evaluation_text(source: Checkpoint, evaluation: str | None) -> tuple[Tensor, str] | None:
     """The tokens to measure the loss on and where they come from, or None if it cannot be measured."""
-    is_measurable = automatic.writes_text(source.skeleton) and not source.stored_specs
+    is_measurable = automatic.writes_text(source.skeleton) and not source.quantized_specs
     if evaluation is not None:
         if not is_measurable:
             raise OptionError("--eval needs a dense causal language model with a tokenizer.")

@@ -151,7 +151,7 @@ def static_cache(model: transformers.PreTrainedModel, sequences: int, capacity: 
     return cache
 
 
-def seek(cache: transformers.Cache, slots: Tensor) -> None:
+def seek_static_cache(cache: transformers.Cache, slots: Tensor) -> None:
     """Make a static cache write its next tokens from `slots[0]` on.
 
     Later releases keep that position in the cache, where earlier ones take it from `cache_position`.
