@@ -158,7 +158,7 @@ def _each_kind(kinds, count):
     return [*itertools.islice(itertools.cycle(distinct), count - 1), kinds[-1]]
 
 
-def _shrink(config, layers, token_ids):
+def _shrink(config, layers, token_ids, settings):
     """The constructor's arguments that make `config` tiny."""
     arguments = _constructor_arguments(config)
     depths = [value for name, value in arguments.items() if name in DEPTHS and isinstance(value, int)]
@@ -167,7 +167,9 @@ def _shrink(config, layers, token_ids):
         is_number = type(value) is int
         if isinstance(value, transformers.PretrainedConfig):
             is_tower = any(word in name for word in ("vision", "audio", "vq", "visual"))
-            changes[name] = _rebuild(value, TOWER_LAYERS if is_tower else layers, token_ids)
+            changes[name] = _rebuild(
+                value, TOWER_LAYERS if is_tower else layers, token_ids, {} if is_tower else settings
+            )
         elif name in DEPTHS and is_number:
             changes[name] = layers
         elif name in SIZES and ((is_number and value > 0) or (value is None and name in REQUIRED)):
@@ -183,19 +185,20 @@ def _shrink(config, layers, token_ids):
     return changes
 
 
-def _rebuild(config, layers, token_ids):
-    changes = _shrink(config, layers, token_ids) | copy.deepcopy(ODD.get(config.model_type, {}))
-    return type(config)(**changes)
+def _rebuild(config, layers, token_ids, settings):
+    changes = _shrink(config, layers, token_ids, settings) | ODD.get(config.model_type, {})
+    known = _constructor_arguments(config)
+    changes |= {name: value for name, value in settings.items() if name in known}
+    return type(config)(**copy.deepcopy(changes))
 
 
-def tiny_config(config_class):
-    return _rebuild(config_class(), LAYERS, {})
+def tiny_stock_model(name, **settings):
+    """A model of this class with random weights, and whichever `settings` its text config has.
 
-
-def tiny_stock_model(name):
-    """A model of this class with random weights. Raises if it cannot be made tiny."""
+    Raises if it cannot be made tiny.
+    """
     model_class = getattr(transformers, name)
-    config = tiny_config(model_class.config_class)
+    config = _rebuild(model_class.config_class(), LAYERS, {}, settings)
     with torch.device("meta"):
         skeleton = model_class(copy.deepcopy(config))
     size = sum(tensor.numel() for tensor in (*skeleton.parameters(), *skeleton.buffers()))
