@@ -7,8 +7,24 @@ A plugin is a module with `qbackend_api = 1` and hooks, marked with `hookimpl`, 
 from qbackend.core.backend import Backend, DeviceInfo
 from qbackend.core.bitsandbytes_scales import BitsAndBytesScales
 from qbackend.core.format import SCALE_DTYPES, Config, Format, LayerTensors, StoredWeight, Written
-from qbackend.core.fused_ops import Activation, Attention, Block, Decoder, Norm, Operations, Routed, Rows
+from qbackend.core.fused_ops import Operations, Projections, TokenBatch
 from qbackend.core.kernel import Kernel, Packed, Stack
+from qbackend.core.model_spec import (
+    MLP,
+    Activation,
+    Attention,
+    Convolution,
+    DenseLinear,
+    GatedDeltaNet,
+    Linear,
+    MoE,
+    Norm,
+    PackedLinear,
+    PerLayerInput,
+    Rotary,
+    ShortConvolution,
+    Sublayer,
+)
 from qbackend.core.packing import centred, pack_codes, pack_fields, uncentred, unpack_codes, unpack_fields
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import hookimpl
@@ -17,10 +33,12 @@ from qbackend.core.scale_search import refit_scales, search_scales
 from qbackend.core.weights import E4M3_MAX, NF4_VALUES, QuantizedWeight, WeightSpec, ceil_div, code_values, input_scales
 from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError, first_line
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.portable_ops import PortableOperations
 from qbackend.utils.progress import working
 
 __all__ = [
     "E4M3_MAX",
+    "MLP",
     "NF4_VALUES",
     "SCALE_DTYPES",
     "Activation",
@@ -28,26 +46,35 @@ __all__ = [
     "Backend",
     "BackendUnavailableError",
     "BitsAndBytesScales",
-    "Block",
     "CheckpointError",
     "Config",
-    "Decoder",
+    "Convolution",
+    "DenseLinear",
     "DeviceInfo",
     "Format",
+    "GatedDeltaNet",
     "Hessian",
     "Kernel",
     "LayerTensors",
+    "Linear",
+    "MoE",
     "Norm",
     "Operations",
     "OptionError",
     "Packed",
+    "PackedLinear",
+    "PerLayerInput",
+    "PortableOperations",
+    "Projections",
     "QuantizedLinear",
     "QuantizedWeight",
     "Quantizer",
-    "Routed",
-    "Rows",
+    "Rotary",
+    "ShortConvolution",
     "Stack",
     "StoredWeight",
+    "Sublayer",
+    "TokenBatch",
     "WeightSpec",
     "Written",
     "block_absmax",
@@ -67,3 +94,10 @@ __all__ = [
     "unpack_fields",
     "working",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """A plugin with operations for qbackend 0.1 still imports, so it keeps its kernels and is told of the change."""
+    if name in ("Block", "Decoder", "Routed", "Rows"):
+        return object
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,8 +14,7 @@ from qbackend.backends.cpu.operations import CpuOperations
 from qbackend.backends.portable import PortableKernel
 from qbackend.checks import bandwidth
 from qbackend.conformance.samples import tiny_model as unseeded_model
-from qbackend.generation.architectures import DESCRIBERS
-from qbackend.generation.fused_step import FusedStep
+from qbackend.generation import sublayers
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.tree import quantized_layers
 from qbackend.parallel import device_map
@@ -141,7 +140,9 @@ def test_a_launch_on_the_wrong_device(guard_works, monkeypatch, recwarn):
 
 
 def test_a_direct_hop_that_loses_data_goes_through_the_host(monkeypatch):
-    monkeypatch.setattr(device_map, "_copies_intact", lambda route: route != [torch.device("cuda:0"), torch.device("cuda:1")])
+    monkeypatch.setattr(
+        device_map, "_copies_intact", lambda route: route != [torch.device("cuda:0"), torch.device("cuda:1")]
+    )
     with pytest.warns(RuntimeWarning, match="cuda:0 -> cuda:1 lose data"):
         links = device_map.probe_links([torch.device("cuda:0"), torch.device("cuda:1")])
     assert links == {"cuda:0 -> cuda:1": "through the host", "cuda:1 -> cuda:0": "direct"}
@@ -171,11 +172,11 @@ def test_a_block_that_is_wrong_outside_its_kernels(block, check, monkeypatch):
 
 WRONG_STEPS = {
     "attend": (
-        lambda f: lambda self, qkv, a, cache, rotary, rows: f(self, qkv, a, cache, rotary.flip(1).contiguous(), rows),
+        lambda f: lambda self, qkv, a, cache, rotary, batch: f(self, qkv, a, cache, rotary.flip(1).contiguous(), batch),
         "block",
     ),
-    "activated": (lambda f: lambda self, x, layers, kind: f(self, x, layers[::-1], kind), "block 'model.layers.0'"),
-    "take": (lambda f: lambda self, table, indices: f(self, table, indices // 2), "embedding"),
+    "activated": (lambda f: lambda self, x, layers, *rest: f(self, x, layers[::-1], *rest), "block 'model.layers.0'"),
+    "embedding": (lambda f: lambda self, table, indices, *rest: f(self, table, indices // 2, *rest), "embedding"),
     # As a launch that escapes capture: it ran once, and replays do nothing.
     "record": (lambda f: lambda self, step: step().clone, "recording"),
 }
@@ -201,12 +202,12 @@ def test_a_wrong_fused_step_gives_way_to_the_modules(operation, monkeypatch):
 def test_fused_attention_that_is_wrong_only_over_a_long_cache(fault, monkeypatch):
     attend = CpuOperations.attend
 
-    def wrong(self, qkv, attention, cache, rotary, rows):
+    def wrong(self, qkv, attention, cache, rotary, batch):
         if fault == "no window":
-            attention = replace(attention, window=None)
-        elif rows.visible.max() > 512:
-            rows = rows._replace(visible=rows.visible.clamp(max=512))
-        return attend(self, qkv, attention, cache, rotary, rows)
+            attention = replace(attention, sliding_window=None)
+        elif batch.context_lens.max() > 512:
+            batch = batch._replace(context_lens=batch.context_lens.clamp(max=512))
+        return attend(self, qkv, attention, cache, rotary, batch)
 
     monkeypatch.setattr(CpuOperations, "attend", wrong)
     with pytest.warns(RuntimeWarning, match="fused attention of block .* at position 2047 after 1024 tokens"):
@@ -214,24 +215,25 @@ def test_fused_attention_that_is_wrong_only_over_a_long_cache(fault, monkeypatch
 
 
 def test_a_rotation_that_is_wrong_only_at_high_positions(monkeypatch):
-    rotary_rows = FusedStep.rotary_rows
-    monkeypatch.setattr(FusedStep, "rotary_rows", lambda self, positions: rotary_rows(self, positions.bfloat16()))
+    def rounded(rotary, positions, is_long):
+        return sublayers.rotary_rows(rotary, positions.bfloat16(), is_long)
+
+    monkeypatch.setattr("qbackend.generation.verify_attention.rotary_rows", rounded)
     with pytest.warns(RuntimeWarning, match="fused attention of block 0, at position 2047"):
         load()
 
 
 def test_a_description_that_misses_a_sliding_window(monkeypatch):
-    describe = DESCRIBERS["MistralForCausalLM"]
-    monkeypatch.setitem(DESCRIBERS, "MistralForCausalLM", lambda model: replace(describe(model), longest=None))
+    monkeypatch.setattr("qbackend.generation.reader.attention.AttentionReader._sliding_window", lambda *_: None)
     with pytest.warns(RuntimeWarning, match="fused attention of block 0.* after 1875 tokens"):
         qbackend.load(tiny_model("mistral", sliding_window=1500), "nf4", "cpu", dtype="bfloat16")
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(("window", "is_fused"), [(2, False), (4, True), (8, True)])
-def test_a_window_shorter_than_the_probe_is_no_fault(window, is_fused):
+@pytest.mark.parametrize("window", [2, 4, 8])
+def test_a_window_shorter_than_the_probe_is_no_fault(window):
     model = qbackend.load(tiny_model("mistral", sliding_window=window), "nf4", "cpu")
-    assert qbackend.report(model).to_dict()["fused_step"]["on"] == is_fused
+    assert qbackend.report(model).to_dict()["fused_step"]["on"]
 
 
 def test_a_check_that_ran_nothing_does_not_pass():

@@ -158,7 +158,7 @@ def test_a_faulty_fused_step_is_named(dtype, monkeypatch, tmp_path):
     model = load(dtype=dtype)
     activated = CpuOperations.activated
     monkeypatch.setattr(
-        CpuOperations, "activated", lambda self, x, layers, kind: activated(self, x, layers[::-1], kind)
+        CpuOperations, "activated", lambda self, x, layers, *rest: activated(self, x, layers[::-1], *rest)
     )
     broken = saved(model, tmp_path / "broken")
     for sides in ((healthy, model), (broken, healthy)):

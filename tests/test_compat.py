@@ -142,3 +142,27 @@ def test_rwkv_can_be_kept_from_rescaling_its_weights():
             compat.stop_rwkv_rescaling(model)
         model(torch.tensor([[1, 2]]))
         assert bool((weight == 1).all()) == is_stopped
+
+
+@only_v5
+def test_a_recurrent_state_comes_back_as_it_was_stored():
+    config = transformers.Qwen3_5TextConfig(num_hidden_layers=1, layer_types=["linear_attention"])
+    cache = compat.new_cache(config)
+    assert compat.has_places_for_recurrent_states(cache)
+    conv = torch.randn(2, 8, 3)
+    recurrent = torch.randn(2, 4, 5, 5)
+    compat.store_recurrent_state(cache, 0, conv, recurrent, new_tokens=9)
+    stored_conv, stored_recurrent = compat.cached_recurrent_state(cache, 0)
+    assert torch.equal(stored_conv[:, :, 1:], conv)
+    assert torch.equal(stored_recurrent, recurrent)
+
+
+@only_v5
+@torch.no_grad()
+def test_the_stock_prefill_fills_the_cache_that_it_is_given():
+    model = tiny_model("llama")
+    cache = compat.new_cache(model.config)
+    arguments = {compat.CACHE: cache, "use_cache": True}
+    last_logits = compat.prefill(model, tokens(), model.generation_config, arguments)
+    assert cache.get_seq_length() == tokens().shape[1]
+    torch.testing.assert_close(last_logits, model(tokens()).logits[:, -1])

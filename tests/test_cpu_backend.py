@@ -1,4 +1,4 @@
-"""Each instruction set, and the processes and threads that the CPU kernels run in."""
+"""Each instruction set, the fused operations' edge cases, and the processes and threads that the CPU kernels run in."""
 
 import multiprocessing
 import os
@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -15,17 +16,28 @@ from helpers import random_weight, tiny_model, tokens
 from llvmlite import ir
 
 import qbackend
-from qbackend.backends.cpu import isa, program
+from qbackend.backends.cpu import CpuOperations, isa, operations, program
 from qbackend.backends.cpu.layout import WeightConstants
-from qbackend.backends.cpu.tasks import quantized
 from qbackend.backends.cpu.vectors import I64, Emitter, Value
+from qbackend.conformance import sublayers
+from qbackend.core.model_spec import Layer, ModelSpec
 from qbackend.core.registry import registry
-from qbackend.plugin import NF4_VALUES
+from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.sublayers import sublayer_refusal
+from qbackend.nn.portable_ops import ACTIVATIONS
+from qbackend.plugin import MLP, NF4_VALUES, Attention, GatedDeltaNet, PortableOperations, TokenBatch
 
 TESTS = Path(__file__).parent
 INSTRUCTION_SETS = {instruction_set.name: instruction_set for instruction_set in isa.BEST_FIRST}
 # For each instruction set, a processor that has nothing better.
 PROCESSORS = {"avx512": "skylake-avx512", "avx2": "haswell", "ssse3": "core2", "generic": "x86-64"}
+# The instruction sets that a test machine may well lack: each one's target triple and processor.
+CROSS_TARGETS = {
+    "neon": ("aarch64-linux-gnu", "generic"),
+    "avx512": ("x86_64-linux-gnu", "skylake-avx512"),
+    "avx512-bf16": ("x86_64-linux-gnu", "cooperlake"),
+}
+CPU = torch.device("cpu")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the lesser instruction sets are x86's")
@@ -37,33 +49,150 @@ def test_lesser_instruction_sets(name):
     # Numba then compiles for that processor alone, with its registers and no later instruction.
     features = ",".join(f"+{feature}" for feature in lesser.features)
     environment = {**os.environ, "NUMBA_CPU_NAME": PROCESSORS[name], "NUMBA_CPU_FEATURES": features}
-    chosen = "cpu and (vector and (row_counts or every_code or decoding or invariance or guard) or bits or stock_model)"
+    matmuls = "vector and (row_counts or every_code or decoding or invariance or guard)"
+    chosen = f"cpu and ({matmuls} or bits or stock_model or odd_sizes)"
+    files = ["test_kernels.py", "test_decoding.py", "test_cpu_backend.py"]
     script = (
         "import sys, pytest; from qbackend.backends.cpu.isa import instruction_set\n"
         f"assert instruction_set().name == {name!r}\n"
-        f"sys.exit(pytest.main(['-q', '-x', '-k', {chosen!r}, 'test_kernels.py', 'test_decoding.py']))"
+        f"sys.exit(pytest.main(['-q', '-x', '-k', {chosen!r}, *{files!r}]))"
     )
     result = subprocess.run([sys.executable, "-c", script], cwd=TESTS, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
 
-def test_the_neon_matmul_compiles_to_arm_vector_instructions():
+def cross_compile(target, name, dtype, *constants):
+    """The assembly of a task for one of `CROSS_TARGETS`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    module_name, function_name = name.split(".")
+    task = getattr(import_module(f"qbackend.backends.cpu.tasks.{module_name}"), function_name)
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "matmul")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), function_name)
     builder = ir.IRBuilder(function.append_basic_block())
-    emitter = Emitter(builder, INSTRUCTION_SETS["neon"], torch.float32)
-    nf4 = WeightConstants(bits=4, values=NF4_VALUES, k_tile_width=64, has_zeros=False, wraps=False)
-    quantized.matmul(emitter, Value(builder, function.args[0]), grouped=False, constants=nf4)
+    task(Emitter(builder, INSTRUCTION_SETS[target], dtype), Value(builder, function.args[0]), *constants)
     builder.ret_void()
-    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+    triple, processor = CROSS_TARGETS[target]
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor)
     parsed = llvm.parse_assembly(str(module))
+    parsed.verify()
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
     passes.getModulePassManager().run(parsed, passes)
-    assembly = machine.emit_assembly(parsed)
+    return machine.emit_assembly(parsed)
+
+
+def test_the_neon_matmul_compiles_to_arm_vector_instructions():
+    nf4 = WeightConstants(bits=4, values=NF4_VALUES, k_tile_width=64, has_zeros=False, wraps=False)
+    assembly = cross_compile("neon", "quantized.matmul", torch.float32, False, nf4)
     assert "tbl" in assembly
     assert "fmla" in assembly
+
+
+@pytest.mark.parametrize("target", CROSS_TARGETS)
+def test_the_other_tasks_compile_to_vector_instructions(target):
+    dtype = torch.bfloat16 if INSTRUCTION_SETS[target].has_bf16_dot else torch.float32
+    for name, *constants in [
+        ("elementwise.embedding",),
+        ("elementwise.gate", "gelu"),
+        ("elementwise.scale_logits", True),
+        ("norms.norm",),
+        ("norms.residual",),
+        ("experts.combine",),
+        ("heads.prepare", False, False),
+        ("heads.prepare", True, True),
+        ("attention.attend", 256, 2, True, "per_feature"),
+        ("attention.attend", 80, 1, False, "per_head"),
+        ("convolution.convolve", 3, "silu"),
+        ("delta_rule.recur", 128),
+    ]:
+        assert (".4s" if target == "neon" else "zmm") in cross_compile(target, name, dtype, *constants), name
+
+
+ODD_SIZES = {
+    "head_24": lambda p: p.attention(24, rotary=p.rotary(6, interleaved=True), gate="per_feature"),
+    "head_100": lambda p: p.attention(100, heads=2, kv_heads=1, sliding_window=5, key_norm=p.norm(100)),
+    "window_of_a_whole_ring": lambda p: p.attention(24, sliding_window=58),
+    "delta_net": lambda p: p.delta_net(1, 4, 13, 22),
+}
+
+
+@pytest.mark.parametrize("name", ODD_SIZES)
+def test_odd_sizes(name, monkeypatch):
+    monkeypatch.setitem(sublayers.SUBLAYERS, name, ODD_SIZES[name])
+    sublayers.matches_portable(name, CPU, torch.float32)
+    sublayers.batch_invariance(name, CPU, torch.float32)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_are_as_exact_as_float32(activation):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e4, -100, 1e-20, 100, 1e4, torch.nan])])[None]
+    actual = CpuOperations(torch.float32).gate(torch.ones_like(x), x, activation)
+    expected = ACTIVATIONS[activation](x.double()).float()
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, equal_nan=True)
+
+
+def test_the_soft_cap_is_exact_for_small_logits_too():
+    sizes = torch.logspace(-6, 6, 2001)
+    logits = torch.stack([sizes, -sizes])
+    actual = CpuOperations(torch.float32).scale_logits(logits, 1.0, 30.0)
+    torch.testing.assert_close(actual, (30 * torch.tanh(logits.double() / 30)).float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", ["attention_head_256", "attention_sliding", "delta_net", "mlp_geglu"])
+def test_the_thread_count_does_not_show_in_a_sublayer(name, monkeypatch):
+    parts = sublayers.Parts(CPU, torch.float32)
+    run = sublayers._Run(sublayers.SUBLAYERS[name](parts), parts)
+    monkeypatch.setattr(program, "thread_count", lambda: 1)
+    expected = run.outputs(CpuOperations(torch.float32))
+    monkeypatch.setattr(program, "thread_count", lambda: 7)
+    monkeypatch.setattr(operations, "MIN_PARALLEL_ELEMENTS", 0)
+    assert torch.equal(run.outputs(CpuOperations(torch.float32)), expected)
+
+
+def test_a_norm_over_scattered_heads_is_refused():
+    parts = sublayers.Parts(CPU, torch.float32)
+    sublayer = parts.attention(gate="per_feature", full_query_norm=parts.norm(256))
+    assert "side by side" in sublayer_refusal(CpuOperations(torch.float32), sublayer)
+
+
+@pytest.mark.parametrize("refused", [Attention, GatedDeltaNet, MLP, (GatedDeltaNet, MLP)])
+def test_a_recording_repeats_the_sublayers_that_run_in_torch(refused):
+    class Refusing(CpuOperations):
+        def refusal(self, sublayer):
+            return "it is refused" if isinstance(sublayer.mixer, refused) else super().refusal(sublayer)
+
+    parts = sublayers.Parts(CPU, torch.float32)
+    mixers = (parts.delta_net(1, 2, 128, 128), parts.attention())
+    layers = tuple(Layer("layer", (mixer, parts.mlp("silu", True))) for mixer in mixers)
+    spec = ModelSpec(parts.normal(50, sublayers.HIDDEN), layers, parts.norm(), parts.linear(50))
+    all_tokens = torch.randint(50, (6, 2, 1))
+
+    def decode(ops, is_recorded):
+        step = FusedStep(spec, ops)
+        states = step.new_states(sequences=2, length=len(all_tokens), chunk=1)
+        rotary = step.rotary_tables(len(all_tokens), is_long=False)
+        batch = TokenBatch(*torch.zeros((4, 2, 1), dtype=torch.int64))
+
+        def work():
+            return step.logits(step.hidden(batch, states, rotary))
+
+        with torch.inference_mode():
+            run = ops.record(work) if is_recorded else work
+        for state in states:
+            for tensor in state.running_tensors():
+                tensor.zero_()
+        logits = []
+        for slot, new_tokens in enumerate(all_tokens):
+            batch.tokens.copy_(new_tokens)
+            batch.positions.fill_(slot)
+            batch.slots.fill_(slot)
+            batch.context_lens.fill_(slot + 1)
+            logits.append(run().clone())
+        return torch.stack(logits)
+
+    replayed = decode(Refusing(torch.float32), is_recorded=True)
+    assert torch.equal(replayed, decode(Refusing(torch.float32), is_recorded=False))
+    torch.testing.assert_close(replayed, decode(PortableOperations(), is_recorded=False), rtol=1e-4, atol=1e-4)
 
 
 def test_many_more_threads_than_cores(monkeypatch):

@@ -59,14 +59,15 @@ def setting(path, value):
 
 # Each is the kind of model, the edit, and whether the fused step follows it.
 EDITS = {
-    "window": ("mistral", setting("config.sliding_window", 4), False),
+    "window": ("mistral", setting("config.sliding_window", 4), True),
     "fewer blocks": ("mistral", setting("config.num_hidden_layers", 1), True),
     "not causal": ("mistral", setting("config.is_causal", False), False),
     "attention scale": ("mistral", setting("model.layers.1.self_attn.scaling", 1.0), True),
     "norm epsilon": ("mistral", setting("model.norm.variance_epsilon", 3.0), True),
     "rotary gain": ("mistral", setting("model.rotary_emb.attention_scaling", 1.5), True),
     "frequencies in place": ("mistral", lambda model: model.model.rotary_emb.inv_freq.data.div_(4), True),
-    "activation": ("mistral", setting("model.layers.0.mlp.act_fn", transformers.activations.ACT2FN["gelu_new"]), False),
+    "activation": ("mistral", setting("model.layers.0.mlp.act_fn", transformers.activations.ACT2FN["gelu_new"]), True),
+    "an unknown activation": ("mistral", setting("model.layers.0.mlp.act_fn", torch.nn.Mish()), False),
     "embedding norm": ("mistral", setting("model.embed_tokens.max_norm", 0.1), False),
     "blocks swapped": ("mistral", lambda model: model.model.layers.insert(0, model.model.layers.pop(1)), False),
     "a setting that nothing follows": ("qwen2", setting("model.layers.0.self_attn.layer_idx", 1), False),

@@ -11,7 +11,7 @@ from test_ecosystem import with_lora
 
 import qbackend
 from qbackend.backends.cpu import CpuBackend
-from qbackend.generation.architectures import DESCRIBERS
+from qbackend.generation.families import FAMILIES
 from qbackend.generation.static_graph import StaticSession
 from qbackend.utils import compat
 
@@ -22,13 +22,14 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.fixture(autouse=True)
 def cpu_with_buckets(monkeypatch):
     monkeypatch.setattr(CpuBackend, "prompt_bucket", lambda _, count: -(-count // 16) * 16)
+    for name in ("Gemma2ForCausalLM", "MixtralForCausalLM", "Phi3ForCausalLM"):
+        monkeypatch.delitem(FAMILIES, name)  # as for similar classes that the fused step does not support
 
 
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("opt", "bfloat16"), ("gemma2", "bfloat16"), *(V5_ONLY if compat.IS_V5 else [])]
 )
 def test_each_step_gives_the_stock_logits(kind, dtype, device, monkeypatch):
-    monkeypatch.delitem(DESCRIBERS, "MixtralForCausalLM")  # as for a mixture that the fused step does not cover
     model = qbackend.load(tiny_model(kind), "nf4", device, dtype=dtype)
     twin, facts = dequantized_model(tiny_model(kind), model), qbackend.report(model).to_dict()["fixed_shapes"]
     assert facts == {"on": True, "captured": True, "reason": None}
@@ -77,7 +78,7 @@ def test_a_generation_that_crosses_longropes_switch_rebuilds_its_cache():
 
 @pytest.mark.skipif(not compat.IS_V5, reason="its own cache has no window")
 def test_a_window_that_only_transformers_cache_applies_fails_the_check(monkeypatch):
-    monkeypatch.delitem(DESCRIBERS, "LlamaForCausalLM")
+    monkeypatch.delitem(FAMILIES, "LlamaForCausalLM")
     with pytest.warns(RuntimeWarning, match="static cache failed its check.*self_attn"):
         model = qbackend.load(tiny_model("llama", sliding_window=200), "nf4", "cpu")
     assert not qbackend.report(model).to_dict()["fixed_shapes"]["on"]

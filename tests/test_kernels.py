@@ -28,8 +28,8 @@ def test_cuda_has_no_race_at_a_real_models_size(encoding):
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("encoding", ["nf4", "int4-zeros"])
 def test_cuda_repeats_a_product_on_each_calls_own_tensors(encoding, rows):
-    from qbackend.backends.cuda.operands import operand
     from qbackend.backends.cuda.matmul import multiply
+    from qbackend.backends.cuda.operands import operand
 
     kernel, weight = registry().kernels["cuda-triton"], random_weight(encoding, 1280, 1280).to("cuda")
     for offset in (0, 0, 1):  # the last is misaligned

@@ -44,7 +44,8 @@ def test_each_architecture_agrees_with_its_decoded_twin(kind, device):
     facts = assert_agrees(kind, "nf4", device, torch.float32 if kind in ROUTED else torch.bfloat16)
     assert set(facts["dense_layers"].values()) <= {"output head", "router"}
     assert any(".experts." in name for name in facts["layers"]) == (kind in ROUTED)
-    is_fused = kind in (*FUSED, "gptneo") or (kind in ROUTED and compat.IS_V5 and device.type == "cpu")
+    is_fused_in_v5 = kind == "gemma2" or (kind in ROUTED and device.type == "cpu")
+    is_fused = kind in (*FUSED, "gptneo") or (is_fused_in_v5 and compat.IS_V5)
     assert facts["fused_step"]["on"] == is_fused, facts["fused_step"]
 
 

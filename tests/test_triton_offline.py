@@ -9,24 +9,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ENCODINGS, random_weight, tiny_model, tokens
+from helpers import ENCODINGS, random_weight
 from offline_triton import compiling_for
 from torch.utils._pytree import tree_leaves
 
-import qbackend
-from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.backends.cuda import layout
 from qbackend.backends.cuda.kernel import TritonKernel
 from qbackend.backends.cuda.launch import Card
 from qbackend.backends.cuda.operands import operand
-from qbackend.generation import coverage
-from qbackend.generation.fused_step import FusedStep
+from qbackend.conformance.sublayers import HIDDEN, PER_LAYER_SIZE, SUBLAYERS, Parts
+from qbackend.generation.sublayers import StepInputs, new_state, rotary_rows, run_sublayer, sublayer_refusal
+from qbackend.plugin import DenseLinear, PackedLinear, PortableOperations, TokenBatch
 
 pytest.importorskip("triton")
 
-from qbackend.backends.cuda import matmul, operations, precompile
+from qbackend.backends.cuda import attention, matmul, operations, precompile
 
 CAPABILITIES = [80, 90]
+HOST = torch.device("cpu")
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -62,21 +62,66 @@ def test_matmuls_compile(encoding, dtype, columns, capability):
     assert ("skinny_matmul" in {program.name for program in programs}) == suits_skinny
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
-@pytest.mark.parametrize(
-    ("kind", "extra_kernels"), [("qwen3moe", {"route", "group_by_expert", "weighted_sum"}), ("gptneo", {"activate"})]
-)
-def test_the_fused_step_compiles(kind, extra_kernels, capability, monkeypatch):
-    monkeypatch.setattr(VectorKernel, "prepare", lambda _, weight: layout.pack(weight))
-    model = qbackend.load(tiny_model(kind), "nf4", "cpu", dtype="bfloat16", check=False)
+class CudaParts(Parts):
+    """The conformance cases' parts, on the host, with weights in the CUDA kernels' layout."""
+
+    def linear(self, out_features, in_features=HIDDEN, has_bias=False):
+        weight = random_weight("nf4", out_features, in_features)
+        bias = self.normal(out_features) if has_bias else None
+        return PackedLinear("layer", TritonKernel(), layout.pack(weight), weight.spec, bias)
+
+
+class DenseParts(Parts):
+    """With dense weights, which torch multiplies."""
+
+    def linear(self, out_features, in_features=HIDDEN, has_bias=False):
+        weight = self.normal(out_features, in_features) / in_features**0.5
+        return DenseLinear("layer", weight, self.normal(out_features) if has_bias else None)
+
+
+def sublayer_outputs(ops, sublayer, parts, steps, padding=3):
+    """Run one padded sequence through a sublayer, so many tokens at a time."""
+    torch.manual_seed(0)
+    length = sum(steps)
+    x = parts.normal(length, HIDDEN)
+    context_lens = (torch.arange(1, length + 1) - padding).clamp(min=0)[None]
+    slots = context_lens - 1
+    batch = torch.stack([torch.zeros_like(slots), slots.clamp(min=0), slots, context_lens])
+    rotary = getattr(sublayer.mixer, "rotary", None)
+    tables = {rotary: rotary_rows(rotary, torch.arange(length))} if rotary else {}
+    is_shared = getattr(sublayer.mixer, "shares_kv_of", None) is not None
+    state = new_state(sublayer.mixer, 1, length, length if is_shared else max(steps), x)
+    if state.kv_cache is not None:
+        state.kv_cache.normal_() if is_shared else state.kv_cache.fill_(torch.nan)
+    outputs = []
+    for chunk, part in zip(x.split(steps), batch.split(steps, dim=2), strict=True):
+        inputs = StepInputs(TokenBatch(*part.contiguous()), tables, state, chunk[:, :PER_LAYER_SIZE])
+        outputs.append(run_sublayer(ops, sublayer, chunk, chunk, inputs))
+    return torch.cat(outputs)[padding:]
+
+
+@pytest.mark.parametrize(("capability", "most_shared_memory"), [(86, 99 * 1024), (90, 227 * 1024)])
+@pytest.mark.parametrize("name", SUBLAYERS)
+def test_every_sublayer_compiles_and_fits(name, capability, most_shared_memory):
+    parts = CudaParts(HOST, torch.bfloat16)
+    sublayer = SUBLAYERS[name](parts)
     with compiling_for(capability) as programs:
-        step = FusedStep(coverage.describe(model), operations.CudaOperations(model.device, model.dtype, False))
-        for count in (1, 100):
-            rows, span = step.rows(tokens(1, count), None, None, 0)
-            step.logits(step.hidden(rows, [step.new_cache(1, count)] * 2, step.rotary(span)))
-    names = {program.name for program in programs}
-    assert names >= {"norm", "skinny_matmul", "rope_and_cache", "attend", *extra_kernels}
-    assert any("griddepcontrol" in program.asm["ptx"] for program in programs) == (capability >= 90)
+        ops = operations.CudaOperations(HOST, parts.dtype, batch_invariant=False)
+        assert sublayer_refusal(ops, sublayer) is None
+        sublayer_outputs(ops, sublayer, parts, [20, 1])
+    for program in programs:
+        assert program.metadata.shared <= most_shared_memory, program.name
+        if program.name != "tiled_matmul":
+            assert ("griddepcontrol.wait" in program.asm["ptx"]) == (capability >= 90), program.name
+
+
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "skinny_matmul"), (20, "warpgroup_matmul")])
+def test_layers_of_any_widths_share_a_launch(rows, kernel):
+    parts = CudaParts(HOST, torch.bfloat16)
+    layers = [parts.linear(width) for width in (512, 256, 2, 2)]
+    with compiling_for(90) as programs:
+        operations.CudaOperations(HOST, parts.dtype, batch_invariant=False).linear(parts.normal(rows, HIDDEN), layers)
+    assert [program.name for program in programs if "matmul" in program.name] == [kernel]
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -140,8 +185,28 @@ def interpret_matmuls():
         torch.testing.assert_close(actual, expected[:, :, 0], atol=1e-4, rtol=1e-4)
 
 
-def test_the_tiled_matmul_is_right_when_interpreted():
-    command = [sys.executable, "-c", "import test_triton_offline as t; t.interpret_matmuls()"]
+def interpret_sublayers():
+    """In float32, where no matmul takes the kernels that are written in PTX."""
+    matmul.card = attention.card = operations.card = lambda _: Card(4, generation=8, shared_memory=2**17)
+    ops = operations.CudaOperations(HOST, torch.float32, batch_invariant=False)
+    parts = DenseParts(HOST, torch.float32)
+    for name, make in SUBLAYERS.items():
+        if name.startswith("moe"):  # experts are never dense
+            continue
+        sublayer = make(parts)
+        steps = [70, 70, 1] if name == "attention_sliding" else [2, 18, 1, 1]  # the first wraps the ring
+        if name == "delta_net":  # which has many programs
+            steps = [5, 1]
+        actual = sublayer_outputs(ops, sublayer, parts, steps)
+        expected = sublayer_outputs(PortableOperations(), sublayer, parts, steps)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, msg=f"{name}: {{}}".format)
+    logits = 10 * parts.normal(2, 1100)
+    torch.testing.assert_close(ops.scale_logits(logits, 0.5, 7.0), 7 * torch.tanh(logits / 14))
+
+
+@pytest.mark.parametrize("function", ["interpret_matmuls", "interpret_sublayers"])
+def test_the_plain_kernels_are_right_when_interpreted(function):
+    command = [sys.executable, "-c", f"import test_triton_offline as t; t.{function}()"]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from qbackend.conformance import groups, kernels, samples, weights
+from qbackend.conformance import groups, kernels, samples, sublayers, weights
 from qbackend.conformance.case import Case, require
 from qbackend.conformance.subject import SHAPE, Subject
 from qbackend.core.devices import find_devices, list_devices
@@ -76,6 +76,15 @@ def _kernel_cases(device: torch.device, encoding: str, spec_for: samples.SpecFor
                 yield Case(name, partial(check, subject))
 
 
+def _operation_cases(device: torch.device) -> Iterator[Case]:
+    for dtype in COMPUTE_DTYPES:
+        prefix = f"operations/{device}/any/{dtype_name(dtype)}"
+        yield Case(f"{prefix}/embedding_and_logits", partial(sublayers.embedding_and_logits, device, dtype))
+        for name in sublayers.SUBLAYERS:
+            for check in (sublayers.matches_portable, sublayers.batch_invariance):
+                yield Case(f"{prefix}/{name}/{check.__name__}", partial(check, name, device, dtype))
+
+
 def _quantizer_cases(device: torch.device, quantizer: Quantizer) -> Iterator[Case]:
     work_device = registry().backend(device.type).work_device(device)
     for check in weights.QUANTIZER_CHECKS:
@@ -94,6 +103,8 @@ def _all_cases(device_name: str | None, quant: str | None) -> Iterator[Case]:
     for device in chosen_devices(device_name):
         for encoding, spec_for in encodings.items():
             yield from _kernel_cases(device, encoding, spec_for)
+        if quant is None:
+            yield from _operation_cases(device)
         for quantizer in chosen_quantizers(quant).values():
             yield from _quantizer_cases(device, quantizer)
     for encoding, spec_for in encodings.items():

@@ -1,163 +1,146 @@
-"""What the fused step asks of a backend, and how it describes a model to one."""
+"""The operations that the fused step is made of, which a backend supplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from qbackend.core.kernel import Stack
+from qbackend.core.model_spec import (
+    Activation,
+    Attention,
+    Convolution,
+    GatedDeltaNet,
+    Linear,
+    MoE,
+    Norm,
+    Sublayer,
+    features_of,
+)
 
-# "swiglu" is the SiLU of a vector's first half times its second half. "gelu" is the tanh form of GELU.
-Activation = Literal["swiglu", "gelu"]
+CAPACITY_STEP = 128  # divides the capacity of every KV cache
 
 
 class NotCoveredError(Exception):
     """A fast path does not compute what a model or a call asks for. The message is the reason, as a clause."""
 
 
-class Norm(NamedTuple):
-    """RMS normalization, or with a bias, layer normalization."""
-
-    weight: Tensor
-    eps: float
-    bias: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Attention:
-    """Causal grouped-query attention, with rotary positions that pair feature `i` with `i + head_size / 2`."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-    window: int | None = None  # the sliding window: how many of the latest slots a token sees, if not all
-
-
-@dataclass(frozen=True)
-class Routed:
-    """A mixture of SwiGLU experts. Each token goes to those with the highest logits, weighted by a softmax."""
-
-    gate: Stack
-    up: Stack
-    down: Stack
-    choices: int  # experts for each token (top-k)
-    normalizes: bool  # whether the softmax is over the chosen experts, and not over all
-
-    @property
-    def stacks(self) -> tuple[Stack, Stack, Stack]:
-        """The experts' gate, up and down weights."""
-        return self.gate, self.up, self.down
-
-
-@dataclass(frozen=True)
-class Block:
-    """One transformer block. The layers in a tuple read one input, and their outputs are concatenated.
-
-    In a mixture of experts, `up` is the router and `down` the experts.
-    """
-
-    attention_norm: Norm
-    qkv: tuple[nn.Linear, ...]
-    attention: Attention
-    out: nn.Linear
-    mlp_norm: Norm
-    up: tuple[nn.Linear, ...]
-    down: nn.Linear | Routed
-    activation: Activation = "swiglu"
-
-
-@dataclass(frozen=True)
-class Decoder:
-    """A whole model, by reference to its modules' own weights. A layer is a `QuantizedLinear` or a dense one."""
-
-    embedding: Tensor
-    blocks: tuple[Block, ...]
-    norm: Norm  # after the last block
-    head: nn.Linear  # lm_head
-    frequencies: Tensor  # of the rotary embedding, in radians for each position (inv_freq)
-    rotary_gain: float  # a factor on its cosines and sines (attention_scaling)
-    longest: int | None  # the most tokens for which this description holds
-    position_embedding: Tensor | None = None  # learned, as in GPT-2
-
-    def layers(self) -> Iterator[nn.Linear]:
-        """Every linear layer but the experts'."""
-        for block in self.blocks:
-            yield from (x for x in (*block.qkv, block.out, *block.up, block.down) if not isinstance(x, Routed))
-        yield self.head
-
-    def stacks(self) -> Iterator[Stack]:
-        """The experts' weights, in every block that has them."""
-        return (stack for block in self.blocks if isinstance(block.down, Routed) for stack in block.down.stacks)
-
-
-class Rows(NamedTuple):
-    """The inputs of one step, as contiguous int64 `[batch_size, seq_len]` tensors. The KV cache holds no padding."""
+class TokenBatch(NamedTuple):
+    """The tokens of one step, as contiguous int64 `[sequences, tokens]` tensors. No state ever holds padding."""
 
     tokens: Tensor
     positions: Tensor  # rows of the rotary table
-    slots: Tensor  # where the token's key and value go in its sequence's cache; -1 for padding
-    visible: Tensor  # the context length: how many slots the token attends to; with 0 its attention gives zeros
+    slots: Tensor  # how many real tokens of its sequence come before it; -1 for padding
+    context_lens: Tensor  # how many real tokens of its sequence there are up to it, itself included
+
+
+class Projections(NamedTuple):
+    """Attention's inputs, as `[tokens, heads, features]` views of which only the last axis is sure to be contiguous."""
+
+    query: Tensor
+    key: Tensor | None  # None, like `value`, if the layer reads another's KV cache
+    value: Tensor | None  # it may be the very memory of `key`
+    gate: Tensor | None  # with one feature for a per-head gate
 
 
 class Operations(ABC):
-    """The kernels that a backend supplies to the fused step.
+    """A backend's part of the fused step. `PortableOperations` defines what each method must compute.
 
-    Activations are contiguous `[num_tokens, features]`, in the compute dtype. `add` is a residual.
+    Activations are `[tokens, features]` in the compute dtype, with each sequence's tokens together. They are
+    contiguous, except where a method says that rows may be strided. Results are new contiguous tensors, and only
+    caches and states are written to. A method without a body here is needed only by the features that use it.
     """
 
-    batch_invariant = False  # whether a token's bits are the same whatever else is in the batch
-    mixes_experts = False  # whether it has `route` and `mix`
-    recorded_prompt_rows = 0  # a prefill of up to so many tokens is bound by launches, so it is padded and recorded
+    features: frozenset[str] = frozenset()  # all that it computes, as `features_of` names them
+    batch_invariant = False  # whether a token's bits are the same whatever else is in the step
+    recorded_prompt_rows = 0  # up to so many, launches take longer than the work, so prompts are padded and recorded
+
+    def refusal(self, sublayer: Sublayer) -> str | None:
+        """Why these operations cannot run a sublayer, or None if they can. The portable ones then run it.
+
+        An override adds limits of its own, such as on sizes, and must call this.
+        """
+        if unknown := features_of(sublayer) - self.features:
+            return f"the backend's operations do not support {min(unknown)}"
+        return None
 
     @abstractmethod
-    def refusal(self, decoder: Decoder) -> str | None:
-        """Why these operations cannot run such a model, as a clause that can follow "because". None if they can."""
+    def linear_refusal(self, layer: Linear) -> str | None:
+        """Why `linear` cannot take a layer, or None if it can. It is asked of every layer, as `refusal` is not."""
 
     @abstractmethod
-    def take(self, table: Tensor, indices: Tensor, add: Tensor | None = None) -> Tensor:
-        """An embedding lookup: `table[indices.flatten()]`, plus `add`. The indices are in range."""
+    def embedding(self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
+        """`table[indices.flatten()] * scale + add`. The indices are in range."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """Normalize each token's features."""
+        """Normalize each row. Rows may be strided."""
 
     @abstractmethod
-    def linear(self, x: Tensor, layers: Sequence[nn.Linear], add: Tensor | None = None) -> Tensor:
-        """The layers' outputs, concatenated, plus `add`."""
+    def linear(self, x: Tensor, layers: Sequence[Linear], add: Tensor | None = None) -> Tensor:
+        """The layers' outputs side by side, plus `add`."""
 
     @abstractmethod
-    def activated(self, x: Tensor, layers: Sequence[nn.Linear], activation: Activation) -> Tensor:
-        """The activation of `linear(x, layers)`."""
-
-    @abstractmethod
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, rotary: Tensor, rows: Rows) -> Tensor:
-        """Rotate queries and keys, store keys and values, and attend. May overwrite `qkv`.
-
-        `cache` is `[2, batch_size, kv_heads, capacity, head_size]`, keys first, with a capacity that 128
-        divides. Slots not yet written hold anything, NaN included. `rotary` is float32
-        `[positions, head_size]`: a position's cosines, then its sines.
-        """
-
-    def route(self, logits: Tensor, routed: Routed) -> tuple[Tensor, Tensor]:
-        """Choose each token's experts from the router's logits.
-
-        Returns int64 experts, the best first and in range even for NaN, and float32 weights, both
-        `[num_tokens, choices]`.
-        """
-        raise NotImplementedError
-
-    def mix(self, x: Tensor, routed: Routed, chosen: Tensor, weights: Tensor, add: Tensor) -> Tensor:
-        """The weighted sum of each token's chosen experts, plus `add`."""
-        raise NotImplementedError
+    def activated(self, x: Tensor, layers: Sequence[Linear], activation: Activation, gated: bool) -> Tensor:
+        """The activation of `linear(x, layers)`, or if gated, that of its first half times its second."""
 
     @abstractmethod
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Return a function that repeats `step`, which calls only these operations, on the same tensors.
+        """Return a function that repeats `step` on the same tensors, and gives its result in the same tensor.
 
-        On CUDA this captures a CUDA graph.
+        `step` calls only these operations and `run_torch`. Recording may run it, and so may spoil recurrent states.
         """
+
+    def run_torch(self, work: Callable[[], Tensor]) -> Tensor:
+        """Run plain torch code as part of a step. It reads earlier results, and must be repeated by a recording."""
+        return work()
+
+    def residual(
+        self, stream: Tensor, branch: Tensor, norm: Norm | None, branch_scale: float, output_scale: Tensor | None
+    ) -> Tensor:
+        """`(stream + branch_scale * norm(branch)) * output_scale`."""
+        raise NotImplementedError
+
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        """`x * activation(gate)`. The rows of both may be strided."""
+        raise NotImplementedError
+
+    def scale_logits(self, logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+        """`softcap * tanh(logits * scale / softcap)`, or with no cap, `logits * scale`. Feature: "scale_logits"."""
+        raise NotImplementedError
+
+    def attend(
+        self, inputs: Projections, attention: Attention, cache: Tensor, rotary: Tensor | None, batch: TokenBatch
+    ) -> Tensor:
+        """Normalize and rotate, store the keys and values, attend, and gate. It may overwrite `inputs`.
+
+        `cache` is `[2, sequences, kv_heads, capacity, head_size]`, keys first. It is a ring: a token goes to
+        `slot % capacity`, and wraps only under a sliding window, where the capacity is at least the window plus the
+        batch's tokens for each sequence. Places not yet written hold anything, NaN included. A token that sees
+        nothing gives zeros. The capacity must not show in a result's bits. `Rotary` describes the table `rotary`.
+        """
+        raise NotImplementedError
+
+    def convolve(self, x: Tensor, conv: Convolution, state: Tensor, batch: TokenBatch) -> Tensor:
+        """Convolve each sequence's tokens, which follow those in `state`, and leave the latest ones there.
+
+        Rows of `x` may be strided. `state` is `[sequences, taps - 1, channels]`, oldest first. Padding comes only
+        before a sequence's first token, where the state is zero. It leaves the state so, and gives any finite numbers.
+        """
+        raise NotImplementedError
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, mixer: GatedDeltaNet, state: Tensor, batch: TokenBatch) -> Tensor:
+        """Run the recurrence over each sequence's tokens, and return its normalized, gated outputs.
+
+        `qkv` has been convolved. `gates` holds z, b and a side by side, in rows that may be strided. `state` is
+        float32 `[sequences, value_heads, key_size, value_size]`. Padding is as for `convolve`.
+        """
+        raise NotImplementedError
+
+    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
+        """`[tokens, top_k]` of int64 experts, the best first and in range even for NaN, and of float32 weights."""
+        raise NotImplementedError
+
+    def experts(self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None) -> Tensor:
+        """The weighted sum of each token's chosen experts, plus `add`."""
+        raise NotImplementedError

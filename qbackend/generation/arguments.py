@@ -55,9 +55,9 @@ def cache_in(arguments: Arguments) -> Cache | None:
 def config_refusal(config: PretrainedConfig) -> str | None:
     """Why the config sends every call to the modules, if it does."""
     for name in EXTRA_OUTPUTS:
-        if getattr(config, name, False):
+        if getattr(config, name, False) or getattr(config.get_text_config(), name, False):
             return f"config.{name} is set"
-    attention = compat.attention_name(config)
+    attention = compat.attention_name(config.get_text_config())
     if attention is None or attention == "eager":
         return None
     if attention not in ATTENTION_NAMES or not all(map(is_stock, compat.attention_functions(attention))):
@@ -84,7 +84,7 @@ def _require_plain_cache(cache: Cache) -> None:
         raise NotCoveredError(TRAINING)
 
 
-def require_covered_loop(model: PreTrainedModel, config: GenerationConfig, prompt_length: int, limit: int) -> None:
+def require_covered_loop(model: PreTrainedModel, config: GenerationConfig) -> None:
     """Check that transformers' own loop would do no more than qbackend's does."""
     if is_hooked([model]):
         raise NotCoveredError("the model has forward hooks or a replaced forward")
@@ -93,6 +93,10 @@ def require_covered_loop(model: PreTrainedModel, config: GenerationConfig, promp
             raise NotCoveredError(f"the call passes {name}=")
     if reason := override_refusal(model):
         raise NotCoveredError(reason)
+
+
+def require_no_rope_switch(model: PreTrainedModel, prompt_length: int, limit: int) -> None:
+    """Check that a generation stops short of where transformers fills the cache again, or starts past it."""
     if _defining_class(model.prepare_inputs_for_generation) in LONGROPE_OVERRIDES:
         switch = getattr(model.config, "original_max_position_embeddings", None)
         if switch and prompt_length <= switch < limit:
@@ -126,23 +130,26 @@ def length_limit(criteria: StoppingCriteriaList, prompt_length: int) -> int:
     return max(min(limits), prompt_length + 1)
 
 
-def prompt_inputs(tokens: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens, mask and positions of a generation's prompt, all `[sequences, tokens]`."""
+def prompt_mask(tokens: Tensor, arguments: Arguments) -> Tensor:
+    """The attention mask of a generation's prompt, which must start afresh and be padded on the left."""
     cache = cache_in(arguments)
     if cache is not None and cache.get_seq_length():
         raise NotCoveredError("the generation continues from a KV cache")
+    require_usual_cache_position(arguments, 0, tokens.shape[1])
     mask = arguments.get("attention_mask")
     if mask is None:
-        mask = torch.ones_like(tokens)
+        return torch.ones_like(tokens)
     if mask.shape != tokens.shape or not mask[:, -1].all():
         raise NotCoveredError("the prompts are padded on the right, or the mask has another shape")
-    positions = arguments.get("position_ids")
-    if positions is None:
-        positions = (mask.long().cumsum(1) - 1).clamp(min=0)
-    if positions.shape[1:] != tokens.shape[1:] or positions.is_floating_point():
+    return mask
+
+
+def prompt_positions(mask: Tensor, given: Tensor | None) -> Tensor:
+    """The prompt's positions, with the mask's shape."""
+    positions = (mask.long().cumsum(1) - 1).clamp(min=0) if given is None else given
+    if positions.shape[1:] != mask.shape[1:] or positions.is_floating_point():
         raise NotCoveredError("position_ids is not one integer for each token")
-    require_usual_cache_position(arguments, 0, tokens.shape[1])
-    return tokens, mask, positions.expand_as(tokens)
+    return positions.expand_as(mask)
 
 
 def require_usual_cache_position(arguments: Arguments, past: int, count: int) -> None:

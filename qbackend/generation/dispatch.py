@@ -10,13 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qbackend.core.fused_ops import NotCoveredError
-from qbackend.generation.arguments import Arguments, require_covered_call
+from qbackend.generation.arguments import Arguments
 from qbackend.generation.calls import OTHER_SEARCH
-from qbackend.generation.coverage import in_family, require_family
 from qbackend.generation.edits import TRAINING
 from qbackend.generation.engine import Engine
+from qbackend.generation.families import family_of, in_family
 from qbackend.generation.forward import forward
 from qbackend.generation.loop import Request, plan_generation
+from qbackend.generation.multimodal import HAS_MEDIA
 
 StockCall = Callable[[], Any]  # the same call on transformers' own code
 
@@ -58,20 +59,20 @@ def dispatch_forward(model: PreTrainedModel, engine: Engine, arguments: Argument
         engine.calls.count("fused")
         return output
     engine.calls.count("stock")
-    # No faster path could train. For a model with no fused step, only `generate()` is slower than it could be.
-    engine.calls.note_fallback(reason, warn=in_family(model) and reason != TRAINING and _is_short(arguments))
+    # No faster path could train or see. For a model with no fused step, only `generate()` is slower than it could be.
+    could_be_faster = in_family(model) and reason not in (TRAINING, HAS_MEDIA) and _is_short(arguments)
+    engine.calls.note_fallback(reason, warn=could_be_faster)
     if engine.batch_invariant:
         warnings.warn(f"{NOT_INVARIANT}: {reason}.", RuntimeWarning, stacklevel=6)
     return stock()
 
 
 def _fused_forward(model: PreTrainedModel, engine: Engine, arguments: Arguments) -> Any:
-    require_family(model)
+    family_of(model)
     paths = engine.paths_for(model)
     if paths.step is None:
         raise NotCoveredError(paths.step_refusal)
-    require_covered_call(model, arguments)
-    return forward(engine, paths.step, model.config, arguments)
+    return forward(model, engine, paths.step, arguments)
 
 
 def dispatch_generate(model: PreTrainedModel, engine: Engine, stock: StockCall) -> Any:

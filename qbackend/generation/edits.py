@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from qbackend.generation.architectures import rotary_frequencies
+from qbackend.generation.families import in_family
+from qbackend.generation.reader.attention import is_stretched, rope_types, short_frequencies
 from qbackend.nn.changes import TORCH_ATTRIBUTES, Snapshot, has_global_hooks, is_hooked, is_training, tensor_addresses
 from qbackend.nn.experts import Experts, outside_experts
 from qbackend.nn.linear import QuantizedLinear
@@ -19,6 +19,7 @@ from qbackend.utils import compat
 Settings = dict[str, object]  # plain values by dotted name, such as "config.sliding_window"
 
 PLAIN_TYPES = (bool, int, float, str, list, tuple, dict, set, type(None))
+CONSTRUCTORS = ("__init__", "__setstate__")  # a process's first `torch.compile` replaces those of `nn.Module`
 TRAINING = "the model is in training mode or needs gradients"
 
 
@@ -59,6 +60,12 @@ def _namespaces(modules: list[nn.Module]) -> list[Mapping[str, object]]:
     return [*map(vars, classes), *(vars(sys.modules[name]) for name in files)]
 
 
+def _functions_in(namespace: Mapping[str, object]) -> list[object]:
+    """Those that a forward may call."""
+    entries = list(namespace.items())
+    return [value for name, value in entries if inspect.isfunction(value) and name not in CONSTRUCTORS]
+
+
 def _rewrites_its_frequencies(module: nn.Module) -> bool:
     rope_type = str(vars(module).get("rope_type"))
     return "dynamic" in rope_type or "longrope" in rope_type
@@ -96,15 +103,15 @@ class EditTracker:
         self._config = model.config
         self._own_settings = copy.deepcopy(_settings_of(model))
         self._addresses = self._read_addresses(model)
-        frequencies = rotary_frequencies(model)
-        self._frequencies = None if frequencies is None else frequencies.clone()
+        self._rotaries = [module for module in self._modules if in_family(model) and "rope_type" in vars(module)]
+        self._scaled_embeddings = [module for module in self._modules if "embed_scale" in module._buffers]
+        self._constants = self._read_constants()
 
         # The snapshot keeps these alive, so no other object can take one's id.
-        functions = [value for space in namespaces for value in list(space.values()) if inspect.isfunction(value)]
+        functions = [function for namespace in namespaces for function in _functions_in(namespace)]
         addresses = [*self._addresses, *map(id, self._modules), *sorted(map(id, functions))]
         settings = copy.deepcopy(settings) | self._own_settings
-        if self._frequencies is not None:
-            settings["rotary_emb.inv_freq"] = self._frequencies.tolist()
+        settings["buffers.constants"] = self._constants
         self.fingerprint = Fingerprint(addresses, settings)
 
     def _read_addresses(self, model: nn.Module) -> list[int]:
@@ -112,12 +119,15 @@ class EditTracker:
         restacked = [experts.stacked_state().serial for experts in self._experts]
         return tensor_addresses([model, *self._with_fixed_tensors]) + restacked
 
-    def _has_same_frequencies(self, frequencies: Tensor | None) -> bool:
-        """By value, since the fused step keeps a table of them and context-extension code edits them in place."""
-        saved = self._frequencies
-        if saved is None or frequencies is None:
-            return saved is frequencies
-        return frequencies.device == saved.device and torch.equal(frequencies, saved)
+    def _rotary_embeddings(self) -> list[tuple[nn.Module, str, str]]:
+        """Each one's module, the prefix of its attributes there, and its RoPE type."""
+        return [(rotary, *entry) for rotary in self._rotaries for entry in rope_types(rotary).items()]
+
+    def _read_constants(self) -> list[object]:
+        """The buffers that the fused step copies. By value, since context-extension code, for one, edits in place."""
+        frequencies = [short_frequencies(*embedding) for embedding in self._rotary_embeddings()]
+        scales = [module.get_buffer("embed_scale") for module in self._scaled_embeddings]
+        return [tensor.tolist() for tensor in (*frequencies, *scales)]
 
     def is_current(self, model: PreTrainedModel) -> bool:
         """Whether the model is certainly as it was when this was made."""
@@ -126,13 +136,15 @@ class EditTracker:
             and self._snapshot.is_current()
             and _settings_of(model) == self._own_settings
             and self._read_addresses(model) == self._addresses
-            and self._has_same_frequencies(rotary_frequencies(model))
+            and self._read_constants() == self._constants
         )
 
     def reason_to_call_modules(self) -> str | None:
         """Why something counts on the modules being called, if it does."""
         if is_training(self._modules):
             return TRAINING
+        if any(is_stretched(*embedding) for embedding in self._rotary_embeddings()):
+            return "a long sequence has stretched the dynamic rotary embedding, which only its module resets"
         if has_global_hooks():
             return "global forward hooks are registered"
         if not is_hooked(self._modules) and not any(experts.stacked_state().is_hooked for experts in self._experts):

@@ -18,7 +18,7 @@ from qbackend.generation import coverage, static_graph
 from qbackend.generation.arguments import config_refusal
 from qbackend.generation.calls import OTHER_SEARCH, CallLog
 from qbackend.generation.edits import EditTracker, Fingerprint, Settings
-from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.fused_step import FusedStep, backend_operations
 from qbackend.generation.session import DecodeSession
 from qbackend.generation.verify_attention import check_far_attention
 from qbackend.generation.verify_common import require_close
@@ -134,19 +134,11 @@ class Engine:
         return FastPaths(step=step, step_refusal=None, static_refusal="the fused step is on")
 
     def _fused_step(self, model: PreTrainedModel, tracker: EditTracker) -> FusedStep:
-        decoder = coverage.describe(model)
+        spec = coverage.describe(model)
         coverage.require_known_edits(self._loaded_settings or {}, tracker.fingerprint.settings)
-        if decoder.longest is not None and decoder.longest < SHORTEST_SEQUENCE:
-            raise NotCoveredError(f"the fused step needs room for {SHORTEST_SEQUENCE} tokens, not {decoder.longest}")
-        backend = registry().backend(model.device.type)
-        operations = backend.operations(model.device, model.dtype, self.batch_invariant)
-        if operations is None:
-            raise NotCoveredError(f"the {backend.name} backend has no fused decode step")
-        if any(decoder.stacks()) and not operations.mixes_experts:
-            raise NotCoveredError(f"the {backend.name} backend's fused step does not support MoE layers")
-        if reason := operations.refusal(decoder):
-            raise NotCoveredError(reason)
-        return FusedStep(decoder, operations)
+        if spec.max_seq_len is not None and spec.max_seq_len < SHORTEST_SEQUENCE:
+            raise NotCoveredError(f"the fused step needs room for {SHORTEST_SEQUENCE} tokens, not {spec.max_seq_len}")
+        return FusedStep(spec, backend_operations(model.device, model.dtype, self.batch_invariant))
 
     def _verify(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace | None) -> FastPaths:
         """The paths, with any that fails its check turned off."""
@@ -189,6 +181,12 @@ class Engine:
             static_refusal = paths.static_refusal or reason
             return replace(paths, loop_refusal=reason, static_refusal=static_refusal)
         return replace(paths, is_captured=isinstance(trial.used, static_graph.StaticSession) and trial.used.is_captured)
+
+    def warn_if_batch_shows(self, step: FusedStep, batch_size: int, span: int) -> None:
+        """Warn if the longest sequence of a batch may switch LongRoPE for the others, as it does in transformers."""
+        if self.batch_invariant and batch_size > 1 and step.is_long(span):
+            message = f"batch_invariant does not hold past {step.spec.rope_switch} tokens, where LongRoPE switches."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     @contextmanager
     def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:

@@ -1,113 +1,107 @@
 """`model(...)` through the fused step, reading and extending an ordinary transformers cache."""
 
-from collections.abc import Iterator
+import inspect
+import typing
+from collections.abc import Callable, Iterator
+from functools import cache
 
 from torch import Tensor
-from transformers import Cache, PretrainedConfig
-from transformers.modeling_outputs import (
-    CausalLMOutputWithCrossAttentions,
-    CausalLMOutputWithPast,
-    MoeCausalLMOutputWithPast,
-)
+from transformers import Cache, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
-from qbackend.core.fused_ops import NotCoveredError, Rows
+from qbackend.core.fused_ops import NotCoveredError, TokenBatch
 from qbackend.core.registry import registry
-from qbackend.generation.arguments import Arguments, cache_in, require_usual_cache_position
-from qbackend.generation.cache_bridge import CacheBridge
+from qbackend.generation.arguments import Arguments, cache_in, require_covered_call, require_usual_cache_position
+from qbackend.generation.cache_bridge import CacheBridge, require_usable_cache
 from qbackend.generation.engine import Engine
-from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.fused_step import FusedStep, kv_source
+from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments, text_positions
 from qbackend.generation.session import Session
+from qbackend.generation.sublayers import LayerState
+from qbackend.nn.state import stock_class
 from qbackend.utils import compat
 
-MOST_REPLAYED_BYTES = 2**29  # of cache: a recorded step needs a second copy of all of it, and not of one block's
-OUTPUT_CLASSES: dict[str, type[ModelOutput]] = {
-    "gpt2": CausalLMOutputWithCrossAttentions,
-    "mixtral": MoeCausalLMOutputWithPast,
-    "qwen3_moe": MoeCausalLMOutputWithPast,
-}
+MOST_REPLAYED_BYTES = 2**29  # of cache: a recorded step needs a second copy of all of it, and not of one layer's
+
+
+@cache
+def _output_class(stock_forward: Callable[..., object]) -> type[ModelOutput]:
+    """What a stock forward says that it returns."""
+    annotation = inspect.signature(stock_forward).return_annotation
+    options = typing.get_args(annotation) or [annotation]
+    outputs = (option for option in options if inspect.isclass(option) and issubclass(option, ModelOutput))
+    return next(outputs, CausalLMOutputWithPast)
 
 
 def forward(
-    engine: Engine, step: FusedStep, config: PretrainedConfig, arguments: Arguments
+    model: PreTrainedModel, engine: Engine, step: FusedStep, arguments: Arguments
 ) -> ModelOutput | tuple[object, ...]:
     """The model's output. Raises `NotCoveredError`, before it changes anything, for inputs that need the modules."""
+    require_covered_call(model, text_arguments(model, arguments))
     tokens = arguments.get("input_ids")
     mask = arguments.get("attention_mask")
     logits_to_keep = arguments.get("logits_to_keep", 0)
     cache = cache_in(arguments)
     if not isinstance(tokens, Tensor):
         raise NotCoveredError("the call has no input_ids")
+    if has_media(model, tokens, arguments):
+        raise NotCoveredError(HAS_MEDIA)
     if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
         raise NotCoveredError("logits_to_keep is not a count")
     past = 0 if cache is None else int(cache.get_seq_length())
-    rows, next_position = step.rows(tokens, mask, arguments.get("position_ids"), past)
+    batch, span = step.token_batch(tokens, mask, text_positions(model, arguments.get("position_ids"), past), past)
     batch_size, count = tokens.shape
     require_usual_cache_position(arguments, past, count)
-    cache_bytes = _cache_bytes(step, cache, batch_size, past) if cache is not None and past else 0
+    cache_bytes = 0 if cache is None else require_usable_cache(step, cache, batch_size, past)
 
-    def setting(name: str) -> bool:
-        return getattr(config, name) if arguments.get(name) is None else arguments[name]
+    engine.warn_if_batch_shows(step, batch_size, span)
 
-    if cache is None and setting("use_cache"):
-        cache = compat.new_cache(config)
-    bridge = CacheBridge(rows.slots, mask, past)
+    text_config = model.config.get_text_config()
+    use_cache = text_config.use_cache if arguments.get("use_cache") is None else arguments["use_cache"]
+    return_dict = model.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
+    if cache is None and use_cache:
+        cache = compat.new_cache(text_config)
+    bridge = CacheBridge(mask, past, count, step.device)
     if cache is not None and count == 1 and 0 < cache_bytes <= MOST_REPLAYED_BYTES:
         with engine.session((step, batch_size), lambda: Session(step, batch_size)) as session:
-            session.resume(rows, next_position, past)
+            session.resume(batch, span, length=past + 1, limit=past + 1)
             logits = _replay_step(session, cache, bridge)
     else:
         with step.guard():
-            logits = _run_step(step, rows, next_position, past, cache, bridge, logits_to_keep)
+            states = _states_in_turn(step, batch, past, cache, bridge)
+            hidden = step.hidden(batch, states, step.rotary_tables(span, step.is_long(span)))
+            logits = step.last_logits(hidden, batch_size, logits_to_keep)
 
-    output_class = OUTPUT_CLASSES.get(config.model_type, CausalLMOutputWithPast)
-    output = output_class(logits=logits, **{compat.CACHE: cache if setting("use_cache") else None})
-    return output if setting("return_dict") else output.to_tuple()
-
-
-def _cache_bytes(step: FusedStep, cache: Cache, batch_size: int, past: int) -> int:
-    """The size of a cache, which must hold all `past` tokens of every block, as the step would have written them."""
-    attention = step.decoder.blocks[0].attention
-    expected = ((batch_size, attention.kv_heads, past, attention.head_size), step.dtype, step.device)
-    tensors = compat.cached_tensors(cache)[: 2 * len(step.decoder.blocks)]
-    fitting = [tensor for tensor in tensors if (tensor.shape, tensor.dtype, tensor.device) == expected]
-    if len(fitting) < 2 * len(step.decoder.blocks):
-        raise NotCoveredError("the KV cache does not hold every token of every block in the model's dtype")
-    return sum(tensor.nbytes for tensor in fitting)
+    output_class = _output_class(stock_class(model).forward)
+    output = output_class(logits=logits, **{compat.CACHE: cache if use_cache else None})
+    return output if return_dict else output.to_tuple()
 
 
 def _replay_step(session: Session, cache: Cache, bridge: CacheBridge) -> Tensor:
     """Decode one token with the recorded step, over a copy of the whole cache."""
-    for index, block_cache in enumerate(session.caches):
-        bridge.load_past(block_cache, cache, index)
+    bridge.read_all(session.step, session.states, cache)
     logits = session.replay()[:, None].clone()
-    for index, block_cache in enumerate(session.caches):
-        bridge.store_new(block_cache, cache, index)
+    bridge.write_all(session.step, session.states, cache)
     # Wait for the device, since the session's next user may be on another stream.
     registry().backend(session.device.type).fetch(logits[:1, 0, :1])()
     return logits
 
 
-def _run_step(
-    step: FusedStep,
-    rows: Rows,
-    next_position: int,
-    past: int,
-    cache: Cache | None,
-    bridge: CacheBridge,
-    logits_to_keep: int,
-) -> Tensor:
-    """Run the step unrecorded. The blocks take turns in one block's worth of cache."""
-    batch_size, count = rows.tokens.shape
-    block_cache = step.new_cache(batch_size, past + count)
-
-    def caches() -> Iterator[Tensor]:
-        for index in range(len(step.decoder.blocks)):
-            if cache is not None and past:
-                bridge.load_past(block_cache, cache, index)
-            yield block_cache
-            if cache is not None:
-                bridge.store_new(block_cache, cache, index)
-
-    hidden = step.hidden(rows, caches(), step.rotary(next_position))
-    return step.last_logits(hidden, batch_size, logits_to_keep)
+def _states_in_turn(
+    step: FusedStep, batch: TokenBatch, past: int, cache: Cache | None, bridge: CacheBridge
+) -> Iterator[LayerState]:
+    """Each layer's state, read from the cache before the layer runs and written to it after, so that few are held."""
+    batch_size, count = batch.tokens.shape
+    sources = {kv_source(layer) for layer in step.spec.layers}
+    shared: dict[int, LayerState] = {}
+    for index, layer in enumerate(step.spec.layers):
+        source = kv_source(layer)
+        state = step.new_state(layer, batch_size, past + count, count) if source is None else shared[source]
+        if index in sources:
+            shared[index] = state
+        if cache is not None and past:
+            bridge.read(layer, state, cache, index)
+        yield state
+        if cache is not None:
+            bridge.write(layer, state, cache, index)

@@ -1,162 +1,252 @@
-"""The fused step: a decoder's forward pass, written once over the operations that a backend supplies."""
+"""The fused step: a whole model's forward, from its description and a backend's operations."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.core.fused_ops import Block, Decoder, NotCoveredError, Operations, Routed, Rows
+from qbackend.core.fused_ops import NotCoveredError, Operations, TokenBatch
+from qbackend.core.model_spec import Attention, Layer, ModelSpec, Rotary, Sublayer, features_of, parts_of
 from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
+from qbackend.generation.sublayers import (
+    LayerState,
+    Reroute,
+    RotaryTables,
+    StepInputs,
+    new_state,
+    rotary_rows,
+    run_sublayer,
+    sublayer_refusal,
+)
+from qbackend.nn.portable_ops import PortableOperations
 
-CAPACITY_STEP = 128  # a KV cache has a multiple of so many slots
-ROTARY_STEP = 1024  # the rotary table has a multiple of so many rows
-ROTARY_CHUNK = 8192  # rows computed at once, since the float64 temporaries are seven times as large as the result
-MAX_POSITIONS = 2**20  # the rotary table has a row for each
+ROTARY_STEP = 1024  # rotary tables grow by so many positions
+ROTARY_PART = 8192  # positions worked out at once, since the float64 temporaries are far larger than the table
+MOST_POSITIONS = 2**20  # a rotary table has a row for each
 INDEX_DTYPES = (torch.int64, torch.int32)
 
-Reroute = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # from a router's input and logits to experts and weights
+PORTABLE = PortableOperations()
 
 
-def slice_rows(rows: Rows, tokens: slice) -> Rows:
-    """Some of each sequence's tokens."""
-    return Rows._make(torch.stack(rows)[:, :, tokens].contiguous())
+def backend_operations(device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations:
+    """Raises `NotCoveredError` if the device's backend has none."""
+    backend = registry().backend(device.type)
+    try:
+        operations = backend.operations(device, dtype, batch_invariant)
+    except TypeError as error:
+        if "abstract" not in str(error):
+            raise
+        raise NotCoveredError(
+            f"the {backend.name} backend's operations were written for qbackend 0.1, and must be ported to sublayers"
+        ) from error
+    if operations is None:
+        raise NotCoveredError(f"the {backend.name} backend has no fused decode step")
+    return operations
 
 
 class FusedStep:
-    """A model's weights and a backend's operations. It keeps nothing of any one sequence.
+    """A model's description and a backend's operations. It keeps nothing of any one sequence.
 
-    Hidden states are `[num_tokens, hidden_size]`, with one sequence's tokens after another's.
+    A sublayer that the backend refuses runs on the portable operations, and `portable` has the reason for each.
     """
 
-    def __init__(self, decoder: Decoder, operations: Operations) -> None:
-        self.decoder = decoder
+    def __init__(self, spec: ModelSpec, operations: Operations) -> None:
+        self.spec = spec
         self.operations = operations
-        self.device = decoder.embedding.device
-        self.dtype = decoder.embedding.dtype
-        self.max_seq_len = min(decoder.longest or MAX_POSITIONS, MAX_POSITIONS)
-        self._has_sliding_window = any(block.attention.window for block in decoder.blocks)
-        self._rotary = torch.empty(0)
+        self.device = spec.embedding.device
+        self.dtype = spec.embedding.dtype
+        self.max_seq_len = min(spec.max_seq_len or MOST_POSITIONS, MOST_POSITIONS)
+        self._require_ends()
+        sublayers = [sublayer for layer in spec.layers for sublayer in layer.sublayers]
+        refusals = {sublayer: sublayer_refusal(operations, sublayer) for sublayer in sublayers}
+        self.portable: dict[Sublayer, str] = {sublayer: reason for sublayer, reason in refusals.items() if reason}
+        if len(self.portable) == len(sublayers):
+            raise NotCoveredError(self.portable[sublayers[0]])
+
+        mixers = [layer.token_mixer for layer in spec.layers]
+        attentions = [mixer for mixer in mixers if isinstance(mixer, Attention)]
+        self._windows = {attention.sliding_window for attention in attentions if attention.sliding_window}
+        self.has_windows = bool(self._windows)
+        self.is_recurrent = len(attentions) < len(mixers)
+        self._rotaries = list(dict.fromkeys(part for part in parts_of(spec) if isinstance(part, Rotary)))
+        self._tables: dict[bool, tuple[int, RotaryTables]] = {}  # by whether they are LongRoPE's long ones
+
+    def _require_ends(self) -> None:
+        """The backend must run the embedding and the head itself."""
+        spec = self.spec
+        layers = [spec.lm_head]
+        needed = features_of((spec.final_norm, spec.embedding_norm))
+        if spec.logit_scale != 1 or spec.logit_softcap is not None:
+            needed.add("scale_logits")
+        if spec.per_layer_embedding is not None:
+            layers.append(spec.per_layer_embedding.projection)
+            needed |= {"Sublayer.post_norm", "Sublayer.output_scale", *features_of(spec.per_layer_embedding.norm)}
+        for layer in layers:
+            if reason := self.operations.linear_refusal(layer):
+                raise NotCoveredError(reason)
+        missing = needed - self.operations.features
+        if missing and not isinstance(self.operations, PortableOperations):
+            raise NotCoveredError(f"the backend's operations do not support {min(missing)}")
+
+    @property
+    def batch_invariant(self) -> bool:
+        return self.operations.batch_invariant and not self.portable
 
     def guard(self) -> AbstractContextManager[object]:
-        """The backend's context for running on the step's device."""
         return registry().backend(self.device.type).guard(self.device)
 
-    def rotary_rows(self, positions: Tensor) -> Tensor:
-        """The rotary table's rows for some positions, which are given on the host."""
-        # Float32 angles as in the modules; float64 functions, so that the table's length cannot show in its bits.
-        angles = (positions[:, None].float() * self.decoder.frequencies.float().cpu()).double()
-        rows = torch.cat([angles.cos(), angles.sin()], dim=1) * self.decoder.rotary_gain
-        return rows.to(self.device, torch.float32)
+    # State
 
-    def rotary(self, num_positions: int) -> Tensor:
-        """The table of cosines and sines, for at least so many positions."""
-        table = self._rotary  # read once, since another thread may replace it
-        if len(table) >= num_positions:
-            return table
-        positions = torch.arange(ceil_div(num_positions, ROTARY_STEP) * ROTARY_STEP, device="cpu")
-        shape = (len(positions), 2 * len(self.decoder.frequencies))
+    def is_long(self, span: int) -> bool:
+        """Whether a call that spans so many positions uses LongRoPE's long frequencies."""
+        return self.spec.rope_switch is not None and span > self.spec.rope_switch
+
+    def rotary_tables(self, positions: int, is_long: bool) -> RotaryTables:
+        """A table of at least so many positions for each of the model's rotary embeddings."""
+        length, tables = self._tables.get(is_long, (0, {}))
+        if length < positions:
+            length = ceil_div(positions, ROTARY_STEP) * ROTARY_STEP
+            tables = {rotary: self._rotary_table(rotary, length, is_long) for rotary in self._rotaries}
+            self._tables[is_long] = (length, tables)
+        return tables
+
+    def _rotary_table(self, rotary: Rotary, length: int, is_long: bool) -> Tensor:
+        positions = torch.arange(length, device="cpu")
+        width = rotary_rows(rotary, positions[:1]).shape[1]
         with torch.inference_mode(False):
-            table = torch.empty(shape, dtype=torch.float32, device=self.device)
-        for rows, chunk in zip(table.split(ROTARY_CHUNK), positions.split(ROTARY_CHUNK), strict=True):
-            rows.copy_(self.rotary_rows(chunk))
-        self._rotary = table
+            table = torch.empty((length, width), dtype=torch.float32, device=self.device)
+        for rows, part in zip(table.split(ROTARY_PART), positions.split(ROTARY_PART), strict=True):
+            rows.copy_(rotary_rows(rotary, part, is_long))
         return table
 
-    def new_cache(self, batch_size: int, seq_len: int) -> Tensor:
-        """An uninitialized KV cache for one block: `[2, batch_size, kv_heads, capacity, head_size]`, keys first."""
-        attention = self.decoder.blocks[0].attention
-        capacity = ceil_div(seq_len, CAPACITY_STEP) * CAPACITY_STEP
-        shape = (2, batch_size, attention.kv_heads, capacity, attention.head_size)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def new_state(self, layer: Layer, sequences: int, length: int, chunk: int) -> LayerState:
+        """Room for sequences of up to `length` tokens, that come at most `chunk` at a time."""
+        return new_state(layer.token_mixer, sequences, length, chunk, self.spec.embedding)
 
-    def embed(self, rows: Rows) -> Tensor:
-        """The tokens' embeddings, plus their positions' if the model has learned those."""
-        x = self.operations.take(self.decoder.embedding, rows.tokens)
-        if self.decoder.position_embedding is None:
-            return x
-        return self.operations.take(self.decoder.position_embedding, rows.positions, add=x)
+    def new_states(self, sequences: int, length: int, chunk: int) -> list[LayerState]:
+        """One for each layer. A layer that shares a KV cache has its source's."""
+        states: list[LayerState] = []
+        for layer in self.spec.layers:
+            source = kv_source(layer)
+            states.append(self.new_state(layer, sequences, length, chunk) if source is None else states[source])
+        return states
 
-    def block(
-        self, x: Tensor, block: Block, cache: Tensor, rotary: Tensor, rows: Rows, reroute: Reroute | None = None
-    ) -> Tensor:
-        """Run one transformer block. The check passes `reroute`, to choose the experts in the router's place."""
+    # Computation
+
+    def embed(self, batch: TokenBatch) -> Tensor:
+        spec = self.spec
+        x = self.operations.embedding(spec.embedding, batch.tokens, spec.embedding_scale)
+        if spec.position_embedding is not None:
+            x = self.operations.embedding(spec.position_embedding, batch.positions, add=x)
+        return x if spec.embedding_norm is None else self.operations.norm(x, spec.embedding_norm)
+
+    def per_layer_inputs(self, batch: TokenBatch, embedded: Tensor) -> Sequence[Tensor | None]:
+        """Each layer's part of the per-layer embedding, if the model has one."""
         ops = self.operations
-        qkv = ops.linear(ops.norm(x, block.attention_norm), block.qkv)
-        x = ops.linear(ops.attend(qkv, block.attention, cache, rotary, rows), [block.out], add=x)
-        normed = ops.norm(x, block.mlp_norm)
-        if isinstance(block.down, Routed):
-            logits = ops.linear(normed, block.up)
-            experts, weights = reroute(normed, logits) if reroute else ops.route(logits, block.down)
-            return ops.mix(normed, block.down, experts, weights, add=x)
-        return ops.linear(ops.activated(normed, block.up, block.activation), [block.down], add=x)
+        embedding = self.spec.per_layer_embedding
+        if embedding is None:
+            return [None] * len(self.spec.layers)
+        looked_up = ops.embedding(embedding.table, batch.tokens, embedding.table_scale).view(-1, embedding.size)
+        projected = ops.linear(embedded, [embedding.projection]).view(-1, embedding.size)
+        combined = ops.residual(looked_up, projected, embedding.norm, 1.0, embedding.output_scale)
+        return list(combined.view(len(embedded), -1, embedding.size).unbind(1))[: len(self.spec.layers)]
 
-    def hidden(self, rows: Rows, caches: Iterable[Tensor], rotary: Tensor) -> Tensor:
-        """The hidden states after the last block. `caches` gives each block's KV cache, and is run to its end."""
-        x = self.embed(rows)
-        for block, cache in zip(self.decoder.blocks, caches, strict=True):
-            x = self.block(x, block, cache, rotary, rows)
+    def run_layer(self, layer: Layer, x: Tensor, inputs: StepInputs) -> Tensor:
+        source = x
+        for sublayer in layer.sublayers:
+            if not sublayer.parallel:
+                source = x
+            x = self._run_sublayer(sublayer, source, x, inputs)
+        return x
+
+    def _run_sublayer(self, sublayer: Sublayer, source: Tensor, stream: Tensor, inputs: StepInputs) -> Tensor:
+        if sublayer in self.portable:
+            return self.operations.run_torch(lambda: run_sublayer(PORTABLE, sublayer, source, stream, inputs))
+        return run_sublayer(self.operations, sublayer, source, stream, inputs)
+
+    def hidden(
+        self, batch: TokenBatch, states: Iterable[LayerState], rotary: RotaryTables, reroute: Reroute | None = None
+    ) -> Tensor:
+        """The last layer's output. Each state is asked for just before its layer runs."""
+        x = self.embed(batch)
+        per_layer_inputs = self.per_layer_inputs(batch, x)
+        for layer, state, per_layer_input in zip(self.spec.layers, states, per_layer_inputs, strict=True):
+            x = self.run_layer(layer, x, StepInputs(batch, rotary, state, per_layer_input, reroute))
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Apply the final norm and the output head."""
-        normed = self.operations.norm(hidden, self.decoder.norm)
-        return self.operations.linear(normed, [self.decoder.head])
+        spec = self.spec
+        logits = self.operations.linear(self.operations.norm(hidden, spec.final_norm), [spec.lm_head])
+        if spec.logit_scale == 1 and spec.logit_softcap is None:
+            return logits
+        return self.operations.scale_logits(logits, spec.logit_scale, spec.logit_softcap)
 
-    def last_logits(self, hidden: Tensor, batch_size: int, count: int) -> Tensor:
-        """`[batch_size, count, vocab_size]` logits for each sequence's last tokens. A count of 0 means all of them."""
-        kept = hidden.view(batch_size, -1, hidden.shape[1])[:, -count:]
-        logits = self.logits(kept.flatten(0, 1).contiguous())
-        return logits.view(batch_size, -1, self.decoder.head.out_features)
+    def last_logits(self, hidden: Tensor, sequences: int, count: int) -> Tensor:
+        """`[sequences, count, vocabulary]` logits for each sequence's last tokens, or for all if `count` is 0."""
+        kept = hidden.view(sequences, -1, hidden.shape[1])[:, -count:].flatten(0, 1).contiguous()
+        return self.logits(kept).view(sequences, -1, self.spec.lm_head.out_features)
 
-    def require_length(self, seq_len: int) -> None:
+    # Inputs
+
+    def require_length(self, tokens: int) -> None:
         """Raise `NotCoveredError` if a sequence of so many tokens is past what the step computes."""
-        if seq_len > self.max_seq_len:
-            raise NotCoveredError(
-                f"the sequence may pass {self.max_seq_len} tokens, "
-                "where a sliding window starts or positions are rescaled"
-            )
+        if tokens > self.max_seq_len:
+            raise NotCoveredError(f"the sequence may pass the {self.max_seq_len} tokens that the fused step covers")
 
-    def rows(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int) -> tuple[Rows, int]:
-        """The step's inputs for tokens that follow `past` others, and one more than the highest of their positions.
+    def token_batch(
+        self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int
+    ) -> tuple[TokenBatch, int]:
+        """The batch for tokens that follow `past` others, and the number of positions that they span.
 
         Raises `NotCoveredError` for inputs that only the modules can judge.
         """
         self._require_usual_inputs(tokens, mask, positions, past)
-        batch_size, count = tokens.shape
-        if mask is None:
-            mask = torch.ones(batch_size, past + count, device=self.device)
+        sequences, count = tokens.shape
+        device = self.device
+        is_real = torch.ones(sequences, past + count, device=device) if mask is None else mask.to(device)
+        context_lens = (is_real != 0).cumsum(1)[:, past:]
+        slots = (context_lens - 1).masked_fill(is_real[:, past:] == 0, -1)
         if positions is None:
-            positions = torch.arange(past, past + count, device=self.device)
-        mask = mask.to(self.device)
-        visible = (mask != 0).cumsum(1)[:, past:]
-        slots = (visible - 1).masked_fill(mask[:, past:] == 0, -1)
-        stacked = torch.stack([tokens.to(visible), positions.to(visible).expand_as(visible), slots, visible])
-
-        # The ranges of the tokens and of the positions, in one copy to the host.
-        lowest, highest = torch.stack(stacked[:2].flatten(1).aminmax(dim=1)).tolist()
-        highest_token, highest_position = highest
-        if min(lowest) < 0 or highest_token >= len(self.decoder.embedding):
+            positions = torch.arange(past, past + count, device=device)
+        stacked = torch.stack([tokens.to(slots), positions.to(slots).expand_as(slots), slots, context_lens])
+        lowest, (highest_token, highest_position) = torch.stack(stacked[:2].flatten(1).aminmax(dim=1)).tolist()
+        if min(lowest) < 0 or highest_token >= len(self.spec.embedding):
             raise NotCoveredError("a token id or a position is out of range")
         self.require_length(max(highest_position + 1, past + count))
-        return Rows._make(stacked), highest_position + 1
+        return TokenBatch(*stacked), highest_position + 1
 
     def _require_usual_inputs(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int) -> None:
         if tokens.ndim != 2 or tokens.numel() == 0 or tokens.dtype not in INDEX_DTYPES:
             raise NotCoveredError("input_ids is not a [batch, tokens] tensor of integers")
-        batch_size, count = tokens.shape
-        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (batch_size, past + count)):
-            raise NotCoveredError("attention_mask is not one number for each token")
+        sequences, count = tokens.shape
         if positions is not None:
-            if positions.shape not in ((1, count), (batch_size, count)) or positions.dtype not in INDEX_DTYPES:
+            if positions.shape not in ((1, count), (sequences, count)) or positions.dtype not in INDEX_DTYPES:
                 raise NotCoveredError("position_ids is not one integer for each token")
             # Without a mask, transformers reads a jump in the positions as the start of another sequence.
             if mask is None and count > 1 and (positions.diff() != 1).any():
                 raise NotCoveredError("position_ids packs several sequences into one")
-        # transformers' sliding windows count padding too, which comes to the same unless it lies between tokens.
-        if self._has_sliding_window and mask is not None:
-            run_starts = F.pad((mask != 0).long(), (1, 0)).diff() == 1
-            if run_starts.sum(1).max() > 1:
-                raise NotCoveredError("padding lies between tokens, inside an attention window")
+        if mask is not None:
+            if not isinstance(mask, Tensor) or mask.shape != (sequences, past + count):
+                raise NotCoveredError("attention_mask is not one number for each token")
+            self._require_usual_padding(mask)
+
+    def _require_usual_padding(self, mask: Tensor) -> None:
+        """transformers' windows count padding, and its recurrent states decay over it. The step's do neither."""
+        if not self.has_windows and not self.is_recurrent:
+            return
+        changes = F.pad((mask != 0).long(), (1, 0)).diff()
+        if self.is_recurrent and (changes < 0).any():
+            raise NotCoveredError("padding follows a token, in a model with recurrent layers")
+        if (changes > 0).sum(1).max() > 1:
+            raise NotCoveredError("padding lies between tokens, inside an attention window")
+        if any(window < mask.shape[1] for window in self._windows) and (changes < 0).any():
+            raise NotCoveredError("padding follows a token, in a sequence longer than an attention window")
+
+
+def kv_source(layer: Layer) -> int | None:
+    """The index of the layer whose KV cache this one reads, if not its own."""
+    mixer = layer.token_mixer
+    return mixer.shares_kv_of if isinstance(mixer, Attention) else None

@@ -5,23 +5,29 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
-from qbackend.core.fused_ops import NotCoveredError, Rows
+from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.generation.arguments import (
     Arguments,
     cache_in,
     length_limit,
-    prompt_inputs,
+    prompt_mask,
+    prompt_positions,
     require_covered_call,
     require_covered_loop,
+    require_no_rope_switch,
 )
-from qbackend.generation.cache_bridge import CacheBridge
+from qbackend.generation.cache_bridge import CacheBridge, require_usable_cache
 from qbackend.generation.calls import Path
-from qbackend.generation.engine import Engine
+from qbackend.generation.engine import Engine, FastPaths
+from qbackend.generation.families import family_of
+from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments, text_positions
 from qbackend.generation.sampling import make_sampler
 from qbackend.generation.session import DecodeSession, Session
 from qbackend.generation.static_graph import StaticSession
@@ -41,50 +47,119 @@ class Request:
     streamer: BaseStreamer | None
     arguments: Arguments  # for the forward
 
+    @property
+    def returned_cache(self) -> Cache | None:
+        """The cache that the caller will see afterwards, if any."""
+        cache = cache_in(self.arguments)
+        return cache if self.config.return_dict_in_generate or compat.is_users_cache(cache) else None
+
 
 def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) -> tuple[Path, Callable[[], Generated]]:
     """The fast path for a request, and a function that runs it. Raises `NotCoveredError` if there is none."""
-    batch_size, prompt_length = request.ids.shape
-    limit = length_limit(request.criteria, prompt_length)
-    require_covered_call(model, request.arguments)
+    limit = length_limit(request.criteria, request.ids.shape[1])
+    require_covered_call(model, text_arguments(model, request.arguments))
     paths = engine.paths_for(model)
-    step = paths.step
-    if paths.loop_refusal or (step is None and paths.static_refusal):
+    if paths.loop_refusal or (paths.step is None and paths.static_refusal):
         raise NotCoveredError(paths.loop_refusal or paths.step_refusal)
-    require_covered_loop(model, request.config, prompt_length, limit)
-    tokens, mask, positions = prompt_inputs(request.ids, request.arguments)
-    cache = cache_in(request.arguments)
-    returns_cache = request.config.return_dict_in_generate or compat.is_users_cache(cache)
+    require_covered_loop(model, request.config)
+    if paths.step is None:
+        return "static", _plan_static(model, engine, paths, request, limit)
+    paths.step.require_length(limit)
+    engine.warn_if_batch_shows(paths.step, len(request.ids), limit)
+    if has_media(model, request.ids, request.arguments):
+        return "fused", _plan_after_stock_prefill(model, engine, paths.step, request, limit)
+    return "fused", _plan_fused(model, engine, paths.step, request, limit)
 
-    if step is None:
-        if returns_cache:
-            raise NotCoveredError("the call passes or returns a KV cache, which the static cache cannot fill")
-        capacity = StaticSession.capacity_for(model, prompt_length, limit)
 
-        def run_static() -> Generated:
-            key = (paths, batch_size, capacity)  # a CUDA graph keeps to the settings that it was captured with
-            with engine.session(key, lambda: StaticSession(model, batch_size, capacity)) as session:
-                logits = session.prefill(tokens, mask, positions)
-                return _decode(session, logits, request, limit).sequences
+def _plan_static(
+    model: PreTrainedModel, engine: Engine, paths: FastPaths, request: Request, limit: int
+) -> Callable[[], Generated]:
+    batch_size, prompt_length = request.ids.shape
+    if has_media(model, request.ids, request.arguments):
+        raise NotCoveredError(HAS_MEDIA)
+    if request.returned_cache is not None or request.config.return_dict_in_generate:
+        raise NotCoveredError("the call passes or returns a KV cache, which the static cache cannot fill")
+    require_no_rope_switch(model, prompt_length, limit)
+    mask = prompt_mask(request.ids, request.arguments)
+    positions = prompt_positions(mask, request.arguments.get("position_ids"))
+    capacity = StaticSession.capacity_for(model, prompt_length, limit)
 
-        return "static", run_static
+    def run() -> Generated:
+        key = (paths, batch_size, capacity)  # a CUDA graph keeps to the settings that it was captured with
+        with engine.session(key, lambda: StaticSession(model, batch_size, capacity)) as session:
+            logits = session.prefill(request.ids, mask, positions)
+            return _decode(session, logits, request, limit).sequences
 
-    step.require_length(limit)
-    rows, next_position = step.rows(tokens, mask, positions, 0)
+    return run
 
-    def run_fused() -> Generated:
+
+def _plan_fused(
+    model: PreTrainedModel, engine: Engine, step: FusedStep, request: Request, limit: int
+) -> Callable[[], Generated]:
+    batch_size, prompt_length = request.ids.shape
+    mask = prompt_mask(request.ids, request.arguments)
+    positions = prompt_positions(mask, text_positions(model, request.arguments.get("position_ids"), 0))
+    batch, span = step.token_batch(request.ids, mask, positions, 0)
+    if request.returned_cache is not None:
+        require_usable_cache(step, request.returned_cache, batch_size, 0)
+    recomputes = family_of(model).recomputes_at_rope_switch
+    if span != prompt_length:  # transformers goes by the length for the cache, and by positions for the frequencies
+        require_no_rope_switch(model, min(span, prompt_length), limit + max(0, span - prompt_length))
+
+    def run() -> Generated:
         with engine.session((step, batch_size), lambda: Session(step, batch_size)) as session:
-            logits = session.prefill(rows, next_position, limit)
-            output = _decode(session, logits, request, limit)
-            if returns_cache and cache is not None:
-                _fill_cache(cache, session, rows, output.sequences.shape[1])
-                output[compat.CACHE] = cache
-        return output if request.config.return_dict_in_generate else output.sequences
+            logits = session.prefill(batch, span, limit, recomputes)
+            return _decode_fused(session, logits, request, limit, mask, cached=0)
 
-    return "fused", run_fused
+    return run
 
 
-def _decode(session: DecodeSession, next_logits: Tensor, request: Request, limit: int) -> GenerateDecoderOnlyOutput:
+def _plan_after_stock_prefill(
+    model: PreTrainedModel, engine: Engine, step: FusedStep, request: Request, limit: int
+) -> Callable[[], Generated]:
+    """The stock forward does a prompt with images, and the fused step goes on from its cache."""
+    batch_size, prompt_length = request.ids.shape
+    cache = cache_in(request.arguments)
+    if cache is None or request.config.prefill_chunk_size is not None:
+        raise NotCoveredError(HAS_MEDIA)
+    require_usable_cache(step, cache, batch_size, 0)
+    mask = prompt_mask(request.ids, request.arguments)
+    given = request.arguments.get("position_ids")
+    positions = prompt_positions(mask, None) if given is None else given
+    last_position = text_positions(model, positions[..., -1:], 0)
+    last_token = torch.zeros_like(request.ids[:, -1:])  # it is never run, and may be no text token
+    batch, span = step.token_batch(last_token, mask, last_position, prompt_length - 1)
+
+    def run() -> Generated:
+        logits = compat.prefill(model, request.ids, request.config, dict(request.arguments))
+        require_usable_cache(step, cache, batch_size, prompt_length)
+        with engine.session((step, batch_size), lambda: Session(step, batch_size)) as session:
+            session.resume(batch, span, prompt_length, limit)
+            CacheBridge(mask, prompt_length, 0, step.device).read_all(step, session.states, cache)
+            return _decode_fused(session, logits, request, limit, mask, cached=prompt_length)
+
+    return run
+
+
+def _decode_fused(
+    session: Session, next_logits: Tensor, request: Request, limit: int, mask: Tensor, cached: int
+) -> Generated:
+    """Decode, and bring the caller's cache up to date. It holds `cached` of the prompt's tokens."""
+    cache = request.returned_cache
+    # A step run ahead would leave one token too many in a recurrent state.
+    may_run_ahead = cache is None or not (session.step.is_recurrent or session.step.spec.rope_switch)
+    output = _decode(session, next_logits, request, limit, may_run_ahead)
+    if cache is not None:
+        length = output.sequences.shape[1] - 1  # the last token has not been run
+        whole_mask = F.pad(mask, (0, length - mask.shape[1]), value=1)
+        CacheBridge(whole_mask, cached, length - cached, session.device).write_all(session.step, session.states, cache)
+        output[compat.CACHE] = cache
+    return output if request.config.return_dict_in_generate else output.sequences
+
+
+def _decode(
+    session: DecodeSession, next_logits: Tensor, request: Request, limit: int, may_run_ahead: bool = True
+) -> GenerateDecoderOnlyOutput:
     """Choose tokens until every sequence has finished. `next_logits` are those that the prefill gave."""
     ids = request.ids
     config = request.config
@@ -110,7 +185,7 @@ def _decode(session: DecodeSession, next_logits: Tensor, request: Request, limit
         finished = finished | request.criteria(ids, all_scores)
         wait_for_host_copy = registry().backend(ids.device.type).fetch(torch.stack([tokens, finished]))
         # A device with a queue starts the next step before Python learns whether it is needed.
-        runs_ahead = backend.runs_ahead and ids.shape[1] < limit
+        runs_ahead = may_run_ahead and backend.runs_ahead and ids.shape[1] < limit
         if runs_ahead:
             next_logits = session.advance(tokens)
         new_tokens, done = wait_for_host_copy()
@@ -130,12 +205,3 @@ def _decode(session: DecodeSession, next_logits: Tensor, request: Request, limit
         scores=cast("tuple[Tensor] | None", all_scores),
         logits=cast("tuple[Tensor] | None", all_logits),
     )
-
-
-def _fill_cache(cache: Cache, session: Session, prompt: Rows, length: int) -> None:
-    """Copy the keys and values of all but the last of `length` tokens into a transformers cache."""
-    generated = torch.arange(length - prompt.slots.shape[1] - 1, device=prompt.slots.device)
-    slots = torch.cat([prompt.slots, prompt.visible[:, -1:] + generated], dim=1)
-    bridge = CacheBridge(slots, mask=slots >= 0, past=0)
-    for index, block_cache in enumerate(session.caches):
-        bridge.store_new(block_cache, cache, index)

@@ -1,24 +1,28 @@
-"""The KV cache and the recorded steps of one batch of sequences. On CUDA, a recording is a CUDA graph."""
+"""The states and the recorded step of one batch of sequences."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.core.fused_ops import Rows
+from qbackend.core.fused_ops import CAPACITY_STEP, TokenBatch
+from qbackend.core.model_spec import Attention
+from qbackend.core.weights import ceil_div
 from qbackend.errors import OptionError
-from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.fused_step import FusedStep, kv_source
+from qbackend.generation.sublayers import LayerState, RotaryTables, kv_capacity
 
 PREFILL_TOKENS = 4096  # the most tokens that generation puts through the model at once
-SHORTEST_BUCKET = 16  # a short prompt is padded to a power of two, and to at least so many tokens
-ROOM_AHEAD = 1024  # slots reserved past the prompt; a longer answer makes the cache grow
+WINDOWED_CHUNK = 1024  # and of one sequence, under a sliding window, whose cache needs room for them as well
+SHORTEST_BUCKET = 16
+ROOM_AHEAD = 1024  # tokens planned for past the prompt; a longer answer makes the caches grow
 
 
 class DecodeSession(Protocol):
-    """What the generation loop needs of a session after the prefill."""
+    """What the generation loop needs of a session once its prompt is in."""
 
     device: torch.device
 
@@ -27,135 +31,174 @@ class DecodeSession(Protocol):
 
 
 class _RecordedPrefill(NamedTuple):
-    inputs: Tensor  # the stacked `Rows` that the recording reads
+    inputs: Tensor  # the stacked `TokenBatch` that it reads
     replay: Callable[[], Tensor]
 
 
 class Session:
     """Runs one generation at a time, and can run another of the same batch size without recording again."""
 
-    def __init__(self, step: FusedStep, batch_size: int) -> None:
+    def __init__(self, step: FusedStep, sequences: int) -> None:
         self.step = step
-        self.batch_size = batch_size
+        self.sequences = sequences
         self.device = step.device
-        self.caches: list[Tensor] = []  # one for each block
-        self._rotary = torch.empty(0)
-
-        # The decode step's inputs. Made outside inference mode, so that a later call can update them from either side.
+        self.states: list[LayerState] = []
+        self._chunk = max(1, PREFILL_TOKENS // sequences)
+        if step.has_windows:
+            self._chunk = min(self._chunk, WINDOWED_CHUNK)
+        # Made outside inference mode, so that a later call can update it from either side.
         with torch.inference_mode(False):
-            self._inputs = torch.zeros(len(Rows._fields), batch_size, 1, dtype=torch.int64, device=step.device)
-        self._rows = Rows._make(self._inputs)
-        self._counters = self._inputs[1:]  # all but the token ids go up by one with each step
-
-        self._recorded_decode: Callable[[], Tensor] | None = None
-        self._recorded_prefills: dict[int, _RecordedPrefill] = {}  # by bucket
-        self._seen_buckets: set[int] = set()
-
+            self._stacked = torch.zeros(4, sequences, 1, dtype=torch.int64, device=step.device)
+        self._batch = TokenBatch(*self._stacked)  # each sequence's latest token
+        self._counters = self._stacked[1:]
         self._length = 0  # tokens so far, padding included
-        self._max_length = 0  # what `_length` is expected to reach
-        self._next_position = 0  # the highest in the batch
+        self._span = 0  # positions so far
+        self._limit = 0  # the length at which the generation will end
+        self._room = 0  # the length that the states can hold
+        self._rotary: RotaryTables = {}
+        self._rotary_covers = (0, False)  # how many positions, and whether with the long frequencies
+        self._history: list[Tensor] | None = None  # every step's batch, if they may have to be run again
+        self._replay: Callable[[], Tensor] | None = None
+        self._prefills: dict[int, _RecordedPrefill | None] = {}
 
-    @property
-    def capacity(self) -> int:
-        """The KV cache's slots for each sequence."""
-        return self.caches[0].shape[3] if self.caches else 0
+    def _drop_recordings(self) -> None:
+        self._replay = None
+        self._prefills = {}
 
-    def prefill(self, rows: Rows, next_position: int, max_length: int) -> Tensor:
-        """Start on new prompts, which may grow to `max_length` tokens, and return their next-token logits."""
-        self._length = rows.tokens.shape[1]
-        self._max_length = max(max_length, self._length)
-        self._next_position = next_position
-        self._reserve(kept_slots=0)
+    def _reserve(self, keep: bool) -> None:
+        """Make room in the states and the rotary tables for the tokens to come. `keep` keeps those so far."""
+        wanted = min(self._limit, self._length + max(ROOM_AHEAD, self._length // 4))
+        if not wanted <= self._room <= 2 * wanted + ROOM_AHEAD:
+            self._drop_recordings()  # they point into the old states
+            if not keep:
+                self.states = []  # first, so that old and new never take memory together
+            self._room = ceil_div(wanted, CAPACITY_STEP) * CAPACITY_STEP
+            with torch.inference_mode(False):
+                if keep:
+                    self._grow_caches()
+                else:
+                    self.states = self.step.new_states(self.sequences, self._room, self._chunk)
+        positions = self._span + self._room - self._length
+        is_long = self.step.is_long(self._span)
+        if positions > self._rotary_covers[0] or is_long != self._rotary_covers[1]:
+            tables = self.step.rotary_tables(positions, is_long)
+            self._rotary_covers = (positions, is_long)
+            if tables is not self._rotary:
+                self._drop_recordings()
+                self._rotary = tables
 
-        stacked = torch.stack(rows)
+    def _grow_caches(self) -> None:
+        """A cache that must grow has never wrapped, so its tokens keep their places."""
+        for index, layer in enumerate(self.step.spec.layers):
+            source = kv_source(layer)
+            old = self.states[index].kv_cache
+            if source is not None:
+                self.states[index] = self.states[source]
+                continue
+            if old is None or not isinstance(layer.token_mixer, Attention):
+                continue
+            if kv_capacity(layer.token_mixer, self._room, self._chunk) > old.shape[3]:
+                state = self.step.new_state(layer, self.sequences, self._room, self._chunk)
+                assert state.kv_cache is not None
+                state.kv_cache[:, :, :, : old.shape[3]] = old
+                self.states[index] = state
+
+    def _running_tensors(self) -> list[Tensor]:
+        return [tensor for state in self.states for tensor in state.running_tensors()]
+
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Put the recurrent states back afterwards, so that a step run meanwhile can be run again."""
+        running = self._running_tensors()
+        saved = [tensor.clone() for tensor in running]
+        yield
+        for tensor, before in zip(running, saved, strict=True):
+            tensor.copy_(before)
+
+    def _record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        with self.rewinding():
+            return self.step.operations.record(work)
+
+    def prefill(self, batch: TokenBatch, span: int, limit: int, recomputes_at_switch: bool = False) -> Tensor:
+        """Start on new prompts, which may grow to `limit` tokens, and return their next-token logits.
+
+        With `recomputes_at_switch`, all tokens are run again when LongRoPE switches to its long frequencies.
+        """
+        self._length = batch.tokens.shape[1]
+        self._span = span
+        self._limit = max(limit, self._length)
+        self._reserve(keep=False)
+        if running := self._running_tensors():
+            torch._foreach_zero_(running)
+        stacked = torch.stack(batch)
+        may_switch = not self.step.is_long(span) and self.step.is_long(span + self._limit - self._length)
+        self._history = [stacked] if recomputes_at_switch and may_switch else None
         bucket = max(SHORTEST_BUCKET, 1 << (self._length - 1).bit_length())
-        if bucket * self.batch_size <= self.step.operations.recorded_prompt_rows:
-            hidden = self._prefill_padded(stacked, bucket)
+        if bucket * self.sequences <= self.step.operations.recorded_prompt_rows and bucket <= self._chunk:
+            hidden = self._prefill_bucket(stacked, bucket)
         else:
-            chunk_length = max(1, PREFILL_TOKENS // self.batch_size)
-            for chunk in stacked.split(chunk_length, dim=2):
-                hidden = self.step.hidden(Rows._make(chunk.contiguous()), self.caches, self._rotary)
+            for chunk in stacked.split(self._chunk, dim=2):
+                hidden = self.step.hidden(TokenBatch(*chunk.contiguous()), self.states, self._rotary)
+        self._stacked.copy_(stacked[:, :, -1:])
+        return self.step.last_logits(hidden, self.sequences, 1)[:, 0]
 
-        self._inputs.copy_(stacked[:, :, -1:])
-        self._rows.slots.copy_(self._rows.visible - 1)
-        return self.step.last_logits(hidden, self.batch_size, 1)[:, 0]
-
-    def _prefill_padded(self, stacked: Tensor, bucket: int) -> Tensor:
-        """Prefill with padding on the left up to `bucket` tokens, so that one recording does for many lengths."""
-        padding = bucket - stacked.shape[2]
+    def _prefill_bucket(self, stacked: Tensor, bucket: int) -> Tensor:
+        """Padded on the left, so that one recording serves many lengths. It is made when a bucket comes again."""
         with torch.inference_mode(False):
-            padded = F.pad(stacked, (padding, 0)).clone()
-            rows = Rows._make(padded)
-            rows.slots[:, :padding] = -1
-        run = partial(self.step.hidden, rows, self.caches, self._rotary)
-        if bucket not in self._seen_buckets:  # recording pays only for a bucket that comes again
-            self._seen_buckets.add(bucket)
-            return run()
-        if bucket not in self._recorded_prefills:
-            self._recorded_prefills[bucket] = _RecordedPrefill(inputs=padded, replay=self.step.operations.record(run))
-        recorded = self._recorded_prefills[bucket]
+            padded = F.pad(stacked, (bucket - stacked.shape[2], 0)).clone()
+            batch = TokenBatch(*padded)
+            batch.slots[:, : -stacked.shape[2]] = -1
+        step = self.step
+        states = list(self.states)
+        rotary = self._rotary
+
+        def work() -> Tensor:
+            return step.hidden(batch, states, rotary)
+
+        if bucket not in self._prefills:
+            self._prefills[bucket] = None
+            return work()
+        recorded = self._prefills[bucket] or _RecordedPrefill(padded, self._record(work))
+        self._prefills[bucket] = recorded
         recorded.inputs.copy_(padded)
         return recorded.replay()
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each sequence. The logits are valid until the next call."""
-        if self._next_position >= self.step.max_seq_len:  # a learned table would be read out of bounds
+        if self._span >= self.step.max_seq_len:  # a position past a learned table would be read out of bounds
             raise OptionError(f"This model has {self.step.max_seq_len} positions, and generation has run past them.")
-        if self._length >= self.capacity:
-            self._max_length = max(self._max_length, self._length + 1)
-            self._reserve(kept_slots=self._length)
         self._length += 1
-        self._next_position += 1
+        self._span += 1
         # A logits processor can widen the scores, and an id past the table would be read out of bounds.
-        highest_token = len(self.step.decoder.embedding) - 1
-        torch.clamp(tokens.to(self._inputs)[:, None], 0, highest_token, out=self._rows.tokens)
+        highest_id = len(self.step.spec.embedding) - 1
+        torch.clamp(tokens.to(self._stacked)[:, None], 0, highest_id, out=self._batch.tokens)
         self._counters += 1
+        switches = self._span - 1 == self.step.spec.rope_switch
+        if self._history is not None:
+            self._history.append(self._stacked.clone())
+            if switches:
+                return self.prefill(TokenBatch(*torch.cat(self._history, dim=2)), self._span, self._limit)
+        if switches or self._length > self._room:
+            self._limit = max(self._limit, self._length)
+            self._reserve(keep=True)
         return self.replay()
 
-    def resume(self, rows: Rows, next_position: int, past: int) -> None:
-        """Get ready to `replay` one token for each sequence, after `past` that the caller then puts in `caches`."""
-        self._length = past
-        self._max_length = past + 1
-        self._next_position = next_position
-        self._reserve(kept_slots=0)
-        self._inputs.copy_(torch.stack(rows))
+    def resume(self, batch: TokenBatch, span: int, length: int, limit: int) -> None:
+        """Get ready to go on from `batch`, the last of `length` tokens. The caller puts earlier ones in `states`."""
+        self._length = length
+        self._span = span
+        self._limit = limit
+        self._history = None
+        self._reserve(keep=False)
+        self._stacked.copy_(torch.stack(batch))
 
     def replay(self) -> Tensor:
-        """Run the decode step on its current inputs, recording it first if need be, and return the logits."""
-        if self._recorded_decode is None:
-            # Not a method of the session, since that cycle would keep the KV cache alive.
-            run = partial(_decode_step, self.step, self._rows, self.caches, self._rotary)
-            self._recorded_decode = self.step.operations.record(run)
-        return self._recorded_decode()
-
-    def _reserve(self, kept_slots: int) -> None:
-        """Size the KV cache and the rotary table for the tokens to come. A cache that is far too large shrinks."""
-        wanted = min(self._max_length, self._length + max(ROOM_AHEAD, self._length // 4))
-        if not wanted <= self.capacity <= 2 * wanted + ROOM_AHEAD:
-            self._drop_recordings()
-            self._reallocate_caches(wanted, kept_slots)
-        num_positions = self._next_position + self.capacity - self._length
-        if len(self._rotary) < num_positions:
-            self._drop_recordings()
-            self._rotary = self.step.rotary(num_positions)
-
-    def _reallocate_caches(self, seq_len: int, kept_slots: int) -> None:
-        # Each old cache is let go as early as it can be, so that two whole ones never exist at once.
-        old_caches = self.caches if kept_slots else []
-        self.caches = []
-        with torch.inference_mode(False):
-            for _ in self.step.decoder.blocks:
-                cache = self.step.new_cache(self.batch_size, seq_len)
-                if kept_slots:
-                    cache[:, :, :, :kept_slots] = old_caches.pop(0)[:, :, :, :kept_slots]
-                self.caches.append(cache)
-
-    def _drop_recordings(self) -> None:
-        """They point into the KV cache and the rotary table, so they go when either is replaced."""
-        self._recorded_decode = None
-        self._recorded_prefills = {}
-        self._seen_buckets = set()
-
-
-def _decode_step(step: FusedStep, rows: Rows, caches: list[Tensor], rotary: Tensor) -> Tensor:
-    return step.logits(step.hidden(rows, caches, rotary))
+        """Run the recorded step on each sequence's latest token."""
+        if self._replay is None:
+            # Not over the session, so that the recording does not keep it alive.
+            step = self.step
+            batch = self._batch
+            states = list(self.states)
+            rotary = self._rotary
+            self._replay = self._record(lambda: step.logits(step.hidden(batch, states, rotary)))
+        return self._replay()

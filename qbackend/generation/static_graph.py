@@ -12,11 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 
-from qbackend.core.fused_ops import NotCoveredError
+from qbackend.core.fused_ops import CAPACITY_STEP, NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
 from qbackend.generation.arguments import override_refusal
-from qbackend.generation.fused_step import CAPACITY_STEP
 from qbackend.nn.state import stock_class
 from qbackend.utils import compat
 

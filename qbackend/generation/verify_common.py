@@ -45,7 +45,7 @@ def first_of_each_kind(model: PreTrainedModel, kinds: Sequence[object]) -> list[
 def run_only(blocks: Sequence[nn.Module], chosen: Collection[int]) -> None:
     """Have every block but the chosen ones repeat the first one's output, at no cost."""
     outputs: list[object] = []
-    blocks[0].register_forward_hook(lambda _, __, output: outputs.append(output))
+    blocks[min(chosen)].register_forward_hook(lambda _, __, output: outputs.append(output))
     for index, block in enumerate(blocks):
         if index not in chosen:
             block.forward = lambda *_, **__: outputs[-1]

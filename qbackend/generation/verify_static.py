@@ -119,6 +119,7 @@ def _check_static_windows(model: PreTrainedModel, block_names: list[str], short_
         sizes = torch.where(torch.arange(past) < past - window, 16.0, 1.0)[:, None]
         for index in chosen:
             keys, values = compat.cached_keys_and_values(short_cache, index)
+            assert keys is not None and values is not None
             long_keys = keys.new_zeros((1, keys.shape[1], past, keys.shape[3]))
             long_values = seeded_normal((1, values.shape[1], 1, values.shape[3]), index, values) * sizes.to(values)
             compat.prefill_cache(cache, long_keys, long_values, index)

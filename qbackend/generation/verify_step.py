@@ -5,13 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qbackend.checks.blocks import BlockCall, BlockTrace, worst_token_error
-from qbackend.checks.tolerances import output_error, tolerance
-from qbackend.core.fused_ops import Block, Routed, Rows
+from qbackend.checks.blocks import BlockCall, BlockTrace
+from qbackend.checks.tolerances import output_error, tolerance, worst_token_error
+from qbackend.core.fused_ops import TokenBatch
+from qbackend.core.model_spec import DenseLinear, Layer, MoE, features_of
 from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError
-from qbackend.generation.fused_step import FusedStep, slice_rows
+from qbackend.generation.fused_step import PORTABLE, FusedStep
 from qbackend.generation.session import Session
+from qbackend.generation.sublayers import LayerState, StepInputs
 from qbackend.generation.verify_common import require_close
 
 # Each block runs on all but the probe's last token as a prefill, and then on that token as a decode step.
@@ -19,42 +21,66 @@ PREFILL = slice(None, -1)
 DECODE = slice(-1, None)
 
 
+def _slice(batch: TokenBatch, tokens: slice) -> TokenBatch:
+    return TokenBatch(*(tensor[:, tokens].contiguous() for tensor in batch))
+
+
 def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
     """Check every block, the embedding, the output head and the recorded decode step. Returns the worst error."""
-    batch_size = len(trace.tokens)
-    rows, _ = step.rows(trace.tokens, mask=None, positions=None, past=0)
+    batch_size, seq_len = trace.tokens.shape
+    batch, _ = step.token_batch(trace.tokens, mask=None, positions=None, past=0)
     calls = trace.calls()
-    registry().backend(step.device.type).rehearse(step.device, partial(_launch_every_kernel, step, rows))
+    if [call.name for call in calls] != [layer.name for layer in step.spec.layers]:
+        raise ConsistencyError("The modules run other blocks than the fused step does.")
+    registry().backend(step.device.type).rehearse(step.device, partial(_launch_every_kernel, step, batch))
 
-    errors = [_check_block(step, block, call, rows) for block, call in zip(step.decoder.blocks, calls, strict=True)]
-    errors.append(require_close("The fused embedding", step.embed(rows), calls[0].given, step.dtype))
+    embedded = step.embed(batch)
+    errors = [require_close("The fused embedding", embedded, calls[0].given, step.dtype)]
+    states = step.new_states(batch_size, seq_len, seq_len)
+    for state in states:
+        if state.kv_cache is not None:
+            state.kv_cache.fill_(torch.nan)  # so that reading an unwritten place shows
+    per_layer_inputs = step.per_layer_inputs(batch, embedded)
+    for layer, call, state, per_layer_input in zip(step.spec.layers, calls, states, per_layer_inputs, strict=True):
+        errors.append(_check_layer(step, layer, call, batch, state, per_layer_input))
     logits = step.last_logits(calls[-1].output.flatten(0, 1), batch_size, 1)
     errors.append(require_close("The fused output head", logits, trace.output[:, -1:], step.dtype))
-    _check_recording(step, rows)
+    _check_recording(step, batch)
     return max(errors)
 
 
-def _launch_every_kernel(step: FusedStep, rows: Rows) -> None:
-    """Run one block and the output head, so that the backend can precompile what the check will need."""
-    batch_size, seq_len = rows.tokens.shape
-    rotary = step.rotary(seq_len)
+def _launch_every_kernel(step: FusedStep, batch: TokenBatch) -> None:
+    """Run each kind of layer and the output head, so that the backend can precompile what the check will need."""
+    batch_size, seq_len = batch.tokens.shape
+    rotary = step.rotary_tables(seq_len, step.is_long(seq_len))
+    kinds = {frozenset(features_of(layer)): index for index, layer in enumerate(step.spec.layers)}
     for tokens in (PREFILL, DECODE):
-        inputs = slice_rows(rows, tokens)
-        x = step.block(step.embed(inputs), step.decoder.blocks[0], step.new_cache(batch_size, seq_len), rotary, inputs)
+        inputs = _slice(batch, tokens)
+        x = step.embed(inputs)
+        per_layer_inputs = step.per_layer_inputs(inputs, x)
+        for index in kinds.values():
+            layer = step.spec.layers[index]
+            if not step.portable.keys() & layer.sublayers:  # those would compute with results that are not there
+                state = step.new_state(layer, batch_size, seq_len, seq_len)
+                step.run_layer(layer, x, StepInputs(inputs, rotary, state, per_layer_inputs[index]))
     step.logits(x)
 
 
-def _check_block(step: FusedStep, block: Block, call: BlockCall, rows: Rows) -> float:
-    """The error of a fused block on the inputs that its module was given."""
-    batch_size, seq_len = rows.tokens.shape
-    cache = step.new_cache(batch_size, seq_len).fill_(torch.nan)  # so that reading an unwritten slot shows
-    rotary = step.rotary(seq_len)
+def _check_layer(
+    step: FusedStep, layer: Layer, call: BlockCall, batch: TokenBatch, state: LayerState, per_layer_input: Tensor | None
+) -> float:
+    """The error of a fused layer on the inputs that its module was given."""
+    batch_size, seq_len = batch.tokens.shape
+    rotary = step.rotary_tables(seq_len, step.is_long(seq_len))
     outputs = []
     for tokens in (PREFILL, DECODE):
         x = call.given[:, tokens]
-        reroute = partial(_route_as_traced, step, block, call, tokens)
-        y = step.block(x.flatten(0, 1).contiguous(), block, cache, rotary, slice_rows(rows, tokens), reroute)
-        outputs.append(y.view_as(x))
+        own_input = None
+        if per_layer_input is not None:
+            own_input = per_layer_input.unflatten(0, (batch_size, seq_len))[:, tokens].flatten(0, 1)
+        reroute = partial(_route_as_traced, step, layer, call, tokens)
+        inputs = StepInputs(_slice(batch, tokens), rotary, state, own_input, reroute)
+        outputs.append(step.run_layer(layer, x.flatten(0, 1).contiguous(), inputs).view_as(x))
     output = torch.cat(outputs, dim=1)
     error = worst_token_error(output, call.output, call.given)
     if error <= tolerance("block", step.dtype):
@@ -63,24 +89,27 @@ def _check_block(step: FusedStep, block: Block, call: BlockCall, rows: Rows) -> 
 
 
 def _route_as_traced(
-    step: FusedStep, block: Block, call: BlockCall, tokens: slice, x: Tensor, logits: Tensor
+    step: FusedStep, layer: Layer, call: BlockCall, tokens: slice, moe: MoE, x: Tensor, logits: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Check the step's own routing, and then go on with the module's, which rounding may have tipped another way."""
-    routed = block.down
-    assert isinstance(routed, Routed)
     batch_size, seq_len = call.given.shape[:2]
     (route,) = call.routes.values()
-    traced_logits, traced_weights, traced_experts = [
-        tensor.view(batch_size, seq_len, -1)[:, tokens].flatten(0, 1).contiguous() for tensor in route
-    ]
-    experts, weights = step.operations.route(traced_logits, routed)
+    parts = [tensor.view(batch_size, seq_len, -1)[:, tokens].flatten(0, 1).contiguous() for tensor in route]
+    # Routers give their logits, weights and choices in several orders. The logits come before the weights or last.
+    (traced_experts,) = (part for part in parts if not part.is_floating_point())
+    floats = [part for part in parts if part.is_floating_point()]
+    traced_logits, traced_weights = floats if parts[0] is not traced_experts else reversed(floats)
+    traced_logits = traced_logits.to(step.dtype)
+    is_portable = any(sublayer.mixer is moe for sublayer in step.portable)
+    experts, weights = (PORTABLE if is_portable else step.operations).route(traced_logits, moe)
 
-    error = max(_matmul_error(logits, x, block.up[0].weight), worst_token_error(weights, traced_weights))
+    assert isinstance(moe.router, DenseLinear)
+    error = max(_matmul_error(logits, x, moe.router.weight), worst_token_error(weights, traced_weights))
     # By their logits, since experts that tie may come in either order.
-    chose_best = torch.equal(traced_logits.gather(1, experts), traced_logits.topk(routed.choices).values)
+    chose_best = torch.equal(traced_logits.gather(1, experts), traced_logits.topk(moe.top_k).values)
     chose_twice = (experts.sort().values.diff() == 0).any()
     if error > tolerance("kernel", step.dtype) or not chose_best or chose_twice:
-        raise ConsistencyError(f"The fused router of {call.name!r} does not choose as the module does.")
+        raise ConsistencyError(f"The fused router of {layer.name!r} does not choose as the module does.")
     return traced_experts, traced_weights.to(weights)
 
 
@@ -90,13 +119,14 @@ def _matmul_error(output: Tensor, x: Tensor, weight: Tensor) -> float:
     return output_error(output, x @ weight.T, x.square() @ weight.square().T, x.norm(dim=1, keepdim=True), None)
 
 
-def _check_recording(step: FusedStep, rows: Rows) -> None:
+def _check_recording(step: FusedStep, batch: TokenBatch) -> None:
     """Replay the decode step twice, since a launch that escapes the recording still ran once while it was made."""
-    batch_size, seq_len = rows.tokens.shape
+    batch_size, seq_len = batch.tokens.shape
     session = Session(step, batch_size)
-    session.prefill(slice_rows(rows, slice(None, -2)), next_position=seq_len - 2, max_length=seq_len)
-    session.advance(rows.tokens[:, -2])
-    replayed = session.advance(rows.tokens[:, -1]).clone()
-    expected = step.logits(step.hidden(slice_rows(rows, DECODE), session.caches, step.rotary(seq_len)))
-    if not torch.equal(replayed, expected):
+    session.prefill(_slice(batch, slice(None, -2)), span=seq_len - 2, limit=seq_len)
+    session.advance(batch.tokens[:, -2])
+    with session.rewinding():
+        rotary = step.rotary_tables(seq_len, step.is_long(seq_len))
+        expected = step.logits(step.hidden(_slice(batch, DECODE), session.states, rotary))
+    if not torch.equal(session.advance(batch.tokens[:, -1]), expected):
         raise ConsistencyError("The recording of the decode step gives other logits than the step itself.")

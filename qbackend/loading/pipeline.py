@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,9 +23,9 @@ from qbackend.core.devices import find_devices, rank_device
 from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import OptionError, PlacementError, SlowPathWarning, first_line
-from qbackend.generation import coverage
 from qbackend.generation.calls import CallLog
-from qbackend.generation.engine import Engine
+from qbackend.generation.engine import Engine, FastPaths
+from qbackend.generation.families import in_family
 from qbackend.loading.contention import sharing_cores
 from qbackend.loading.convert import Conversion
 from qbackend.loading.model_class import transformers_models
@@ -66,7 +67,7 @@ def refuse_impossible_invariance(source: Source, options: Options) -> None:
         return
     if options.parallel:
         raise OptionError("batch_invariant cannot be promised for a tensor-parallel model.")
-    if not coverage.in_family(source.skeleton):
+    if not in_family(source.skeleton):
         raise OptionError(f"batch_invariant cannot be promised for {type(source.skeleton).__name__}.")
 
 
@@ -139,7 +140,7 @@ def build_model(
     record.check_seconds = time.perf_counter() - check_started
     record.seconds = time.perf_counter() - started
 
-    slow_parts = [*notes_on_experts(model), *_notes_on_kernels(model)]
+    slow_parts = [*notes_on_experts(model), *_notes_on_kernels(model), *_notes_on_sublayers(model, engines)]
     record.notes = source.notes + conversion.notes + slow_parts
     _attach_state(model, record, engines, tensor_parallel, stored_dtypes)
     for note in slow_parts:
@@ -193,10 +194,18 @@ def _build_fast_paths(model: nn.Module, trace: BlockTrace | None, options: Optio
         # The trace is of the model as a whole, and from before any adapter.
         is_traced = inner is model and "peft_config" not in vars(model)
         paths = engine.paths_for(inner, trace if is_traced else None)
-        if options.batch_invariant and not (paths.step and paths.step.operations.batch_invariant):
-            raise OptionError(f"batch_invariant needs the fused step, which is off: {paths.step_refusal}.")
+        if options.batch_invariant:
+            _require_invariance(paths)
         engines[name] = engine
     return engines
+
+
+def _require_invariance(paths: FastPaths) -> None:
+    if paths.step is None:
+        raise OptionError(f"batch_invariant needs the fused step, which is off: {paths.step_refusal}.")
+    if not paths.step.batch_invariant:
+        reason = next(iter(paths.step.portable.values()), "the backend's operations do not promise it")
+        raise OptionError(f"batch_invariant cannot be promised, because {reason}.")
 
 
 def _attach_state(
@@ -225,3 +234,11 @@ def _notes_on_kernels(model: nn.Module) -> list[str]:
     refusals = "; ".join(f"{kernel!r} {reason}" for kernel, reason in layers[0].choice.rejected.items())
     cause = refusals or f"no other kernel is installed for {layers[0].device.type}"
     return [f"{len(layers)} layers run on the portable kernel, which is many times slower ({cause})"]
+
+
+def _notes_on_sublayers(model: nn.Module, engines: dict[str, Engine]) -> Iterator[str]:
+    """Why sublayers of a fused step run on the portable operations, if any do."""
+    for name, inner in transformers_models(model):
+        step = engines[name].describe(inner).step
+        for reason, count in Counter(step.portable.values() if step else ()).items():
+            yield f"{count} sublayers run on the portable operations, which are many times slower ({reason})"

@@ -196,7 +196,7 @@ class Report(Result):
         self._quantized_fraction = num_quantized / max(1, num_quantized + num_dense)
 
         self._has_fused_step = paths.step is not None
-        self._is_batch_invariant = bool(paths.step and paths.step.operations.batch_invariant)
+        self._is_batch_invariant = bool(paths.step and paths.step.batch_invariant)
         self._paths = replace(paths, step=None)  # the step would keep the model's weights alive
 
     def to_dict(self) -> dict[str, Any]:

@@ -29,6 +29,7 @@ CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # the KV ca
 SAMPLE_METHOD = "_sample"  # the loop of greedy search and sampling
 # What that loop calls around each forward.
 LOOP_METHODS = ("prepare_inputs_for_generation", "_prefill", "_update_model_kwargs_for_generation")
+PLAIN_CACHE_LAYERS = frozenset({"DummyLayer", "DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer"})
 ATTENTION_SETTING = "_attn_implementation_internal"
 # Attributes of configs and modules that no fast path depends on, or that each call reads for itself.
 INERT_SETTINGS = frozenset(
@@ -43,6 +44,7 @@ INERT_SETTINGS = frozenset(
         "name_or_path",
         "output_router_logits",
         "pad_token_id",
+        "rope_deltas",
         "use_cache",
     }
 )
@@ -59,27 +61,52 @@ def new_cache(config: transformers.PretrainedConfig) -> transformers.DynamicCach
     return transformers.DynamicCache(config=config) if IS_V5 else transformers.DynamicCache()
 
 
-def _attention_layers(cache: transformers.Cache) -> list[transformers.cache_utils.CacheLayerMixin]:
-    """The layers of a cache that is known to hold only keys and values."""
-    return cast("list[transformers.cache_utils.CacheLayerMixin]", cache.layers)
+def cached_keys_and_values(cache: transformers.Cache, layer: int) -> tuple[Tensor | None, Tensor | None]:
+    """One layer's, which are None if it has none."""
+    held = cache.layers[layer] if layer < len(cache.layers) else None
+    return getattr(held, "keys", None), getattr(held, "values", None)
 
 
-def cached_keys_and_values(cache: transformers.Cache, layer: int) -> tuple[Tensor, Tensor]:
-    """The keys and values of a layer that has some, each `[batch, kv_heads, seq_len, head_dim]`."""
-    cached = _attention_layers(cache)[layer]
-    return cast("tuple[Tensor, Tensor]", (cached.keys, cached.values))
+def cached_recurrent_state(cache: transformers.Cache, layer: int) -> tuple[Tensor | None, Tensor | None]:
+    """One layer's `[sequences, channels, taps]` convolution state and its recurrent state, where it has them."""
+    held: Any = cache.layers[layer]
+    return held.conv_states[0], held.recurrent_states[0]
+
+
+def store_recurrent_state(
+    cache: transformers.Cache, layer: int, conv: Tensor, recurrent: Tensor | None, new_tokens: int
+) -> None:
+    """Replace one layer's states. `conv` is `[sequences, channels, taps - 1]`."""
+    held: Any = cache.layers[layer]
+    padded = torch.nn.functional.pad(conv, (1, 0))
+    held.update_conv_state(padded)
+    if hasattr(held, "cumulative_length_linear"):  # later releases count the columns that they are given as tokens
+        held.cumulative_length_linear.add_(new_tokens - padded.shape[2])
+    if recurrent is not None:
+        held.update_recurrent_state(recurrent)
+
+
+def has_places_for_recurrent_states(cache: transformers.Cache) -> bool:
+    """Whether a cache has layers for recurrent states, which keep only the latest."""
+    layers = [layer for layer in cache.layers if type(layer).__name__ == "LinearAttentionLayer"]
+    return bool(layers) and not any(getattr(layer, "record_past", False) for layer in layers)
 
 
 def cached_tensors(cache: transformers.Cache) -> list[Tensor]:
     """The keys and then the values of each layer that has any."""
-    tensors = (tensor for layer in _attention_layers(cache) for tensor in (layer.keys, layer.values))
+    tensors = (tensor for layer in range(len(cache.layers)) for tensor in cached_keys_and_values(cache, layer))
     return [tensor for tensor in tensors if tensor is not None]
 
 
 def has_plain_layers(cache: transformers.Cache) -> bool:
-    """Whether a dynamic cache only appends keys and values, and keeps them on their device."""
+    """Whether a dynamic cache only appends keys and values or replaces states, and keeps them on their device."""
     kinds = {type(layer).__name__ for layer in cache.layers}
-    return kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"} and not getattr(cache, "offloading", False)
+    return kinds <= PLAIN_CACHE_LAYERS and not getattr(cache, "offloading", False)
+
+
+def prefill(model: Any, ids: Tensor, config: transformers.GenerationConfig, arguments: dict[str, Any]) -> Tensor:
+    """Run a prompt as transformers 5's own loop does, which fills the cache in `arguments`. Returns the last logits."""
+    return model._prefill(ids, config, arguments).logits[:, -1]
 
 
 def prefill_cache(cache: transformers.Cache, keys: Tensor, values: Tensor, layer: int) -> None:

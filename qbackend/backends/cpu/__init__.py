@@ -2,6 +2,7 @@
 
     kernel.py, operations.py   turn matmuls and the fused step's operations into tasks
     program.py                 runs a list of tasks on torch's threads
+    recording.py               keeps a step's programs, to run them again
     layout.py                  how weights are packed
     vectors.py                 the language that tasks are written in; read it before `tasks/`
     tasks/                     the kernels themselves

@@ -22,6 +22,7 @@ Each thread also has a frame, whose address is the one argument of a task's func
 
 import ctypes
 import os
+import struct
 import threading
 from array import array
 from collections.abc import Callable, Hashable
@@ -50,7 +51,7 @@ WAIT_FOR = 3  # how many items must be done before this task's may start
 PREFETCH_START = 4
 PREFETCH_BYTES = 5
 ARGUMENTS = 6  # from here to the end
-RECORD_WORDS = 24
+RECORD_WORDS = 32
 
 # Byte offsets in a frame, after the address of the record.
 ITEM_OFFSET = 8
@@ -104,6 +105,11 @@ def get_task(name: str, dtype: torch.dtype, *constants: Hashable) -> CompiledTas
     return cast(CompiledTask, compile_task(name, dtype, constants))
 
 
+def float_argument(number: float) -> int:
+    """A float32's bits as a task's argument, which `Item.next_floats` reads."""
+    return int.from_bytes(struct.pack("<f", number), "little")
+
+
 def _frame_memory(size: int) -> int:
     """The address of at least `size` bytes, which all programs of the calling Python thread reuse."""
     if getattr(_per_thread, "size", 0) < size:
@@ -142,6 +148,7 @@ class Program:
         It waits for all earlier tasks. If `concurrent`, it waits only for what the previous task waits for.
         While an item waits, it fetches the start of its slice of `prefetch` into the cache.
         """
+        assert len(arguments) <= RECORD_WORDS - ARGUMENTS
         words = self._words
         first_item = words[TOTAL_ITEMS]
         if not concurrent:
@@ -160,6 +167,8 @@ class Program:
     def run(self) -> None:
         """Run every task, and return when all are done. A program can be run again."""
         words = self._words
+        if words[TOTAL_ITEMS] == 0:
+            return
         scheduler = get_task("scheduler.work", torch.float32)
         threads = thread_count() if words[TOTAL_ITEMS] > 1 else 1
         words[FRAMES] = _frame_memory(threads * words[FRAME_BYTES])

@@ -13,7 +13,7 @@ So there are two kinds of everything:
 
                    at compile time              at run time
     numbers        int, float                   Value, or Variable if a loop changes it
-    loops          for, which is unrolled       e.loop, e.repeat_while
+    loops          for, which is unrolled       e.loop, e.repeat_while, e.vectors
     branches       if, which emits one side     e.when, Value.where
     functions      def, which is inlined        Value.call
 
@@ -180,6 +180,21 @@ class Value:
         high = self.shuffle(range(half, 2 * half))
         return combine(low, high).reduce(combine)
 
+    def polynomial(self, coefficients: Sequence[float]) -> "Value":
+        """Evaluate a polynomial by Horner's rule. The highest degree comes first."""
+        result = self.like(coefficients[0])
+        for coefficient in coefficients[1:]:
+            result = result.fma(self, coefficient)
+        return result
+
+    def abs(self) -> "Value":
+        """The size of each float."""
+        return self.call("llvm.fabs.{}")
+
+    def rsqrt(self) -> "Value":
+        """`1 / sqrt(x)`, by exact instructions and not the processor's estimate."""
+        return self.like(1.0) / self.call("llvm.sqrt.{}")
+
     def exp(self) -> "Value":
         """`e**x` to float32 precision, and zero where it would underflow.
 
@@ -195,9 +210,7 @@ class Value:
         r = n.fma(-short_ln2, x)
         r = n.fma(short_ln2 - math.log(2), r)
 
-        series = r.like(1 / math.factorial(7))
-        for degree in range(6, -1, -1):
-            series = series.fma(r, 1 / math.factorial(degree))
+        series = r.polynomial([1 / math.factorial(degree) for degree in range(7, -1, -1)])
         two_to_the_n = ((n_in_low_bits.view(I32) + 127) << 23).view(F32)
         result = series * two_to_the_n
         return result.like(0.0).where(self.compare("<", -87.0), result)
@@ -241,6 +254,10 @@ class Emitter:
         """An int64 constant. A `Value` is returned as it is."""
         return number if isinstance(number, Value) else Value(self.builder, I64(number))
 
+    def real(self, number: float) -> Value:
+        """A float32 constant."""
+        return Value(self.builder, F32(number))
+
     def vector(self, element: ir.Type, numbers: Sequence[float]) -> Value:
         """A constant vector."""
         return Value(self.builder, ir.VectorType(element, len(numbers))(list(numbers)))
@@ -248,6 +265,12 @@ class Emitter:
     def zeros(self, lanes: int) -> Value:
         """A float32 vector of zeros."""
         return self.vector(F32, [0.0] * lanes)
+
+    def register_block(self, width: int, max_vectors: int) -> tuple[int, int]:
+        """The lanes and the number of vectors of the largest block of features that divides `width`."""
+        lanes = math.gcd(width, self.isa.lanes)
+        num_vectors = max(count for count in range(1, max_vectors + 1) if width // lanes % count == 0)
+        return lanes, num_vectors
 
     def load(self, address: Value, element: ir.Type, lanes: int | None = None) -> Value:
         """Load a vector, or without `lanes` a scalar. The address need not be aligned."""
@@ -267,6 +290,13 @@ class Emitter:
             return self.load(address, F32, lanes)
         bits = self.load(address, I16, lanes).convert("zext", I32)
         return (bits << 16).view(F32)  # a bfloat16 is the high half of a float32
+
+    def read_optional(self, base: Value, index: Value | int, default: float, lanes: int | None = None) -> Value:
+        """As `read`, but `default` in every lane if `base` is null."""
+        result = Variable(self.vector(F32, [default] * lanes) if lanes else self.real(default))
+        with self.when(base.compare("!=", 0)):
+            result.value = self.read(base, index, lanes)
+        return result.value
 
     def write(self, base: Value, index: Value | int, value: Value) -> None:
         """Store float32 values as activations from `base[index]` on, rounding to nearest even."""
@@ -301,6 +331,19 @@ class Emitter:
         bounds = [self.integer(bound).ir for bound in (start, stop, step)]
         with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
             yield Value(self.builder, index)
+
+    def vectors(self, start: Value | int, stop: Value | int) -> Iterator[tuple[Value, int]]:
+        """Cover a range of any length: `for index, lanes in e.vectors(start, stop)` emits its body twice.
+
+        The first copy is in a loop over whole vectors. The second takes what is left, one lane at a time.
+        """
+        lanes = self.isa.lanes
+        end = self.integer(stop)
+        rest = end - (end - start) % lanes
+        with self.loop(start, rest, lanes) as index:
+            yield index, lanes
+        with self.loop(rest, end) as index:
+            yield index, 1
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -11,6 +11,7 @@ go to the skinny kernel or to cuBLAS, and experts to the skinny kernel or the ti
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from qbackend.backends.cuda.layout import K_TILE, STRIP
 from qbackend.backends.cuda.operands import Encoding, Operand, dequantizer, suits_fragments
 from qbackend.backends.cuda.precompile import run_cached
 from qbackend.backends.cuda.programs import experts, rowwise, skinny, tiled, warpgroup
-from qbackend.plugin import ceil_div
+from qbackend.plugin import Activation, ceil_div
 
 MAX_SKINNY_TOKENS = 16
 # Above these, it is quicker to dequantize the weight once and call cuBLAS.
@@ -49,14 +50,15 @@ def multiply(
     layers: Sequence[Operand],
     residual: Tensor | None = None,
     *,
+    activation: Activation = "identity",
     gated: bool = False,
     batch_invariant: bool = False,
     overlap: bool = False,
     grouping: Grouping | None = None,
 ) -> Tensor:
-    """Apply layers to `x`, concatenate their outputs, and add `residual`.
+    """Apply layers to `x`, concatenate their outputs, and either add `residual` or apply `activation`.
 
-    - `gated` returns `silu` of the first half of the outputs times the second half.
+    - `gated` returns the activation of the first half of the outputs times the second half.
     - `batch_invariant` keeps to the skinny kernel, whose bits do not depend on the number of tokens.
     - `overlap` lets each kernel start while the previous one ends, on GPUs that can.
     - With a `grouping`, each layer is a stack of experts, and each row of `x` may feed several consecutive rows.
@@ -75,20 +77,18 @@ def multiply(
         num_rows = x.shape[0]
         wants_skinny = batch_invariant or num_rows <= MAX_SKINNY_TOKENS
 
-    # The skinny kernel applies the gate itself, but only between two layers.
-    all_skinny = wants_skinny and all(suits_fragments(layer, in_features, x.dtype) for layer in layers)
-    if all_skinny and _can_share_launch(layers, STRIP) and (not gated or len(layers) > 1):
+    # The skinny kernel applies the activation itself, but a gate only between two layers of one width.
+    runs = _alike_runs(layers, x)
+    is_one_skinny_launch = wants_skinny and len(runs) == 1 and suits_fragments(layers[0], in_features, x.dtype)
+    is_pair = len(layers) == 2 and layers[0].out_features == layers[1].out_features
+    if is_one_skinny_launch and (is_pair or not gated):
         out = x.new_empty((num_rows, out_features // 2 if gated else out_features))
-        _skinny(x, layers, residual, out, gated=gated, overlap=overlap, grouping=grouping)
+        _skinny(x, layers, residual, out, activation=activation, gated=gated, overlap=overlap, grouping=grouping)
         return out
 
     out = x.new_empty((num_rows, out_features))
-    wants_warpgroup = not wants_skinny and not grouping
-    if wants_warpgroup and _can_share_launch(layers, tilings.WARPGROUP_FEATURES) and _suits_warpgroup(layers[0], x):
-        _warpgroup(x, layers, residual, out, overlap)
-    else:
-        _layer_by_layer(x, layers, residual, out, wants_skinny=wants_skinny, overlap=overlap, grouping=grouping)
-    return activate(out, gated=True, overlap=overlap) if gated else out
+    _run_by_run(x, runs, residual, out, wants_skinny=wants_skinny, overlap=overlap, grouping=grouping)
+    return activate_outputs(out, activation, gated=gated, overlap=overlap)
 
 
 def multiply_cached(x: Tensor, layer: Operand) -> Tensor:
@@ -136,14 +136,25 @@ def group_by_expert(
     return Grouping(tile_table, num_rows)
 
 
-def activate(x: Tensor, *, gated: bool, overlap: bool = False) -> Tensor:
-    """SwiGLU of each token's two halves if `gated`, and else GELU."""
-    num_tokens = len(x)
-    width = x.shape[1] // 2 if gated else x.shape[1]
+def activate(x: Tensor, activation: Activation, factor: Tensor | None, *, overlap: bool) -> Tensor:
+    """`activation(x) * factor`. The rows of both may be strided."""
+    num_tokens, width = x.shape
     out = x.new_empty((num_tokens, width))
-    grid = (num_tokens, ceil_div(width, 1024))
-    launch(rowwise.activate, grid, x, out, WIDTH=width, GATED=gated, BLOCK=1024, OVERLAP=overlap)
+    factor_stride = None if factor is None else factor.stride(0)
+    launch(
+        rowwise.activate, (num_tokens, ceil_div(width, 1024)),
+        x, x.stride(0), factor, factor_stride, out,
+        WIDTH=width, ACTIVATION=activation, BLOCK=1024, OVERLAP=overlap,
+    )  # fmt: skip
     return out
+
+
+def activate_outputs(outputs: Tensor, activation: Activation, *, gated: bool, overlap: bool) -> Tensor:
+    """Finish a matmul that did not apply its activation itself. The options are those of `multiply`."""
+    if gated:
+        gate, up = outputs.chunk(2, dim=1)
+        return activate(gate, activation, up, overlap=overlap)
+    return outputs if activation == "identity" else activate(outputs, activation, None, overlap=overlap)
 
 
 def dequantize(layer: Operand, in_features: int, dtype: torch.dtype, exact: bool) -> Tensor:
@@ -159,10 +170,13 @@ def dequantize(layer: Operand, in_features: int, dtype: torch.dtype, exact: bool
     return weight
 
 
-def _can_share_launch(layers: Sequence[Operand], tile_features: int) -> bool:
-    """Whether one launch can run all the layers: they are alike, and no tile of outputs straddles two of them."""
-    kinds = {(layer.encoding, layer.bias is None) for layer in layers}
-    return len(kinds) == 1 and all(layer.out_features % tile_features == 0 for layer in layers[:-1])
+def _alike_runs(layers: Sequence[Operand], x: Tensor) -> list[list[Operand]]:
+    """Cut layers into runs of neighbours that are alike, which the skinny and warpgroup kernels take in one launch."""
+
+    def kind(layer: Operand) -> tuple[Encoding, bool, bool]:
+        return layer.encoding, layer.bias is None, suits_fragments(layer, x.shape[1], x.dtype)
+
+    return [list(run) for _, run in groupby(layers, kind)]
 
 
 def _suits_warpgroup(layer: Operand, x: Tensor) -> bool:
@@ -180,9 +194,9 @@ def _suits_cublas(layer: Operand, x: Tensor) -> bool:
     return layer.encoding.is_dense or (x.shape[0] > MAX_TILED_TOKENS and x.dtype != torch.float32)
 
 
-def _layer_by_layer(
+def _run_by_run(
     x: Tensor,
-    layers: Sequence[Operand],
+    runs: Sequence[Sequence[Operand]],
     residual: Tensor | None,
     out: Tensor,
     *,
@@ -190,20 +204,23 @@ def _layer_by_layer(
     overlap: bool,
     grouping: Grouping | None,
 ) -> None:
-    """Run each layer on the kernel that suits it, into its own columns of `out`."""
+    """Give each run of alike layers to the kernel that suits it, which writes the run's own columns of `out`."""
     start = 0
-    for layer in layers:
-        end = start + layer.out_features
-        layer_residual = None if residual is None else residual[:, start:end]
-        layer_out = out[:, start:end]
-        if wants_skinny and suits_fragments(layer, x.shape[1], x.dtype):
-            _skinny(x, [layer], layer_residual, layer_out, gated=False, overlap=overlap, grouping=grouping)
-        elif not grouping and _suits_warpgroup(layer, x):
-            _warpgroup(x, [layer], layer_residual, layer_out, overlap)
-        elif not grouping and _suits_cublas(layer, x):
-            _cublas(x, layer, layer_residual, layer_out)
+    for run in runs:
+        end = start + sum(layer.out_features for layer in run)
+        run_residual = None if residual is None else residual[:, start:end]
+        run_out = out[:, start:end]
+        if wants_skinny and suits_fragments(run[0], x.shape[1], x.dtype):
+            _skinny(x, run, run_residual, run_out, overlap=overlap, grouping=grouping)
+        elif not grouping and _suits_warpgroup(run[0], x):
+            _warpgroup(x, run, run_residual, run_out, overlap)
+        elif len(run) > 1:  # the other kernels take one layer at a time
+            singles = [[layer] for layer in run]
+            _run_by_run(x, singles, run_residual, run_out, wants_skinny=False, overlap=overlap, grouping=grouping)
+        elif not grouping and _suits_cublas(run[0], x):
+            _cublas(x, run[0], run_residual, run_out)
         else:
-            _tiled(x, layer, layer_residual, layer_out, grouping)
+            _tiled(x, run[0], run_residual, run_out, grouping)
         start = end
 
 
@@ -264,7 +281,8 @@ def _skinny(
     residual: Tensor | None,
     out: Tensor,
     *,
-    gated: bool,
+    activation: Activation = "identity",
+    gated: bool = False,
     overlap: bool,
     grouping: Grouping | None,
 ) -> None:
@@ -285,9 +303,9 @@ def _skinny(
         skinny.skinny_matmul, grid,
         x, _layer_pointers(layers, x), layer_widths, code_values, residual, out, len(out), out.stride(0),
         tiles.tile_table, tiles.expert_strides, tiles.top_k,
-        IN_FEATURES=in_features, GATED=gated, OCTETS=octets, STRIPS=tiling.strips, WARPS=tiling.warps,
-        UNROLL=tiling.unroll, PREFETCH_INPUTS=tiling.prefetch_inputs, OVERLAP=overlap,
-        num_warps=tiling.warps, **_fragment_constants(layers[0], dequantize_ptx),
+        IN_FEATURES=in_features, ACTIVATION=activation, GATED=gated, OCTETS=octets, STRIPS=tiling.strips,
+        WARPS=tiling.warps, UNROLL=tiling.unroll, PREFETCH_INPUTS=tiling.prefetch_inputs, OVERLAP=overlap,
+        num_warps=tiling.warps, maxnreg=tiling.max_registers, **_fragment_constants(layers[0], dequantize_ptx),
     )  # fmt: skip
 
 
@@ -314,7 +332,8 @@ def _warpgroup(x: Tensor, layers: Sequence[Operand], residual: Tensor | None, ou
     layer_widths = tuple(layer.out_features for layer in layers)
     warps = tiling.features // STRIP
     blocks = ptx.warpgroup_mma(tiling.tokens, x.dtype)
-    grid = (num_token_tiles, ceil_div(out_features, tiling.features), splits)
+    num_feature_tiles = sum(ceil_div(width, tiling.features) for width in layer_widths)
+    grid = (num_token_tiles, num_feature_tiles, splits)
     launch(
         warpgroup.warpgroup_matmul, grid,
         arranged, _layer_pointers(layers, arranged), layer_widths, code_values, target_residual, target,

@@ -5,20 +5,25 @@ from typing import NamedTuple
 from triton import next_power_of_2
 
 from qbackend.backends.cuda.launch import Card
-from qbackend.plugin import ceil_div
+from qbackend.backends.cuda.layout import K_TILE
+from qbackend.plugin import Attention, ceil_div
 
 TILED_FEATURES = 64  # output features to a program
 WARPGROUP_FEATURES = 128
 MAX_ATTENTION_SPLITS = 16
+# The most elements in attention's blocks. Its shared memory then fits in the 99 KB that the smallest GPUs allow.
+MAX_KEY_BLOCK = 64 * 128
+MAX_QUERY_BLOCK = 64 * 256
 
 
 class SkinnyTiling(NamedTuple):
-    """The constants of the same names in `skinny_matmul`."""
+    """The constants of the same names in `skinny_matmul`, and a limit for the compiler."""
 
     strips: int
     warps: int
     unroll: int
     prefetch_inputs: bool
+    max_registers: int | None = None  # for each thread
 
 
 class Tiling(NamedTuple):
@@ -31,10 +36,15 @@ class Tiling(NamedTuple):
 
 
 class AttentionTiling(NamedTuple):
-    """For attention in splits."""
+    """The blocks of `attend`, and how it is launched."""
 
+    tokens: int  # of one sequence, in a program
+    queries: int  # room for those tokens' heads that share a KV head
+    keys: int
+    features: int
     splits: int  # programs that share one token's KV head
     stages: int  # of each program's pipeline
+    warps: int
 
 
 def _has_large_shared_memory(gpu: Card) -> bool:
@@ -47,27 +57,40 @@ def skinny(num_strips: int, in_features: int, bits: int, octets: int, gated: boo
     Registers go to fetching ahead where there are too few programs to hide the wait in other ways.
     """
     narrow = num_strips <= 2 * gpu.multiprocessors
-    wide = num_strips >= 8 * gpu.multiprocessors
+    wide = num_strips >= 7 * gpu.multiprocessors
+    warps = 4 if wide else 8  # decides the order of the sums, so must not depend on the number of tokens
+    if octets == 1 and bits == 4:
+        return _skinny_4bit(num_strips / gpu.multiprocessors, in_features, gated, warps)
     if octets == 1:
-        two_strips = gated or (wide and bits == 4)
-        deep = narrow and bits == 4 and not gated and in_features > 8192
-        prefetch_inputs = narrow and bits < 16 and not deep
-        if deep:
-            unroll = 4
-        elif two_strips and bits == 16:
-            unroll = 1
-        else:
-            unroll = 2
+        two_strips = gated
+        prefetch_inputs = narrow and bits < 16
+        unroll = 1 if two_strips and bits == 16 else 2
     else:
         two_strips = gated or wide or (narrow and bits == 4 and num_strips > gpu.multiprocessors)
         prefetch_inputs = two_strips and bits == 4
         unroll = 2 if narrow and (bits == 4 or not two_strips) else 1
-    return SkinnyTiling(
-        strips=2 if two_strips else 1,
-        warps=4 if wide else 8,  # decides the order of the sums, so must not depend on the number of tokens
-        unroll=unroll,
-        prefetch_inputs=prefetch_inputs,
-    )
+    return SkinnyTiling(strips=2 if two_strips else 1, warps=warps, unroll=unroll, prefetch_inputs=prefetch_inputs)
+
+
+def _skinny_4bit(load: float, in_features: int, gated: bool, warps: int) -> SkinnyTiling:
+    """Tile one octet's matmul with 4-bit weights, of which each multiprocessor gets `load` strips.
+
+    A second wave of only a few programs takes as long as a full one. So a program does less at a time, in fewer
+    registers, where that lets all of them run at once. A multiprocessor has 64K registers.
+    """
+    if load <= 3 and not gated:
+        is_narrow = load <= 2
+        is_long = in_features > 8192
+        if is_narrow and is_long and in_features % (4 * warps * K_TILE) == 0:
+            return SkinnyTiling(strips=1, warps=warps, unroll=4, prefetch_inputs=False, max_registers=128)
+        return SkinnyTiling(strips=1, warps=warps, unroll=2, prefetch_inputs=is_narrow and not is_long)
+    if 4 < load <= 6:  # three programs of eight warps
+        return SkinnyTiling(strips=2, warps=warps, unroll=1, prefetch_inputs=False, max_registers=80)
+    if 8 < load <= 10:  # five programs of four warps
+        return SkinnyTiling(strips=2, warps=warps, unroll=1, prefetch_inputs=False, max_registers=96)
+    if load <= 2:  # gated, with a multiprocessor to each program
+        return SkinnyTiling(strips=2, warps=warps, unroll=2, prefetch_inputs=True)
+    return SkinnyTiling(strips=2, warps=warps, unroll=2, prefetch_inputs=False, max_registers=128)
 
 
 def skinny_groups(in_features: int, bits: int, octets: int) -> SkinnyTiling:
@@ -106,10 +129,29 @@ def warpgroup(num_tokens: int, out_features: int, in_features: int, gpu: Card) -
     return Tiling(tokens=tile_tokens, features=WARPGROUP_FEATURES, depth=depth, splits=splits)
 
 
-def attention(total_kv_heads: int, batch_invariant: bool, gpu: Card) -> AttentionTiling:
-    """Split attention, given the number of new tokens times the number of KV heads."""
+def attention_in_tiles(attention: Attention) -> AttentionTiling:
+    """Tile attention so that a program takes several tokens, and all their keys."""
+    group = attention.heads // attention.kv_heads
+    features = max(16, next_power_of_2(attention.head_size))  # `tl.dot` takes no fewer
+    queries = max(min(64, MAX_QUERY_BLOCK // features), next_power_of_2(group))
+    return AttentionTiling(
+        tokens=queries // group,
+        queries=queries,
+        keys=min(64, MAX_KEY_BLOCK // features),
+        features=features,
+        splits=1,
+        stages=2,
+        warps=4 if features <= 256 else 8,
+    )
+
+
+def attention_in_splits(attention: Attention, num_tokens: int, batch_invariant: bool, gpu: Card) -> AttentionTiling:
+    """Tile attention so that a program takes one token, and a split of its keys."""
+    queries = max(16, next_power_of_2(attention.heads // attention.kv_heads))
+    tiling = attention_in_tiles(attention)._replace(tokens=1, queries=queries)
     if batch_invariant:  # the splits decide the order of the sums
-        return AttentionTiling(splits=MAX_ATTENTION_SPLITS, stages=2)
+        return tiling._replace(splits=MAX_ATTENTION_SPLITS)
+    total_kv_heads = num_tokens * attention.kv_heads
     splits = max(1, min(8 * gpu.multiprocessors // total_kv_heads, MAX_ATTENTION_SPLITS))
     # Stages hide the wait for keys where no other program can. Elsewhere their shared memory costs more than that.
     if total_kv_heads * splits > gpu.multiprocessors:
@@ -117,5 +159,5 @@ def attention(total_kv_heads: int, batch_invariant: bool, gpu: Card) -> Attentio
     elif _has_large_shared_memory(gpu):
         stages = 4
     else:
-        stages = 3
-    return AttentionTiling(splits=splits, stages=stages)
+        stages = 3 if queries * tiling.features <= MAX_QUERY_BLOCK // 2 else 2
+    return tiling._replace(splits=splits, stages=stages)

@@ -112,16 +112,15 @@ def sort_by_expert(e: Emitter, frame: Value) -> None:
         e.store(order + position * 8, row)
 
 
-def combine(e: Emitter, frame: Value, width: int, top_k: int) -> None:
-    """`out[token]` is the weighted sum of the token's `top_k` rows of `expert_outputs`, plus `residual[token]`."""
+def combine(e: Emitter, frame: Value) -> None:
+    """`out[token]` is the weighted sum of the token's `top_k` rows of `expert_outputs`, plus any `residual[token]`."""
     item = Item(e, frame)
-    num_tokens, expert_outputs, weights, residual, out = item.next_arguments(5)
-    lanes = math.gcd(width, e.isa.lanes)
-    with item.loop_over(num_tokens) as token, e.loop(0, width, lanes) as feature:
+    num_tokens, width, out, expert_outputs, weights, top_k, residual = item.next_arguments(7)
+    for token, feature, lanes in item.vectors_of(num_tokens, width):
         total = Variable(e.zeros(lanes))
         with e.loop(token * top_k, (token + 1) * top_k) as row:
             outputs = e.read(expert_outputs, row * width + feature, lanes)
             weight = e.load(weights + row * 4, F32)
             total.value = outputs.fma(weight, total.value)
         index = token * width + feature
-        e.write(out, index, total.value + e.read(residual, index, lanes))
+        e.write(out, index, total.value + e.read_optional(residual, index, 0.0, lanes))

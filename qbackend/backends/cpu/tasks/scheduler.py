@@ -16,18 +16,20 @@ those are all in some thread's hands, and the wait ends however few threads have
 """
 
 import os
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from qbackend.backends.cpu import program
-from qbackend.backends.cpu.vectors import CACHE_LINE, I32, I64, Emitter, Value, Variable
+from qbackend.backends.cpu.vectors import CACHE_LINE, F32, I32, I64, Emitter, Value, Variable
 
 # Far longer than a healthy wait: a thread that yields to a busy process loses its core for a whole time slice.
 SPINS_BEFORE_YIELD = 100_000
 PREFETCH_BYTES_PER_SPIN = 256
 MAX_PREFETCH_BYTES = 128 * 1024
+ROW_PIECE = 512  # features; threads divide a long row in pieces of this size
 
 
 class Item:
@@ -47,6 +49,10 @@ class Item:
         self._next_word += count
         return [_load_word(self._e, self._record, word) for word in words]
 
+    def next_floats(self, count: int) -> list[Value]:
+        """The next `count` arguments as float32, for those that `float_argument` made."""
+        return [word.convert("trunc", I32).view(F32) for word in self.next_arguments(count)]
+
     def bounds(self, total: Value) -> tuple[Value, Value]:
         """The start and the end of this item's slice, when `range(total)` is divided evenly among the items."""
         start = self.index * total // self.count
@@ -57,6 +63,15 @@ class Item:
         """Emit a loop over this item's slice of `range(total)`."""
         start, end = self.bounds(total)
         return self._e.loop(start, end)
+
+    def vectors_of(self, num_rows: Value, width: Value) -> Iterator[tuple[Value, Value, int]]:
+        """`(row, feature, lanes)` over this item's slice of a matrix, in the manner of `Emitter.vectors`."""
+        pieces_per_row = width.ceil_div(ROW_PIECE)
+        with self.loop_over(num_rows * pieces_per_row) as piece:
+            row = piece // pieces_per_row
+            start = piece % pieces_per_row * ROW_PIECE
+            for feature, lanes in self._e.vectors(start, (start + ROW_PIECE).at_most(width)):
+                yield row, feature, lanes
 
 
 def work(e: Emitter, header: Value) -> None:

@@ -1,102 +1,54 @@
-"""Rotary embeddings, and grouped-query attention over the KV cache.
+"""Grouped-query attention over the KV cache.
 
-    qkv             [sequences * new_tokens, heads + 2 * kv_heads, head_dim]    a token's queries, keys, then values
-    keys, values    [sequences, kv_heads, capacity, head_dim]                   the KV cache, with no padding
-    context_lens    [sequences * new_tokens]                                    how many slots each token attends to
+    queries, out    [sequences * new_tokens, heads, head_dim]
+    keys, values    [sequences, kv_heads, capacity, head_dim]     the KV cache, with no padding
+    context_lens    [sequences * new_tokens]                      how many slots there are up to each token
 
-`rope_and_cache` runs first, so `attend` finds every key in the cache. `attend` is FlashAttention: it goes through
-blocks of keys with an online softmax. A program takes all `GROUP` query heads that share a KV head, so that they
-share its reads. It is launched in one of two ways:
+`rotary.rope_and_cache` runs first, so `attend` finds every key in the cache. `attend` is FlashAttention: it goes
+through blocks of keys with an online softmax. A program takes all `GROUP` query heads that share a KV head, so that
+they share its reads. It is launched in one of two ways:
 
 - Prefill: a program takes a tile of one sequence's tokens, goes through all their keys, and writes the output.
 - Decode (and prefill, if batch invariant), as in Flash-Decoding: a program takes one token and one split of the
   blocks of keys, and `combine_splits` merges the results. The splits are interleaved, so that which keys a split
-  gets does not depend on the context length or the cache's capacity:
+  gets does not depend on the cache's capacity. They start at the first block that the token's window reaches:
 
-      block of keys   0  1  2  3  4  5  6 ...
-      split           0  1  2  3  0  1  2 ...
+      block of keys          0  1  2  3  4  5  6 ...
+      split, no window       0  1  2  3  0  1  2 ...
+      split, with a window         0  1  2  3  0 ...
 
-Positions, slots and context lengths are read before `await_inputs`. That is safe because they are older than the
-inputs of the matmul that made `qkv`, and a matmul lets the next kernel begin only when its own inputs are there.
+Under a window the cache is a ring. Blocks are aligned to slots and divide the capacity, so none wraps part way.
+
+Context lengths are read before `await_inputs`. That is safe because they are older than the inputs of the matmul
+that made the queries, and a matmul lets the next kernel begin only when its own inputs are there.
 """
 
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import threads
+from qbackend.backends.cuda.programs import functions, threads
 
 # The running maximum before any key. It is finite, since -inf less -inf would be NaN for a query that sees no key.
 NO_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)  # scores are multiplied by this, for `exp2`
 
 
-@triton.jit(do_not_specialize=["new_tokens", "capacity"], do_not_specialize_on_alignment=["positions", "slots"])
-def rope_and_cache(
-    qkv: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    rotary: tl.tensor,  # `[positions, head_dim]`: a position's cosines, then its sines
-    positions: tl.tensor,
-    slots: tl.tensor,  # each token's place in its sequence's cache, or -1 for padding
-    query_norm_weight: tl.tensor,  # both are None if queries and keys have no RMSNorm
-    key_norm_weight: tl.tensor,
-    eps: tl.tensor,
-    new_tokens: tl.tensor,  # in each sequence
-    capacity: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """For one token and KV head: normalize and rotate its queries in place, and cache its rotated key and its value."""
-    threads.start_next_launch(OVERLAP)
-    HALF: tl.constexpr = HEAD_DIM // 2
-    row = tl.program_id(0).to(tl.int64)
-    kv_head = tl.program_id(1)
-    member = tl.arange(0, BLOCK_HEADS)[:, None]  # `GROUP` queries, then the key, then the value
-    feature = tl.arange(0, BLOCK_HALF)[None, :]
-    is_query = member < GROUP
-    is_key = member == GROUP
-    feature_mask = feature < HALF
-    head = tl.where(is_query, kv_head * GROUP + member, KV_HEADS * member + kv_head)
-    source = qkv + (row * (KV_HEADS * (GROUP + 2)) + head) * HEAD_DIM + feature
-    mask = (member < GROUP + 2) & feature_mask
-    slot = tl.load(slots + row)
-    angles = rotary + tl.load(positions + row) * HEAD_DIM + feature
-    cos = tl.load(angles, feature_mask, 0.0)
-    sin = tl.load(angles + HALF, feature_mask, 0.0)
-
-    threads.await_inputs(OVERLAP)
-    low = tl.load(source, mask, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
-    is_rotated = is_query | is_key
-    if key_norm_weight is not None:
-        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
-        weight = tl.where(is_query, query_norm_weight, key_norm_weight) + feature
-        low *= tl.where(is_rotated, inverse_rms * tl.load(weight, mask, 0.0).to(tl.float32), 1.0)
-        high *= tl.where(is_rotated, inverse_rms * tl.load(weight + HALF, mask, 0.0).to(tl.float32), 1.0)
-    new_low = tl.where(is_rotated, low * cos - high * sin, low)
-    new_high = tl.where(is_rotated, high * cos + low * sin, high)
-
-    cache = tl.where(is_key, keys, values)
-    sequence = row // new_tokens
-    cache_entry = cache + ((sequence * KV_HEADS + kv_head) * capacity + slot) * HEAD_DIM + feature
-    target = tl.where(is_query, source, cache_entry)
-    store_mask = mask & (is_query | (slot >= 0))
-    tl.store(target, new_low, store_mask)
-    tl.store(target + HALF, new_high, store_mask)
-
-
-@triton.jit(do_not_specialize=["first_tile", "new_tokens", "capacity"], do_not_specialize_on_alignment=["context_lens"])
+@triton.jit(
+    do_not_specialize=["gate_stride", "first_tile", "new_tokens", "capacity"],
+    do_not_specialize_on_alignment=["context_lens"],
+)
 def attend(
-    qkv: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     context_lens: tl.tensor,
     out: tl.tensor,  # the output, or with splits, unnormalized float32 `[tokens, heads, splits, head_dim]`
     softmax_stats: tl.tensor,  # None, or with splits, `[tokens, heads, splits, 2]`: the maximum and the denominator
+    sinks: tl.tensor,  # this and the gate are for `_finish`, which splits leave to `combine_splits`
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,  # or None
     first_tile: tl.tensor,
     new_tokens: tl.tensor,  # in each sequence
     capacity: tl.tensor,
@@ -108,6 +60,8 @@ def attend(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
+    GATE_HEAD_STRIDE: tl.constexpr,
+    GATE_FEATURE_STRIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Attend with an online softmax. The grid is (tiles of one sequence's tokens, KV heads, splits).
@@ -129,51 +83,74 @@ def attend(
     mask = query_exists[:, None] & (feature < HEAD_DIM)
     context_len = tl.load(context_lens + row, query_exists, 0).to(tl.int32)
     max_context_len = tl.max(context_len)
+    window_start = _window_start(tl.min(tl.where(query_exists, context_len, max_context_len)), SLIDING_WINDOW)
+    split_start = (window_start // BLOCK_KEYS + split) * BLOCK_KEYS
     cache_start = (sequence * KV_HEADS + kv_head) * capacity * HEAD_DIM
+    keys += cache_start
+    values += cache_start
     if OVERLAP and softmax_stats is not None:  # bring the first block into L2, in cache lines of 64 elements
-        line = split * BLOCK_KEYS * HEAD_DIM + tl.arange(0, BLOCK_KEYS * BLOCK_DIM // 64) * 64
-        threads.prefetch(keys + cache_start + line, line < max_context_len * HEAD_DIM)
-        threads.prefetch(values + cache_start + line, line < max_context_len * HEAD_DIM)
+        line = tl.arange(0, BLOCK_KEYS * BLOCK_DIM // 64) * 64
+        line_offset = _place(split_start, capacity, SLIDING_WINDOW) * HEAD_DIM + line
+        is_line_needed = line < tl.minimum(max_context_len - split_start, BLOCK_KEYS) * HEAD_DIM
+        threads.prefetch(keys + line_offset, is_line_needed)
+        threads.prefetch(values + line_offset, is_line_needed)
+    query_offset = (row * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + feature
     threads.await_inputs(OVERLAP)
-    queries = tl.load(qkv + (row * (KV_HEADS * (GROUP + 2)) + head)[:, None] * HEAD_DIM + feature, mask, 0.0)
+    block_queries = tl.load(queries + query_offset, mask, 0.0)
 
     max_score = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
     denominator = tl.zeros([BLOCK_QUERIES], tl.float32)
     accumulator = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
-    for first_slot in range(split * BLOCK_KEYS, max_context_len, tl.num_programs(2) * BLOCK_KEYS):
+    for first_slot in range(split_start, max_context_len, tl.num_programs(2) * BLOCK_KEYS):
         slot = first_slot + tl.arange(0, BLOCK_KEYS)
-        cache_offset = cache_start + slot[:, None] * HEAD_DIM + feature
-        is_written = (slot < max_context_len)[:, None] & (feature < HEAD_DIM)  # other slots may hold NaN
-        block_keys = tl.load(keys + cache_offset, is_written, 0.0)
-        block_values = tl.load(values + cache_offset, is_written, 0.0)
-        scores = tl.dot(queries, tl.trans(block_keys)) * (scale * 1.4426950408889634)  # log2(e), for exp2
+        place = _place(first_slot, capacity, SLIDING_WINDOW) + tl.arange(0, BLOCK_KEYS)
+        cache_offset = place[:, None] * HEAD_DIM + feature
+        is_needed = slot < max_context_len  # other places may hold NaN
+        if SLIDING_WINDOW is not None:
+            is_needed &= slot >= window_start
+        cache_mask = is_needed[:, None] & (feature < HEAD_DIM)
+        block_keys = tl.load(keys + cache_offset, cache_mask, 0.0)
+        block_values = tl.load(values + cache_offset, cache_mask, 0.0)
+        scores = tl.dot(block_queries, tl.trans(block_keys))
+        if softcap is None:
+            scores *= scale * LOG2_E
+        else:
+            scores = functions.soft_cap(scores * scale, softcap) * LOG2_E
         scores = tl.where(slot[None, :] < context_len[:, None], scores, float("-inf"))
         if SLIDING_WINDOW is not None:
             scores = tl.where(slot[None, :] >= context_len[:, None] - SLIDING_WINDOW, scores, float("-inf"))
         new_max_score = tl.maximum(max_score, tl.max(scores, 1))
         probs = tl.exp2(scores - new_max_score[:, None])
         rescale = tl.exp2(max_score - new_max_score)
-        accumulator = tl.dot(probs.to(queries.dtype), block_values, accumulator * rescale[:, None])
+        accumulator = tl.dot(probs.to(block_values.dtype), block_values, accumulator * rescale[:, None])
         denominator = denominator * rescale + tl.sum(probs, 1)
         max_score = new_max_score
 
     if softmax_stats is None:
-        out_offset = (row * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + feature
-        # The denominator is at least 1, unless the query saw no key. Then the output is 0.
-        tl.store(out + out_offset, accumulator / tl.maximum(denominator, 1.0)[:, None], mask)
-    elif split * BLOCK_KEYS < max_context_len:
+        gate_offset = (row * gate_stride + head * GATE_HEAD_STRIDE)[:, None] + feature * GATE_FEATURE_STRIDE
+        # A tile's spare queries have heads that exist, so their sinks can be read.
+        output = _finish(
+            accumulator, max_score[:, None], denominator[:, None], sinks, head[:, None], gate, gate_offset, mask
+        )
+        tl.store(out + query_offset, output, mask)
+    elif split_start < max_context_len:
         entry = (tl.program_id(0) * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + split
         tl.store(out + entry[:, None] * HEAD_DIM + feature, accumulator, mask)
         tl.store(softmax_stats + 2 * entry, max_score, query_exists)
         tl.store(softmax_stats + 2 * entry + 1, denominator, query_exists)
 
 
-@triton.jit(do_not_specialize=["first_row", "num_splits"], do_not_specialize_on_alignment=["context_lens"])
+@triton.jit(
+    do_not_specialize=["gate_stride", "first_row", "num_splits"], do_not_specialize_on_alignment=["context_lens"]
+)
 def combine_splits(
     partial_outputs: tl.tensor,
     softmax_stats: tl.tensor,
     context_lens: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
     first_row: tl.tensor,
     num_splits: tl.tensor,
     HEADS: tl.constexpr,
@@ -181,6 +158,9 @@ def combine_splits(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
+    GATE_HEAD_STRIDE: tl.constexpr,
+    GATE_FEATURE_STRIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """For one token and head: rescale the splits of `attend` to a common maximum, add them up, and normalize."""
@@ -189,19 +169,21 @@ def combine_splits(
     head = tl.program_id(1)
     first_entry = (tl.program_id(0) * HEADS + head) * num_splits
     feature = tl.arange(0, BLOCK_DIM)
-    # A split wrote its entry only if its first block starts before this slot.
-    end_slot = tl.minimum(tl.load(context_lens + row).to(tl.int32), num_splits * BLOCK_KEYS)
+    context_len = tl.load(context_lens + row).to(tl.int32)
+    num_blocks = tl.cdiv(context_len, BLOCK_KEYS) - _window_start(context_len, SLIDING_WINDOW) // BLOCK_KEYS
+    num_written = tl.minimum(num_blocks, num_splits)  # a split with no block wrote no entry
     threads.await_inputs(OVERLAP)
 
     # A thread takes one feature of every split, so no thread waits for another.
     splits = ()
     max_score = NO_SCORE
     for split in tl.static_range(MAX_SPLITS):
-        is_written = split * BLOCK_KEYS < end_slot
+        is_written = split < num_written
         entry = first_entry + split
         split_max = tl.load(softmax_stats + 2 * entry, is_written, NO_SCORE)
         split_denominator = tl.load(softmax_stats + 2 * entry + 1, is_written, 0.0)
-        split_output = tl.load(partial_outputs + entry * HEAD_DIM + feature, is_written & (feature < HEAD_DIM), 0.0)
+        output_mask = feature < tl.where(is_written, HEAD_DIM, 0)
+        split_output = tl.load(partial_outputs + entry * HEAD_DIM + feature, output_mask, 0.0)
         splits += ((split_max, split_denominator, split_output),)
         max_score = tl.maximum(max_score, split_max)
 
@@ -212,5 +194,45 @@ def combine_splits(
         rescale = tl.exp2(split_max - max_score)
         denominator += split_denominator * rescale
         accumulator += split_output * rescale
-    target = out + (row * HEADS + head) * HEAD_DIM + feature
-    tl.store(target, accumulator / tl.maximum(denominator, 1.0), feature < HEAD_DIM)
+    gate_offset = row * gate_stride + head * GATE_HEAD_STRIDE + feature * GATE_FEATURE_STRIDE
+    output = _finish(accumulator, max_score, denominator, sinks, head, gate, gate_offset, feature < HEAD_DIM)
+    tl.store(out + (row * HEADS + head) * HEAD_DIM + feature, output, feature < HEAD_DIM)
+
+
+@triton.jit
+def _window_start(context_len: tl.tensor, SLIDING_WINDOW: tl.constexpr) -> tl.tensor:
+    """The first slot that a token sees."""
+    start = 0
+    if SLIDING_WINDOW is not None:
+        start = tl.maximum(context_len - SLIDING_WINDOW, 0)
+    return start
+
+
+@triton.jit
+def _place(slot: tl.tensor, capacity: tl.tensor, SLIDING_WINDOW: tl.constexpr) -> tl.tensor:
+    """Where the cache holds a slot. Only a cache under a window wraps, so the others are spared the division."""
+    if SLIDING_WINDOW is not None:
+        slot %= capacity
+    return slot
+
+
+@triton.jit
+def _finish(
+    accumulator: tl.tensor,
+    max_score: tl.tensor,
+    denominator: tl.tensor,
+    sinks: tl.tensor,  # or None
+    head: tl.tensor,
+    gate: tl.tensor,  # or None
+    gate_offset: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    """Divide the weighted sum of values by the softmax's denominator, with its sink, and apply the output gate."""
+    # The denominator is at least 1, unless the query saw no key. Then the output is 0.
+    denominator = tl.maximum(denominator, 1.0)
+    if sinks is not None:
+        denominator += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - max_score)
+    output = accumulator / denominator
+    if gate is not None:
+        output *= tl.sigmoid(tl.load(gate + gate_offset, mask, 0.0).to(tl.float32))
+    return output

@@ -145,7 +145,7 @@ def select_expert(
 def weighted_sum(
     expert_outputs: tl.tensor,
     weights: tl.tensor,
-    residual: tl.tensor,
+    residual: tl.tensor,  # or None
     out: tl.tensor,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -157,7 +157,9 @@ def weighted_sum(
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     threads.await_inputs(OVERLAP)
-    total = tl.load(residual + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    if residual is not None:
+        total = tl.load(residual + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     for choice in tl.static_range(TOP_K):
         output = tl.load(expert_outputs + (token * TOP_K + choice) * WIDTH + column, column < WIDTH, 0.0)
         total += output.to(tl.float32) * tl.load(weights + token * TOP_K + choice)

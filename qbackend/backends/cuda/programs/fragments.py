@@ -32,16 +32,21 @@ TABLE_BYTES = tl.constexpr(256 * 32 * 4)
 
 
 @triton.jit
-def locate_strip(layers: tl.tuple, layer_widths: tl.tuple, strip: tl.tensor) -> tl.tuple:
-    """Find a strip among layers whose outputs are concatenated. Returns `(layer, its out_features, strip in it)`."""
+def locate_strip(layers: tl.tuple, layer_widths: tl.tuple, strip: tl.tensor, TILE_STRIPS: tl.constexpr) -> tl.tuple:
+    """Find a strip among layers whose outputs are concatenated, counting each as whole tiles of `TILE_STRIPS`.
+
+    Returns `(layer, its out_features, strip in it, the layer's first column in the output)`.
+    """
     layer = layers[0]
     out_features = layer_widths[0]
+    first_column = 0
     for index in tl.static_range(1, len(layers)):
         if strip * 16 >= out_features:
-            strip -= out_features // 16
+            strip -= tl.cdiv(out_features, 16 * TILE_STRIPS) * TILE_STRIPS
+            first_column += out_features
             layer = layers[index]
             out_features = layer_widths[index]
-    return layer, out_features, strip
+    return layer, out_features, strip, first_column
 
 
 @triton.jit
@@ -58,8 +63,8 @@ def load_weights(
 
     A strip past the end reads the last one again, and a k-tile past the end reads nothing.
     """
-    layer, out_features, strip = location
-    codes, scales, zeros, _ = layer
+    layer, out_features, strip, _first_column = location
+    codes, scales, zeros, _bias = layer
     strip = tl.minimum(strip, (out_features - 1) // 16).to(tl.int64)
     mask = k_tile < in_features // 64
     rows = ()

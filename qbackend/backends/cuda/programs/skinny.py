@@ -23,7 +23,7 @@ depends on `WARPS` alone, and not on the other tokens: this kernel is batch inva
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import experts, fragments, threads
+from qbackend.backends.cuda.programs import experts, fragments, functions, threads
 
 
 @triton.jit(do_not_specialize=["num_tokens", "out_stride", "top_k"])
@@ -45,7 +45,8 @@ def skinny_matmul(
     HAS_ZEROS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     DEQUANTIZE_PTX: tl.constexpr,
-    GATED: tl.constexpr,  # the layers are a gate and an up projection, and the output is `silu(gate) * up`
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,  # the layers are a gate and an up projection, and the output is `activation(gate) * up`
     OCTETS: tl.constexpr,  # how many sets of eight tokens a program takes
     STRIPS: tl.constexpr,
     WARPS: tl.constexpr,
@@ -53,7 +54,7 @@ def skinny_matmul(
     PREFETCH_INPUTS: tl.constexpr,  # load the inputs an iteration early, like the weights
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Compute `out = x @ weight.T + bias + residual` for one tile of tokens and `STRIPS` strips."""
+    """Compute `out = activation(x @ weight.T + bias) + residual` for one tile of tokens and `STRIPS` strips."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     THREADS: tl.constexpr = 32 * WARPS
     K_TILES: tl.constexpr = IN_FEATURES // 64
@@ -76,9 +77,9 @@ def skinny_matmul(
     for index in tl.static_range(STRIPS):
         if GATED:  # a strip of the gate, then the same strip of the up projection
             strip = tl.program_id(1) * (STRIPS // 2) + index // 2
-            locations += ((selected[index % 2], layer_widths[index % 2], strip),)
+            locations += ((selected[index % 2], layer_widths[index % 2], strip, 0),)
         else:
-            locations += (fragments.locate_strip(selected, layer_widths, tl.program_id(1) * STRIPS + index),)
+            locations += (fragments.locate_strip(selected, layer_widths, tl.program_id(1) * STRIPS + index, 1),)
     input_rows = ()
     for octet in tl.static_range(OCTETS):
         out_row = experts.output_row(tile_table, octet * 8 + lane // 4, num_tokens, TILE_TOKENS)
@@ -134,8 +135,9 @@ def skinny_matmul(
         threads.store_shared(shared + (slot * THREADS + thread) * 16, accumulators[slot])
     tl.debug_barrier()
     _reduce_and_store(
-        shared, locations, thread, tile_table, num_tokens, residual, out, out_stride, HAS_BIAS, GATED, OCTETS, WARPS
-    )
+        shared, locations, thread, tile_table, num_tokens, residual, out, out_stride,
+        HAS_BIAS, ACTIVATION, GATED, OCTETS, WARPS,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -202,11 +204,12 @@ def _reduce_and_store(
     out: tl.tensor,
     out_stride: tl.tensor,
     HAS_BIAS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     OCTETS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """Sum the warps' accumulators in order, apply the bias, gate and residual, and store: one output a thread."""
+    """Sum the warps' accumulators in order, apply bias, activation and residual, and store: one output a thread."""
     PROJECTIONS: tl.constexpr = 2 if GATED else 1
     OUT_STRIPS: tl.constexpr = len(locations) // PROJECTIONS
     ELEMENTS: tl.constexpr = OUT_STRIPS * OCTETS * 128
@@ -220,6 +223,7 @@ def _reduce_and_store(
         byte_offset = source_lane * 16 + (feature // 8 * 2 + token % 2) * 4
         out_row = experts.output_row(tile_table, token, num_tokens, 8 * OCTETS)
         mask = (first_element + thread < ELEMENTS) & (out_row >= 0)
+        column = feature
         totals = ()
         for projection in tl.static_range(PROJECTIONS):
             total = tl.zeros(thread.shape, tl.float32)
@@ -229,16 +233,17 @@ def _reduce_and_store(
                 total += word.to(tl.float32, bitcast=True)
             # A tuple takes only constant indices, so go through every strip and mask out the others.
             for index in tl.static_range(OUT_STRIPS):
-                layer, out_features, strip = locations[index * PROJECTIONS + projection]
+                layer, out_features, strip, first_column = locations[index * PROJECTIONS + projection]
+                column = tl.where(out_strip == index, first_column + strip * 16 + feature, column)
                 mask &= (out_strip != index) | (strip * 16 + feature < out_features)
                 if HAS_BIAS:
                     bias = layer[3]
                     total += tl.load(bias + strip * 16 + feature, mask & (out_strip == index), 0.0).to(tl.float32)
             totals += (total,)
-        result = totals[0]
+        result = functions.activate(totals[0], ACTIVATION)
         if GATED:
-            result = result * tl.sigmoid(result) * totals[1]
-        offset = out_row.to(tl.int64) * out_stride + ((tl.program_id(1) * OUT_STRIPS + out_strip) * 16 + feature)
+            result *= totals[1]
+        offset = out_row.to(tl.int64) * out_stride + column
         if residual is not None:
             result += tl.load(residual + offset, mask, 0.0).to(tl.float32)
         tl.store(out + offset, result, mask)

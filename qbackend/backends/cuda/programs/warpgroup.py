@@ -94,9 +94,11 @@ def warpgroup_matmul(
     lane = thread % 32
     warp = thread // 32
     first_token = tl.program_id(0) * TILE_TOKENS
-    layer, out_features, first_strip = fragments.locate_strip(layers, layer_widths, tl.program_id(1) * WARPS)
+    layer, out_features, first_strip, first_column = fragments.locate_strip(
+        layers, layer_widths, tl.program_id(1) * WARPS, WARPS
+    )
     codes, scales, _, bias = layer
-    location = (layer, out_features, first_strip + warp)
+    location = (layer, out_features, first_strip + warp, first_column)
     first_k_tile = tl.program_id(2) * k_tiles_per_split
     num_k_tiles = tl.minimum(k_tiles_per_split, in_features // 64 - first_k_tile)
     inputs = x + (first_token * in_features + first_k_tile * STAGE_ELEMENTS)
@@ -174,12 +176,11 @@ def warpgroup_matmul(
         results += (accumulators[i] * row_scales[i // 2 % 2] if GROUP_SIZE == 0 else accumulators[i],)
     total = _as_matrix(results, WARPS, TILE_TOKENS)
     token = first_token + tl.arange(0, TILE_TOKENS)[:, None]
-    feature_in_tile = tl.arange(0, 16 * WARPS)[None, :]
-    feature = first_strip * 16 + feature_in_tile  # within its own layer
+    feature = first_strip * 16 + tl.arange(0, 16 * WARPS)[None, :]  # within its own layer
     if HAS_BIAS:  # in the first split only
         total += tl.load(bias + feature, (feature < out_features) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
     row_offset = (tl.program_id(2) * num_tokens + token).to(tl.int64) * out_stride
-    offset = row_offset + (tl.program_id(1) * (16 * WARPS) + feature_in_tile)
+    offset = row_offset + (first_column + feature)
     tiled.add_and_store(total, residual, out, offset, (token < num_tokens) & (feature < out_features))
 
 

@@ -1,0 +1,120 @@
+"""Reads the smallest parts of a model: tensors, linear layers, norms and activations."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qbackend.core.fused_ops import NotCoveredError
+from qbackend.core.model_spec import (
+    Activation,
+    DenseLinear,
+    Linear,
+    Norm,
+    PackedLinear,
+)
+from qbackend.generation.families import family_of
+from qbackend.nn.linear import QuantizedLinear
+
+Module = Any  # a transformers module, whose attributes differ from class to class
+
+ACTIVATIONS: dict[str, Activation] = {
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "PytorchGELUTanh": "gelu_tanh",
+    "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+}
+
+
+def child(module: nn.Module, *names: str) -> Module:
+    """The first of these children that the module has, or None."""
+    children = (module._modules.get(name) for name in names)
+    return next((child for child in children if child is not None and not isinstance(child, nn.Identity)), None)
+
+
+def text_model(model: nn.Module) -> Module:
+    """The module that holds the embedding and the decoder's blocks, or None."""
+    body = child(model, "model", "transformer", "gpt_neox")
+    if body is None:
+        return None
+    inner = child(body, "language_model", "text_model")
+    return body if inner is None else inner
+
+
+class PartReader:
+    """Checks each part's shape, and remembers the modules that it has seen, so that none is left out unnoticed."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.family = family_of(model)
+        self.body = text_model(model)
+        self.names = {module: name for name, module in model.named_modules()}
+        self.embedding = child(self.body, "embed_tokens", "wte", "embed_in")
+        self.hidden: int = self.embedding.weight.shape[1]
+        self.limits: list[int] = []  # lengths past which the description does not hold
+        self.visited: set[nn.Module] = {self.embedding}
+
+    def require_all_read(self) -> None:
+        for module in self.body.modules():
+            is_inert = isinstance(module, nn.Dropout | nn.Identity) or type(module).__name__.endswith("RotaryEmbedding")
+            if not is_inert and not module._modules and module not in self.visited:
+                raise NotCoveredError(f"the fused step does not support {self.names[module]}")
+
+    def tensor(self, module: Module, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = getattr(module, name)
+        where = f"{self.names[module]}.{name}"
+        if tensor.shape != shape:
+            raise NotCoveredError(f"{where} has the shape {list(tensor.shape)}, and the fused step needs {list(shape)}")
+        like = self.embedding.weight
+        if (tensor.device, tensor.dtype) != (like.device, like.dtype) or not tensor.is_contiguous():
+            raise NotCoveredError(f"{where} is not contiguous, or has another device or dtype than the embedding")
+        self.visited.add(module)
+        return tensor
+
+    def bias(self, module: Module, width: int) -> Tensor | None:
+        return None if getattr(module, "bias", None) is None else self.tensor(module, "bias", (width,))
+
+    def linear(self, module: Module, in_features: int, out_features: int | None = None) -> Linear:
+        name = self.names[module]
+        if type(module) not in (nn.Linear, QuantizedLinear):
+            raise NotCoveredError(f"{name} is a {type(module).__name__}, which the fused step does not support")
+        shape = (out_features or module.out_features, in_features)
+        bias = self.bias(module, shape[0])
+        if type(module) is nn.Linear:
+            return DenseLinear(name, self.tensor(module, "weight", shape), bias)
+        like = self.embedding.weight
+        if (module.spec.rows, module.spec.columns) != shape:
+            raise NotCoveredError(f"{name} does not have the shape {list(shape)} that the fused step needs")
+        if (module.device, module.dtype) != (like.device, like.dtype):
+            raise NotCoveredError(f"{name} has another device or dtype than the embedding")
+        if module.spec.fp8_inputs:
+            raise NotCoveredError("the fused step does not support FP8 activations")
+        self.visited.add(module)
+        return PackedLinear(name, module.choice.kernel, module.packed, module.spec, bias)
+
+    def norm(self, module: Module, width: int | None = None) -> Norm | None:
+        if module is None:
+            return None
+        width = width or self.hidden
+        kind = type(module).__name__
+        if "Norm" not in kind:
+            raise NotCoveredError(f"{self.names[module]} is a {kind}, and the fused step expects a norm")
+        self.visited.add(module)
+        has_weight = getattr(module, "weight", None) is not None
+        return Norm(
+            eps=getattr(module, "variance_epsilon", getattr(module, "eps", 1e-5)),
+            weight=self.tensor(module, "weight", (width,)) if has_weight else None,
+            bias=self.bias(module, width),
+            centered="LayerNorm" in kind,
+            weight_offset=self.family.norm_offset,
+        )
+
+    def activation(self, module: Module) -> Activation:
+        kind = type(module).__name__
+        if kind not in ACTIVATIONS:
+            raise NotCoveredError(f"the fused step does not support the activation {kind}")
+        self.visited.add(module)
+        return ACTIVATIONS[kind]
