@@ -11,6 +11,7 @@ from transformers import PretrainedConfig
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
 from qbackend.core.weights import WeightSpec
 from qbackend.generation.session import PREFILL_TOKENS
+from qbackend.loading.block_state import cached_tokens, recurrent_bytes
 from qbackend.nn.experts import expert_list_of
 from qbackend.nn.tree import block_lists
 from qbackend.parallel.shard_plan import Shard
@@ -85,7 +86,7 @@ class Footprint:
     def split(self, layers: dict[str, WeightSpec], context: int, budgets: Budgets) -> DeviceMap:
         """Assign the blocks in order: to accelerators in proportion to their budgets, and the overflow to the CPU."""
         weights = self._weight_bytes(layers)
-        caches = self._kv_cache_bytes(context)
+        caches = self._cache_bytes(context)
         workspace = self._workspace_bytes(layers, context)
 
         home, *later_devices = budgets
@@ -140,12 +141,16 @@ class Footprint:
         largest_weight = max(map(math.prod, shapes))
         return (activations + largest_weight) * self._itemsize
 
-    def _kv_cache_bytes(self, context: int) -> dict[str, int]:
-        """For each decoder block of a model that generates."""
+    def _cache_bytes(self, context: int) -> dict[str, int]:
+        """The KV cache and the recurrent state of each decoder block, in a model that generates."""
         if not hasattr(self._model, "generate"):
             return {}
-        blocks = zip(self._decoder_blocks(), cycle(self._layer_configs))
-        return {name: self._kv_features(config) * context * self._itemsize for name, config in blocks}
+        sizes = {}
+        for index, (name, config) in enumerate(zip(self._decoder_blocks(), cycle(self._layer_configs))):
+            block = self._model.get_submodule(name)
+            kv_cache = self._kv_features(config) * cached_tokens(block, config, index, context) * self._itemsize
+            sizes[name] = kv_cache + recurrent_bytes(block, self._itemsize)
+        return sizes
 
     def _kv_features(self, config: PretrainedConfig) -> int:
         """The numbers that one block caches for one token, keys and values together."""
