@@ -3,11 +3,13 @@
 import pytest
 import torch
 import transformers
-from helpers import QUANTS, dequantized_model, logits, relative_error
+from helpers import QUANTS, calls, dequantized_model, logits, relative_error
+from PIL import Image, ImageDraw
 from test_peers import open_with_bitsandbytes
 
 import qbackend
 from qbackend.tools.chat import answer
+from qbackend.utils import compat
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error::RuntimeWarning")]
 TEXT = "The committee met on Tuesday, and agreed that the old bridge should be repaired before the winter floods."
@@ -55,3 +57,23 @@ def test_bfloat16_rounding_is_no_fault_although_block_14_magnifies_it():
     found = qbackend.compare(exact, rounded).to_dict()
     assert found["agree"]
     assert max(block["error"] for block in found["blocks"]) < 0.02
+
+
+@pytest.mark.skipif(not compat.IS_V5, reason="the fused step needs transformers 5 for it")
+def test_smolvlm_describes_an_image_on_the_fused_step():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model = qbackend.load(name, "nf4", "cpu", dtype="float32")
+    processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    image = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).ellipse((50, 50, 200, 200), fill="red")
+    content = [{"type": "image"}, {"type": "text", "text": "What color is the circle?"}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    inputs = processor(text=prompt, images=[image], return_tensors="pt")
+    settings = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+    result = model.generate(**inputs, **settings)
+    assert calls(model)["fused"] == 1
+    assert "red" in processor.decode(result.sequences[0, inputs["input_ids"].shape[1] :]).lower()
+    dense = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    expected = dequantized_model(dense, model).generate(**inputs, **settings)
+    assert relative_error(torch.stack(result.logits), torch.stack(expected.logits)) < 1e-4
