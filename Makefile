@@ -1,20 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 # setuptools warns about any editable install that maps a folder, as this one does for configs/.
 export PYTHONWARNINGS ?= ignore:Editable installation
 
-.PHONY: run test sweep lint test-transformers-4
+.PHONY: run test test-slow sweep lint test-transformers-4
 
 run: $(VENV)/.installed
 	$(BIN)/qbackend run $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(PARALLEL_PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PARALLEL_PYTEST) -m slow $(ARGS)
 
 # Every text-generating class of transformers, at a tiny size.
 sweep: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -rsx tests/sweep $(ARGS)
+	HF_HUB_OFFLINE=1 $(PARALLEL_PYTEST) -rsx tests/sweep $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -41,6 +41,7 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the lesser instruction sets are x86's")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_lesser_instruction_sets(name):
     lesser = INSTRUCTION_SETS[name]

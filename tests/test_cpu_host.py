@@ -260,7 +260,7 @@ def test_a_failed_load_leaves_no_thread_behind(two_threads, monkeypatch):
 
 SPINNING = """
 import time, torch
-from qbackend import contention
+from qbackend.loading import contention
 
 def idle_seconds():
     before = time.process_time() - time.thread_time()

@@ -28,7 +28,13 @@ def torchrun(ranks, *cases, script=TESTS / "ranks/cases.py"):
     return subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, timeout=400)
 
 
-@pytest.mark.parametrize(("ranks", "cases"), [(2, ON_ANY_COUNT + ON_TWO), (4, ON_ANY_COUNT)], ids=["two", "four"])
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        pytest.param(2, ON_ANY_COUNT + ON_TWO, id="two"),
+        pytest.param(4, ON_ANY_COUNT, id="four", marks=pytest.mark.slow),
+    ],
+)
 def test_ranks(ranks, cases):
     result = torchrun(ranks, *cases)
     assert result.returncode == 0, result.stderr[:6000]

@@ -8,22 +8,23 @@ from PIL import Image, ImageDraw
 from test_peers import open_with_bitsandbytes
 
 import qbackend
-from qbackend.tools.chat import answer
+from qbackend.tools.chat import answer, encode_prompt, sampling_settings
 from qbackend.utils import compat
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error::RuntimeWarning")]
 TEXT = "The committee met on Tuesday, and agreed that the old bridge should be repaired before the winter floods."
 
 
-@pytest.mark.parametrize("quant", QUANTS)
 @pytest.mark.parametrize("size", ["135M", "360M"])
+@pytest.mark.parametrize("quant", ["nf4", "fp8", pytest.param("int8-gptq", marks=pytest.mark.slow)])
 def test_smollm_answers(size, quant):
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     model, tokenizer = qbackend.load(name, quant, "cpu"), transformers.AutoTokenizer.from_pretrained(name)
     facts = qbackend.report(model).to_dict()
     assert facts["check"]["passed"]
     assert facts["fused_step"]["on"]
-    assert "Paris" in tokenizer.decode(answer(model, tokenizer, "What is the capital of France?", 24, 0, stream=False))
+    prompt = encode_prompt(model, tokenizer, "What is the capital of France?")
+    assert "Paris" in tokenizer.decode(answer(model, tokenizer, prompt, 24, sampling_settings(0), stream=False))
 
 
 @pytest.mark.parametrize("quant", QUANTS)
@@ -48,7 +49,12 @@ def test_nf4_logits_are_those_of_transformers_with_bitsandbytes(tmp_path):
     ours.save_pretrained(tmp_path)
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     for source, options in [(name, {"quantization_config": settings}), (tmp_path, {})]:
-        assert relative_error(logits(ours, ids), logits(open_with_bitsandbytes(source, **options), ids)) < 1e-4
+        # The saved checkpoint names the source's bfloat16, and transformers keeps to that.
+        peer = torch.nn.Module.float(open_with_bitsandbytes(source, **options))
+        for layer in peer.modules():
+            if hasattr(layer, "compute_dtype"):
+                layer.compute_dtype = torch.float32
+        assert relative_error(logits(ours, ids), logits(peer, ids)) < 1e-4
 
 
 def test_bfloat16_rounding_is_no_fault_although_block_14_magnifies_it():

@@ -21,6 +21,7 @@ def python(*arguments, **variables):
     return subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases", sorted(path.stem for path in (SIMULATED / "cases").glob("*.py")))
 def test_cases(cases):
     if cases == "optimum_habana" and not any(distributions(name="optimum-habana")):
