@@ -202,6 +202,21 @@ class FP8MatmulKernel(FP8Kernel):
             return "takes no block scales"
         return bridge.operation_refusal("fp8_gemm_v2", dtype)
 
+    def prepare(self, weight: QuantizedWeight) -> Packed:
+        """Also lists what halving rounded away from each weight, which `multiply` adds back."""
+        packed = super().prepare(weight)
+        if "places" not in packed:
+            return packed
+        places = packed["places"].long()
+        residuals = packed["exact"] - packed["codes"].float().flatten()[places]
+        residuals[1:][places[1:] == 0] = 0  # the padding repeats place 0, which must count only once
+        rows = places // weight.spec.columns
+        return packed | {
+            "residual_rows": rows.int(),
+            "residual_columns": (places % weight.spec.columns).int(),
+            "residuals": residuals * packed["scales"][rows // weight.spec.block[0], 0],
+        }
+
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         x_scales = input_scales(x)
         # The two flags turn off stochastic rounding and the returned maximum.
@@ -210,6 +225,9 @@ class FP8MatmulKernel(FP8Kernel):
         block_height = min(spec.block[0], spec.rows)
         weight_scales = packed["scales"].expand(-1, block_height).reshape(1, -1)[:, : spec.rows]
         # Each matrix is followed by whether to transpose it. None is the tensor to accumulate into.
-        return torch.ops.hpu.fp8_gemm_v2(
-            x_fp8, False, packed["codes"], True, None, x.dtype, x_scales, weight_scales, bias
-        )
+        y = torch.ops.hpu.fp8_gemm_v2(x_fp8, False, packed["codes"], True, None, x.dtype, x_scales, weight_scales, bias)
+        if "residuals" not in packed:
+            return y
+        rounded_x = torch.ops.hpu.cast_from_fp8(x_fp8, None, torch.float32) * x_scales
+        corrections = rounded_x.index_select(1, packed["residual_columns"]) * packed["residuals"]
+        return y.index_add(1, packed["residual_rows"], corrections.to(y.dtype))
