@@ -46,6 +46,7 @@ def test_each_architecture_agrees_with_its_decoded_twin(kind, device):
     assert any(".experts." in name for name in facts["layers"]) == (kind in ROUTED)
     is_fused_in_v5 = kind == "gemma2" or (kind in ROUTED and device.type == "cpu")
     is_fused = kind in (*FUSED, "gptneo") or (is_fused_in_v5 and compat.IS_V5)
+    is_fused |= kind == "gpt2" and device.type == "cuda"  # the CPU's kernel refuses its width
     assert facts["fused_step"]["on"] == is_fused, facts["fused_step"]
 
 
