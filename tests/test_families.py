@@ -254,7 +254,7 @@ def test_long_prompts_and_answers_go_through_chunks_and_growing_caches(case, mon
 def test_a_window_bounds_the_cache(device):
     model, _ = fused_and_stock("MistralForCausalLM-unusual", device, torch.bfloat16, max_position_embeddings=8192)
     capacities = set()
-    for length in (2000, 6000):
+    for length in (3000, 6000):
         generate(model, padded_prompts(length, sequences=1)[0], 2)
         (idle,) = state_of(model).engine._idle
         capacities |= {state.kv_cache.shape[3] for state in idle.states}

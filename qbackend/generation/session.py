@@ -16,7 +16,7 @@ from qbackend.generation.fused_step import FusedStep, kv_source
 from qbackend.generation.sublayers import LayerState, RotaryTables, kv_capacity
 
 PREFILL_TOKENS = 4096  # the most tokens that generation puts through the model at once
-WINDOWED_CHUNK = 1024  # and of one sequence, under a sliding window, whose cache needs room for them as well
+WINDOWED_CHUNK = 2048  # and of one sequence, under a sliding window, whose cache needs room for them as well
 SHORTEST_BUCKET = 16
 ROOM_AHEAD = 1024  # tokens planned for past the prompt; a longer answer makes the caches grow
 
