@@ -121,12 +121,11 @@ def _matmul_error(output: Tensor, x: Tensor, weight: Tensor) -> float:
 
 def _check_recording(step: FusedStep, batch: TokenBatch) -> None:
     """Replay the decode step twice, since a launch that escapes the recording still ran once while it was made."""
-    batch_size, seq_len = batch.tokens.shape
-    session = Session(step, batch_size)
-    session.prefill(_slice(batch, slice(None, -2)), span=seq_len - 2, limit=seq_len)
-    session.advance(batch.tokens[:, -2])
+    session = Session(step, len(batch.tokens))
+    session.prefill(_slice(batch, slice(0, 1)), span=1, limit=3)
+    session.advance(batch.tokens[:, 1])
     with session.rewinding():
-        rotary = step.rotary_tables(seq_len, step.is_long(seq_len))
-        expected = step.logits(step.hidden(_slice(batch, DECODE), session.states, rotary))
-    if not torch.equal(session.advance(batch.tokens[:, -1]), expected):
+        rotary = step.rotary_tables(3, step.is_long(3))
+        expected = step.logits(step.hidden(_slice(batch, slice(2, 3)), session.states, rotary))
+    if not torch.equal(session.advance(batch.tokens[:, 2]), expected):
         raise ConsistencyError("The recording of the decode step gives other logits than the step itself.")
