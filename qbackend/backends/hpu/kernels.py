@@ -211,7 +211,8 @@ class FP8MatmulKernel(FP8Kernel):
         residuals = packed["exact"] - packed["codes"].float().flatten()[places]
         residuals[1:][places[1:] == 0] = 0  # the padding repeats place 0, which must count only once
         rows = places // weight.spec.columns
-        return packed | {
+        return {
+            **packed,
             "residual_rows": rows.int(),
             "residual_columns": (places % weight.spec.columns).int(),
             "residuals": residuals * packed["scales"][rows // weight.spec.block[0], 0],
