@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 from collections.abc import Collection
 from functools import cached_property
@@ -163,7 +164,8 @@ class Checkpoint(Source):
         by_task = [compat.class_for_task(auto_class, self.config) for auto_class in AUTO_CLASSES]
         for candidate in by_name + by_task:
             if isinstance(candidate, type) and issubclass(candidate, transformers.PreTrainedModel):
-                return candidate
+                # optimum-habana replaces a class in its own file, after `transformers` may have cached the old one.
+                return getattr(inspect.getmodule(candidate), candidate.__name__, candidate)
         raise ValueError(f"transformers has no class for {architectures or self.config.model_type}")
 
     def _remote_class_reference(self, architectures: list[str]) -> str | None:
@@ -217,11 +219,12 @@ class Checkpoint(Source):
         generation_file = self.files.find("generation_config.json")
         options: dict[str, Any] = self._build_options | {compat.DTYPE: dtype}
         try:
+            config_class = transformers.generation.GenerationConfig  # as optimum-habana may have replaced it
             with building():
                 if generation_file is None:
-                    generation_config = transformers.GenerationConfig.from_model_config(self.config)
+                    generation_config = config_class.from_model_config(self.config)
                 else:
-                    generation_config = transformers.GenerationConfig.from_pretrained(generation_file.parent)
+                    generation_config = config_class.from_pretrained(generation_file.parent)
                 built = self._class.from_pretrained(
                     None,
                     config=copy.deepcopy(self.config),
