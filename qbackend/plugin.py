@@ -9,9 +9,11 @@ from qbackend.core.bitsandbytes_scales import BitsAndBytesScales
 from qbackend.core.format import SCALE_DTYPES, Config, Format, LayerTensors, StoredWeight, Written
 from qbackend.core.fused_ops import Operations, Projections, TokenBatch
 from qbackend.core.kernel import Kernel, Packed, Stack
+from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import (
     MLP,
     Activation,
+    Adapter,
     Attention,
     Convolution,
     DenseLinear,
@@ -42,6 +44,7 @@ __all__ = [
     "NF4_VALUES",
     "SCALE_DTYPES",
     "Activation",
+    "Adapter",
     "Attention",
     "Backend",
     "BackendUnavailableError",
@@ -54,6 +57,7 @@ __all__ = [
     "Format",
     "GatedDeltaNet",
     "Hessian",
+    "KVCache",
     "Kernel",
     "LayerTensors",
     "Linear",

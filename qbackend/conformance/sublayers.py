@@ -1,13 +1,16 @@
 """The cases that hold a backend's fused operations to the portable ones, sublayer by sublayer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.checks.blocks import worst_token_error
+from qbackend.checks.fp8_cache import Fp8CacheReference
 from qbackend.checks.kernels import KernelChecker
 from qbackend.checks.tolerances import tolerance
 from qbackend.conformance.case import NotRunError, require
@@ -15,12 +18,16 @@ from qbackend.conformance.kernels import same_bits
 from qbackend.conformance.samples import ENCODINGS, random_weight
 from qbackend.core.fused_ops import NotCoveredError, Operations, TokenBatch
 from qbackend.core.kernel import Stack
+from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import (
     MLP,
     Activation,
+    Adapter,
     Attention,
     Convolution,
+    DenseLinear,
     GatedDeltaNet,
+    Linear,
     MoE,
     Norm,
     PackedLinear,
@@ -31,10 +38,9 @@ from qbackend.core.model_spec import (
 )
 from qbackend.core.registry import registry
 from qbackend.generation.fused_step import backend_operations
+from qbackend.generation.states import LayerState, new_state, poison
 from qbackend.generation.sublayers import (
-    LayerState,
     StepInputs,
-    new_state,
     projected_width,
     rotary_rows,
     run_sublayer,
@@ -44,9 +50,24 @@ from qbackend.nn.portable_ops import PortableOperations
 
 HIDDEN = 128
 PER_LAYER_SIZE = 64
-# Each sequence's padding, and the tokens of each step. They pass a window, wrap its ring twice, and cross tile edges.
-PADDING = (0, 75, 3)
-STEPS = (70, 1, 61, 70, 70, 1, 1, 1)
+PADDING = (0, 75, 3)  # at the start of each sequence
+# Each step's tokens for each sequence, and then its filler. They pass a window, wrap its ring and cross tile edges.
+STEPS = (
+    (70, 70, 70, 0),
+    (1, 1, 1, 0),
+    (61, 0, 5, 9),
+    (70, 66, 1, 0),
+    (1, 0, 1, 2),
+    (3, 70, 60, 0),
+    (66, 64, 69, 0),
+    (0, 1, 65, 0),
+    (2, 2, 2, 0),
+    (1, 1, 1, 0),
+)
+LENGTH = 275
+PAGE_SIZE = 32
+PAGED = "KVCache.block_table"
+FP8 = "KVCache.scales"
 
 
 @dataclass
@@ -70,6 +91,21 @@ class Parts:
         return PackedLinear(
             "layer", choice.kernel, packed, weight.spec, self.normal(out_features) if has_bias else None
         )
+
+    def adapted(self, layer: Linear, dtype: torch.dtype, *ranks: int) -> Linear:
+        """The layer with an adapter of each rank, whose outputs are about as large as the layer's."""
+        adapters = []
+        for rank in ranks:
+            down = torch.randn(rank, layer.in_features) / layer.in_features**0.5
+            up = torch.randn(layer.out_features, rank) / rank**0.5
+            adapters.append(Adapter(down.to(self.device, dtype), up.to(self.device, dtype), 0.7))
+        return replace(layer, adapters=tuple(adapters))
+
+    def adapted_mlp(self, dtype: torch.dtype, gate: tuple[int, ...], up: tuple[int, ...], down: int) -> Sublayer:
+        """With adapters of these ranks on each layer."""
+        first = (self.adapted(self.linear(192), dtype, *gate), self.adapted(self.linear(192), dtype, *up))
+        dense = DenseLinear("layer", self.normal(HIDDEN, 192) / 14, self.normal(HIDDEN))
+        return Sublayer(self.norm(), MLP(first, self.adapted(dense, dtype, down), "silu", gated=True))
 
     def rotary(self, size: int, **fields: Any) -> Rotary:
         return Rotary(1000 ** -torch.linspace(0, 1, size // 2), **fields)
@@ -122,7 +158,7 @@ SUBLAYERS: dict[str, Callable[[Parts], Sublayer]] = {
     "attention": lambda p: p.attention(),
     "attention_without_rotary": lambda p: p.attention(rotary=None, kv_heads=4, layout="per_head"),
     "attention_odd_sizes": lambda p: p.attention(80, heads=12, kv_heads=2, rotary=p.rotary(20), clip=1.5),
-    "attention_sliding": lambda p: p.attention(sliding_window=37, softcap=2.0, sinks=p.normal(4) + 2),
+    "attention_sliding": lambda p: p.attention(sliding_window=59, softcap=2.0, sinks=p.normal(4) + 2),
     "attention_interleaved": lambda p: p.attention(
         rotary=p.rotary(32, interleaved=True, query_temperature=(0.5, 50)), gate="per_head"
     ),
@@ -150,6 +186,8 @@ SUBLAYERS: dict[str, Callable[[Parts], Sublayer]] = {
     "mlp_gelu": lambda p: p.mlp("gelu", False, norm=p.norm(centered=True, bias=p.normal(HIDDEN))),
     "mlp_relu": lambda p: p.mlp("relu", False, norm=p.norm(centered=True, weight=None), branch_scale=0.5),
     "mlp_relu2": lambda p: p.mlp("relu2", True, norm=None, post_norm=p.norm(centered=True)),
+    "mlp_adapters": lambda p: p.adapted_mlp(torch.float32, gate=(16,), up=(16,), down=16),
+    "mlp_adapters_of_odd_ranks": lambda p: p.adapted_mlp(torch.bfloat16, gate=(), up=(1, 70), down=3),
     "moe": lambda p: p.moe(True),
     "moe_scaled": lambda p: p.moe(False, branch_scale=2.0),
     "delta_net": lambda p: p.delta_net(1, 2, 128, 128),
@@ -159,55 +197,98 @@ SUBLAYERS: dict[str, Callable[[Parts], Sublayer]] = {
         None, PerLayerInput(p.linear(PER_LAYER_SIZE), p.linear(HIDDEN, PER_LAYER_SIZE), "gelu_tanh"), p.norm()
     ),
 }
+# Cases that run one of the sublayers above on another kind of KV cache.
+OTHER_CACHES: dict[str, tuple[str, set[str]]] = {
+    "attention_paged": ("attention", {PAGED}),
+    "attention_sliding_paged": ("attention_sliding", {PAGED}),
+    "attention_fp8": ("attention", {FP8}),
+    "attention_odd_sizes_fp8": ("attention_odd_sizes", {FP8}),
+    "attention_head_256_fp8": ("attention_head_256", {FP8}),
+    "attention_sliding_paged_fp8": ("attention_sliding", {PAGED, FP8}),
+}
+NAMES = (*SUBLAYERS, *OTHER_CACHES)
 
 
 class _Run:
     """Some padded sequences going through one sublayer, a step at a time."""
 
-    def __init__(self, sublayer: Sublayer, parts: Parts) -> None:
+    def __init__(self, sublayer: Sublayer, parts: Parts, cache_features: Collection[str]) -> None:
         self.sublayer = sublayer
-        length = sum(STEPS)
-        self.x = parts.normal(len(PADDING), length, HIDDEN)
+        self.is_paged = PAGED in cache_features
+        self.is_fp8 = FP8 in cache_features
+        self.device = parts.device
+        self.x = parts.normal(len(PADDING), LENGTH, HIDDEN)
         # Strided, as the step's own is.
-        self.per_layer_input = parts.normal(len(PADDING), length, 2 * PER_LAYER_SIZE)
-        context_lens = (torch.arange(1, length + 1) - torch.tensor(PADDING)[:, None]).clamp(min=0)
-        slots = context_lens - 1
-        self.batch = torch.stack([torch.zeros_like(slots), slots.clamp(min=0), slots, context_lens]).to(parts.device)
+        self.per_layer_input = parts.normal(len(PADDING), LENGTH, 2 * PER_LAYER_SIZE)
+        self.context_lens = (torch.arange(1, LENGTH + 1) - torch.tensor(PADDING)[:, None]).clamp(min=0)
         rotary = getattr(sublayer.mixer, "rotary", None)
-        self.rotary = {rotary: rotary_rows(rotary, torch.arange(length)).to(parts.device)} if rotary else {}
-        self._shared_entries = parts.normal(2, 1, 2, 1, 64) + parts.normal(2, 1, 2, length, 64)
+        self.rotary = {rotary: rotary_rows(rotary, torch.arange(LENGTH)).to(parts.device)} if rotary else {}
+        self._shared_entries = parts.normal(2, 1, 1, 2, 64) + parts.normal(2, 1, LENGTH, 2, 64)
 
-    def state(self, sequences: int, chunk: int) -> LayerState:
+    def state(self, sequences: int, chunk: int, is_paged: bool) -> LayerState:
         mixer = self.sublayer.mixer
         is_shared = getattr(mixer, "shares_kv_of", None) is not None
-        state = new_state(mixer, sequences, sum(STEPS), sum(STEPS) if is_shared else chunk, self.x)
-        if state.kv_cache is not None:
-            state.kv_cache.fill_(torch.nan)
-            if is_shared:
-                state.kv_cache[:, :, :, : sum(STEPS)] = self._shared_entries
+        state = new_state(mixer, sequences, LENGTH, LENGTH if is_shared else chunk, self.x, self.is_fp8)
+        if state.kv_cache is not None and is_paged:
+            state = LayerState(_paged(state.kv_cache))
+        poison(state)
+        if state.kv_cache is not None and is_shared:
+            every_sequence = torch.arange(sequences, device=self.device)[:, None]
+            slots = torch.arange(LENGTH, device=self.device)[None]
+            state.kv_cache.write(every_sequence, slots, self._shared_entries)
         return state
 
-    def step(self, ops: Operations, state: LayerState, rows: slice, tokens: slice) -> Callable[[], Tensor]:
-        x = self.x[rows, tokens].flatten(0, 1).contiguous()
-        per_layer_input = self.per_layer_input[rows, tokens].flatten(0, 1).contiguous()[:, PER_LAYER_SIZE:]
-        inputs = StepInputs(TokenBatch(*self.batch[:, rows, tokens].contiguous()), self.rotary, state, per_layer_input)
-        return lambda: run_sublayer(ops, self.sublayer, x, x, inputs)
+    def step(self, state: LayerState, spans: dict[int, range], filler: int = 0) -> Callable[[Operations], Tensor]:
+        """A step on these tokens of these sequences, and then on `filler` tokens that belong to none."""
+        counts = torch.tensor([len(span) for span in spans.values()])
+        rows = torch.tensor([row for row, span in spans.items() for _ in span] + [0] * filler)
+        columns = torch.tensor([column for span in spans.values() for column in span] + [0] * filler)
+        context_lens = self.context_lens[rows, columns]
+        context_lens[counts.sum() :] = 0
+        slots = context_lens - 1
+        sequences = F.pad(torch.arange(len(spans)).repeat_interleave(counts), (0, filler))
+        starts = F.pad(counts.cumsum(0), (1, 0))
+        fields = (torch.zeros_like(slots), slots.clamp(min=0), slots, context_lens, sequences, starts)
+        batch = TokenBatch._make([*(field.to(self.device) for field in fields), int(counts.max()) + filler])
+        x = self.x[rows, columns]
+        inputs = StepInputs(batch, self.rotary, state, self.per_layer_input[rows, columns][:, PER_LAYER_SIZE:])
+        return lambda ops: run_sublayer(ops, self.sublayer, x, x, inputs)
 
-    def outputs(self, ops: Operations) -> Tensor:
-        """`[sequences, tokens, hidden]`. The last step is recorded, and its recording is what runs."""
-        state = self.state(len(PADDING), max(STEPS))
-        outputs = []
-        start = 0
-        for count in STEPS:
-            work = self.step(ops, state, slice(None), slice(start, start + count))
-            start += count
-            if start == sum(STEPS):
+    def outputs(self, ops: Operations, rerun: Operations | None = None) -> Tensor:
+        """`[sequences, tokens, hidden]`. The last step is recorded, and its recording is what runs.
+
+        With `rerun`, they are the outputs of those operations, on the state that `ops` leaves after each step.
+        """
+        # A window of 59 then gets the smallest ring that `KVCache` allows.
+        state = self.state(len(PADDING), max(map(max, STEPS)) - 1, self.is_paged)
+        outputs = torch.empty_like(self.x)
+        done = [0] * len(PADDING)
+        for *counts, filler in STEPS:
+            spans = {row: range(done[row], done[row] + count) for row, count in enumerate(counts)}
+            done = [span.stop for span in spans.values()]
+            step = self.step(state, spans, filler)
+            work: Callable[[], Tensor] = partial(step, ops)
+            if min(done) == LENGTH:
                 before = [tensor.clone() for tensor in state.running_tensors()]
                 work = ops.record(work)
                 for tensor, saved in zip(state.running_tensors(), before, strict=True):
                     tensor.copy_(saved)
-            outputs.append(work().view(len(PADDING), count, HIDDEN).clone())
-        return torch.cat(outputs, dim=1)
+            output = work()
+            if rerun is not None:
+                output = step(rerun)
+            for (row, span), part in zip(spans.items(), output[: sum(counts)].split(counts), strict=True):
+                outputs[row, span.start : span.stop] = part
+        return outputs
+
+
+def _paged(cache: KVCache) -> KVCache:
+    """As much room in shuffled pages, laid out as transformers' continuous batching has them."""
+    sequences, heads, capacity, size = cache.keys.shape
+    pages = sequences * capacity // PAGE_SIZE
+    keys, values = cache.keys.new_empty((pages, PAGE_SIZE, 2, heads, size)).permute(2, 0, 3, 1, 4)
+    block_table = torch.randperm(pages, dtype=torch.int32).view(sequences, -1).to(keys.device)
+    scales = None if cache.scales is None else cache.scales.new_empty((2, pages, heads, PAGE_SIZE))
+    return KVCache(keys, values, block_table, scales)
 
 
 def _operations(device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations:
@@ -218,10 +299,11 @@ def _operations(device: torch.device, dtype: torch.dtype, batch_invariant: bool)
 
 
 def _prepare(name: str, ops: Operations, parts: Parts) -> _Run:
+    name, cache_features = OTHER_CACHES.get(name, (name, set()))
     sublayer = SUBLAYERS[name](parts)
-    if reason := sublayer_refusal(ops, sublayer):
+    if reason := sublayer_refusal(ops, sublayer, cache_features):
         raise NotRunError(reason)
-    return _Run(sublayer, parts)
+    return _Run(sublayer, parts, cache_features)
 
 
 def matches_portable(name: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -229,24 +311,24 @@ def matches_portable(name: str, device: torch.device, dtype: torch.dtype) -> Non
     with registry().backend(device.type).guard(device):
         run = _prepare(name, ops, Parts(device, dtype))
         actual = run.outputs(ops).cpu()
-        expected = run.outputs(PortableOperations()).cpu()
+        expected = run.outputs(ops, Fp8CacheReference()) if run.is_fp8 else run.outputs(PortableOperations())
     require(actual.isfinite().all(), "an output is not finite")
-    is_real = run.batch[2].cpu() >= 0
-    error = worst_token_error(actual[is_real], expected[is_real])
+    is_real = run.context_lens > 0
+    error = worst_token_error(actual[is_real], expected.cpu()[is_real])
     limit = tolerance("block", dtype)
     require(error <= limit, f"the error is {error:.3g}, and the limit is {limit:g}")
 
 
 def batch_invariance(name: str, device: torch.device, dtype: torch.dtype) -> None:
-    """One sequence alone, unpadded, in one step and with a cache that never wraps, against the same in the batch."""
+    """One sequence alone, unpadded, in one step and with a plain cache that never wraps, against the batch."""
     ops = _operations(device, dtype, batch_invariant=True)
     if not ops.batch_invariant:
         raise NotRunError("the operations do not claim it")
     with registry().backend(device.type).guard(device):
         run = _prepare(name, ops, Parts(device, dtype))
-        real_tokens = slice(PADDING[-1], None)
-        alone = run.step(ops, run.state(1, sum(STEPS)), slice(-1, None), real_tokens)()
-        require(same_bits(alone, run.outputs(ops)[-1, real_tokens]), "a token's bits differ in a batch")
+        last = len(PADDING) - 1
+        alone = run.step(run.state(1, LENGTH, is_paged=False), {last: range(PADDING[last], LENGTH)})(ops)
+        require(same_bits(alone, run.outputs(ops)[last, PADDING[last] :]), "a token's bits differ in a batch")
 
 
 def embedding_and_logits(device: torch.device, dtype: torch.dtype) -> None:

@@ -80,7 +80,7 @@ def _operation_cases(device: torch.device) -> Iterator[Case]:
     for dtype in COMPUTE_DTYPES:
         prefix = f"operations/{device}/any/{dtype_name(dtype)}"
         yield Case(f"{prefix}/embedding_and_logits", partial(sublayers.embedding_and_logits, device, dtype))
-        for name in sublayers.SUBLAYERS:
+        for name in sublayers.NAMES:
             for check in (sublayers.matches_portable, sublayers.batch_invariance):
                 yield Case(f"{prefix}/{name}/{check.__name__}", partial(check, name, device, dtype))
 

@@ -1,11 +1,12 @@
 """The operations that the fused step is made of, which a backend supplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import (
     Activation,
     Attention,
@@ -18,20 +19,29 @@ from qbackend.core.model_spec import (
     features_of,
 )
 
-CAPACITY_STEP = 128  # divides the capacity of every KV cache
-
 
 class NotCoveredError(Exception):
     """A fast path does not compute what a model or a call asks for. The message is the reason, as a clause."""
 
 
 class TokenBatch(NamedTuple):
-    """The tokens of one step, as contiguous int64 `[sequences, tokens]` tensors. No state ever holds padding."""
+    """The tokens of one step, as a flat list. Every tensor is contiguous int64. No state ever holds padding.
+
+    Each sequence's tokens lie together and in order, and there may be none. Any past `starts[-1]` are padding that
+    fills up a recorded step, and their results may be anything.
+    """
 
     tokens: Tensor
     positions: Tensor  # rows of the rotary table
     slots: Tensor  # how many real tokens of its sequence come before it; -1 for padding
     context_lens: Tensor  # how many real tokens of its sequence there are up to it, itself included
+    sequences: Tensor  # the index of its sequence in the states
+    starts: Tensor  # `[num_sequences + 1]`: sequence i has the tokens from `starts[i]` up to `starts[i + 1]`
+    longest: int  # no sequence has more tokens here. Unlike the tensors' values, it is fixed in a recording
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.starts) - 1
 
 
 class Projections(NamedTuple):
@@ -46,7 +56,7 @@ class Projections(NamedTuple):
 class Operations(ABC):
     """A backend's part of the fused step. `PortableOperations` defines what each method must compute.
 
-    Activations are `[tokens, features]` in the compute dtype, with each sequence's tokens together. They are
+    Activations are `[tokens, features]` in the compute dtype, in the order of the `TokenBatch`. They are
     contiguous, except where a method says that rows may be strided. Results are new contiguous tensors, and only
     caches and states are written to. A method without a body here is needed only by the features that use it.
     """
@@ -60,7 +70,11 @@ class Operations(ABC):
 
         An override adds limits of its own, such as on sizes, and must call this.
         """
-        if unknown := features_of(sublayer) - self.features:
+        return self.feature_refusal(features_of(sublayer))
+
+    def feature_refusal(self, needed: Collection[str]) -> str | None:
+        """Why these operations cannot run what needs these features, or None if they have them all."""
+        if unknown := set(needed) - self.features:
             return f"the backend's operations do not support {min(unknown)}"
         return None
 
@@ -78,7 +92,7 @@ class Operations(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, layers: Sequence[Linear], add: Tensor | None = None) -> Tensor:
-        """The layers' outputs side by side, plus `add`."""
+        """The layers' outputs side by side, each with its adapters', plus `add`."""
 
     @abstractmethod
     def activated(self, x: Tensor, layers: Sequence[Linear], activation: Activation, gated: bool) -> Tensor:
@@ -110,14 +124,13 @@ class Operations(ABC):
         raise NotImplementedError
 
     def attend(
-        self, inputs: Projections, attention: Attention, cache: Tensor, rotary: Tensor | None, batch: TokenBatch
+        self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor | None, batch: TokenBatch
     ) -> Tensor:
         """Normalize and rotate, store the keys and values, attend, and gate. It may overwrite `inputs`.
 
-        `cache` is `[2, sequences, kv_heads, capacity, head_size]`, keys first. It is a ring: a token goes to
-        `slot % capacity`, and wraps only under a sliding window, where the capacity is at least the window plus the
-        batch's tokens for each sequence. Places not yet written hold anything, NaN included. A token that sees
-        nothing gives zeros. The capacity must not show in a result's bits. `Rotary` describes the table `rotary`.
+        Padding stores nothing, and a token that sees nothing gives zeros. Every token reads keys and values as the
+        cache holds them, its own included. The cache's capacity and pages must not show in a result's bits.
+        `Rotary` describes the table `rotary`.
         """
         raise NotImplementedError
 

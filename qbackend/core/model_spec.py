@@ -24,10 +24,24 @@ BY_STEP = {"by_step": True}
 
 
 @dataclass(frozen=True, eq=False)
+class Adapter:
+    """LoRA: `scale * (x @ down.T) @ up.T` is added to a layer's output. `x` is in the model's own column order.
+
+    The matrices are contiguous, and both float32, float16 or bfloat16, whatever the compute dtype. Training changes
+    them in place, so a backend must keep no copy.
+    """
+
+    down: Tensor  # `[rank, in_features]`
+    up: Tensor  # `[out_features, rank]`
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
 class DenseLinear:
     name: str  # of its module
     weight: Tensor  # contiguous `[out_features, in_features]`
     bias: Tensor | None
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def out_features(self) -> int:
@@ -45,6 +59,7 @@ class PackedLinear:
     packed: Packed  # as the kernel prepared it, and under "order" the column order, if there is one
     spec: WeightSpec
     bias: Tensor | None
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def out_features(self) -> int:
@@ -270,6 +285,10 @@ def features_of(part: object) -> set[str]:
     """What a backend must know of to run a part: names such as "Attention", "Attention.softcap" and "gelu"."""
     features = set()
     for inner in parts_of(part):
+        if isinstance(inner, DenseLinear | PackedLinear) and inner.adapters:
+            features.add("Adapter")
+        if isinstance(inner, PackedLinear | Stack) and inner.spec.fp8_inputs:
+            features.add("fp8_inputs")
         if isinstance(inner, DenseLinear | PackedLinear | Stack):
             continue
         kind = type(inner).__name__

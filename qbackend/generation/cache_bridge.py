@@ -9,7 +9,7 @@ from transformers import Cache
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.model_spec import Attention, GatedDeltaNet, Layer
 from qbackend.generation.fused_step import FusedStep, kv_source
-from qbackend.generation.sublayers import LayerState
+from qbackend.generation.states import LayerState
 from qbackend.utils import compat
 
 

@@ -18,7 +18,7 @@ from qbackend.generation.engine import Engine
 from qbackend.generation.fused_step import FusedStep, kv_source
 from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments, text_positions
 from qbackend.generation.session import Session
-from qbackend.generation.sublayers import LayerState
+from qbackend.generation.states import LayerState
 from qbackend.nn.state import stock_class
 from qbackend.utils import compat
 

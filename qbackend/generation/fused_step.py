@@ -11,12 +11,11 @@ from qbackend.core.fused_ops import NotCoveredError, Operations, TokenBatch
 from qbackend.core.model_spec import Attention, Layer, ModelSpec, Rotary, Sublayer, features_of, parts_of
 from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
+from qbackend.generation.states import LayerState, new_state
 from qbackend.generation.sublayers import (
-    LayerState,
     Reroute,
     RotaryTables,
     StepInputs,
-    new_state,
     rotary_rows,
     run_sublayer,
     sublayer_refusal,

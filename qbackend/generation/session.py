@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.core.fused_ops import CAPACITY_STEP, TokenBatch
+from qbackend.core.fused_ops import TokenBatch
+from qbackend.core.kv_cache import CAPACITY_STEP
 from qbackend.core.model_spec import Attention
 from qbackend.core.weights import ceil_div
 from qbackend.errors import OptionError
 from qbackend.generation.fused_step import FusedStep, kv_source
-from qbackend.generation.sublayers import LayerState, RotaryTables, kv_capacity
+from qbackend.generation.states import LayerState, kv_capacity
+from qbackend.generation.sublayers import RotaryTables
 
 PREFILL_TOKENS = 4096  # the most tokens that generation puts through the model at once
 WINDOWED_CHUNK = 2048  # and of one sequence, under a sliding window, whose cache needs room for them as well

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 
-from qbackend.core.fused_ops import CAPACITY_STEP, NotCoveredError
+from qbackend.core.fused_ops import NotCoveredError
+from qbackend.core.kv_cache import CAPACITY_STEP
 from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
 from qbackend.generation.arguments import override_refusal

@@ -1,16 +1,15 @@
 """Runs one sublayer, written once over the operations that a backend supplies."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qbackend.core.fused_ops import CAPACITY_STEP, Operations, Projections, TokenBatch
+from qbackend.core.fused_ops import Operations, Projections, TokenBatch
 from qbackend.core.model_spec import (
     MLP,
     Attention,
-    Convolution,
     DenseLinear,
     GatedDeltaNet,
     Mixer,
@@ -22,23 +21,10 @@ from qbackend.core.model_spec import (
     Sublayer,
     parts_of,
 )
-from qbackend.core.weights import ceil_div
+from qbackend.generation.states import LayerState
 
 RotaryTables = Mapping[Rotary, Tensor]
 Reroute = Callable[[MoE, Tensor, Tensor], tuple[Tensor, Tensor]]  # from a router's input and logits to its choices
-
-
-@dataclass(frozen=True)
-class LayerState:
-    """What a layer remembers of each sequence, in the layouts that `Operations` describes."""
-
-    kv_cache: Tensor | None = None
-    conv: Tensor | None = None
-    recurrent: Tensor | None = None
-
-    def running_tensors(self) -> list[Tensor]:
-        """Those that each token changes, and that start at zero. A KV cache is only added to."""
-        return [tensor for tensor in (self.conv, self.recurrent) if tensor is not None]
 
 
 @dataclass(frozen=True)
@@ -52,35 +38,10 @@ class StepInputs:
     reroute: Reroute | None = None  # lets the load check replace a router's choices
 
 
-def kv_capacity(attention: Attention, length: int, chunk: int) -> int:
-    """Places in the KV cache for sequences of up to `length` tokens, that come at most `chunk` at a time."""
-    if attention.sliding_window is not None:
-        length = min(length, attention.sliding_window + chunk)
-    return ceil_div(length, CAPACITY_STEP) * CAPACITY_STEP
-
-
-def new_state(mixer: Mixer, sequences: int, length: int, chunk: int, like: Tensor) -> LayerState:
-    """An empty state with the dtype and device of `like`. `length` and `chunk` are as for `kv_capacity`."""
-
-    def conv_state(conv: Convolution) -> Tensor:
-        channels, taps = conv.weight.shape
-        return like.new_zeros((sequences, taps - 1, channels))
-
-    if isinstance(mixer, Attention):
-        shape = (2, sequences, mixer.kv_heads, kv_capacity(mixer, length, chunk), mixer.head_size)
-        return LayerState(kv_cache=like.new_empty(shape))
-    if isinstance(mixer, GatedDeltaNet):
-        recurrent = like.new_zeros(
-            (sequences, mixer.value_heads, mixer.key_size, mixer.value_size), dtype=torch.float32
-        )
-        return LayerState(conv=conv_state(mixer.conv), recurrent=recurrent)
-    if isinstance(mixer, ShortConvolution):
-        return LayerState(conv=conv_state(mixer.conv))
-    return LayerState()
-
-
-def sublayer_refusal(ops: Operations, sublayer: Sublayer) -> str | None:
-    """Why the operations cannot run a sublayer or one of its linear layers, or None if they can."""
+def sublayer_refusal(ops: Operations, sublayer: Sublayer, cache_features: Collection[str] = ()) -> str | None:
+    """Why the operations cannot run a sublayer, its linear layers or its kind of KV cache, or None if they can."""
+    if isinstance(sublayer.mixer, Attention) and (reason := ops.feature_refusal(cache_features)):
+        return reason
     layers = [part for part in parts_of(sublayer) if isinstance(part, DenseLinear | PackedLinear)]
     return ops.refusal(sublayer) or next(filter(None, map(ops.linear_refusal, layers)), None)
 

@@ -13,7 +13,8 @@ from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError
 from qbackend.generation.fused_step import PORTABLE, FusedStep
 from qbackend.generation.session import Session
-from qbackend.generation.sublayers import LayerState, StepInputs
+from qbackend.generation.states import LayerState
+from qbackend.generation.sublayers import StepInputs
 from qbackend.generation.verify_common import require_close
 
 # Each block runs on all but the probe's last token as a prefill, and then on that token as a decode step.

@@ -4,13 +4,14 @@ They are the reference for a backend's own, and they run any sublayer that a bac
 and rounds its result once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.core.fused_ops import Operations, Projections, TokenBatch
+from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import (
     Activation,
     Attention,
@@ -21,7 +22,6 @@ from qbackend.core.model_spec import (
     MoE,
     Norm,
     Rotary,
-    Sublayer,
 )
 from qbackend.nn.functional import multiply, multiply_groups
 
@@ -75,27 +75,55 @@ def _prepare_heads(x: Tensor, attention: Attention, norm: Norm | None, angles: T
     return _rotate(_normalize(x, norm), attention.rotary, angles)
 
 
-def _store(cache: Tensor, keys: Tensor, values: Tensor, batch: TokenBatch) -> None:
-    sequences, count = batch.slots.shape
-    # Padding goes to the place after its sequence's last token, which nothing reads before it is written again.
-    is_padding = batch.slots < 0
-    places = torch.where(is_padding, batch.context_lens[:, -1:], batch.slots) % cache.shape[3]
-    entries = torch.stack([keys, values]).unflatten(1, (sequences, count)).transpose(2, 3).to(cache.dtype)
-    cache.scatter_(3, places[None, :, None, :, None].expand_as(entries), entries)
+def new_cache_entries(inputs: Projections, attention: Attention, rotary: Tensor | None, batch: TokenBatch) -> Tensor:
+    """The float32 `[2, tokens, kv_heads, head_size]` keys and values that a step stores."""
+    assert inputs.key is not None and inputs.value is not None
+    angles = None if rotary is None else rotary.index_select(0, batch.positions)
+    keys = _prepare_heads(inputs.key, attention, attention.key_norm, angles)
+    values = _prepare_heads(inputs.value, attention, attention.value_norm, None)
+    return torch.stack([keys, values])
 
 
-def _attend(query: Tensor, attention: Attention, cache: Tensor, batch: TokenBatch) -> Tensor:
+def _by_sequence(x: Tensor, batch: TokenBatch, fill: float) -> Tensor:
+    """`[sequences, longest, ...]` from a flat list of tokens. Shorter sequences get `fill` on the right."""
+    rows = batch.starts[:-1, None] + torch.arange(batch.longest, device=x.device)
+    is_past_end = rows >= batch.starts[1:, None]
+    gathered = x[rows.clamp(max=len(x) - 1)]
+    return gathered.masked_fill(is_past_end.view(*rows.shape, *[1] * (x.ndim - 1)), fill)
+
+
+def _flat(x: Tensor, batch: TokenBatch) -> Tensor:
+    """The inverse of `_by_sequence`."""
+    offsets = torch.arange(len(batch.tokens), device=x.device) - batch.starts[batch.sequences]
+    return x[batch.sequences, offsets.clamp(0, batch.longest - 1)]
+
+
+def _store(cache: KVCache, entries: Tensor, batch: TokenBatch) -> None:
+    """Shapes must not depend on the padding, so it repeats a real token's write, or rewrites what is there."""
+    is_real = batch.slots >= 0
+    rows = torch.arange(len(is_real), device=is_real.device)
+    sources = torch.where(is_real, rows, is_real.long().argmax())
+    sequences = batch.sequences[sources]
+    slots = batch.slots[sources]
+    entries = torch.where(is_real.any(), entries[:, sources], cache.read(sequences, slots, entries.dtype))
+    cache.write(sequences, slots, entries)
+
+
+def _attend(query: Tensor, attention: Attention, cache: KVCache, batch: TokenBatch) -> Tensor:
     """`query` is `[sequences, kv_heads, group, tokens, head_size]`, and so is the result."""
-    capacity = cache.shape[3]
-    latest = batch.context_lens[:, -1:] - 1
+    context_lens = _by_sequence(batch.context_lens, batch, 0)
+    latest = context_lens.amax(1, keepdim=True) - 1
+    places = torch.arange(cache.capacity, device=query.device)
     # The slot of the token that each place in the ring holds, which is negative for a place never written.
-    held = latest - (latest - torch.arange(capacity, device=cache.device)) % capacity
+    held = latest - (latest - places) % cache.capacity
     is_needed = held >= 0
     if attention.sliding_window is not None:
-        is_needed &= held >= batch.context_lens[:, :1] - attention.sliding_window
-    keys, values = cache.masked_fill(~is_needed[:, None, :, None], 0).float()[:, :, :, None]
+        is_needed &= held >= context_lens[:, :1] - attention.sliding_window
+    sequences = torch.arange(batch.num_sequences, device=query.device)[:, None]
+    entries = cache.read(sequences, places[None], torch.float32).masked_fill(~is_needed[:, :, None, None], 0)
+    keys, values = entries.transpose(2, 3)[:, :, :, None]
     outputs = []
-    for chunk, lengths in zip(query.split(QUERY_CHUNK, 3), batch.context_lens.split(QUERY_CHUNK, 1), strict=True):
+    for chunk, lengths in zip(query.split(QUERY_CHUNK, 3), context_lens.split(QUERY_CHUNK, 1), strict=True):
         scores = chunk @ keys.transpose(-1, -2) * attention.scale
         if attention.softcap is not None:
             scores = attention.softcap * torch.tanh(scores / attention.softcap)
@@ -112,6 +140,17 @@ def _attend(query: Tensor, attention: Attention, cache: Tensor, batch: TokenBatc
     return torch.cat(outputs, dim=3)
 
 
+def _linear(x: Tensor, layer: Linear) -> Tensor:
+    if isinstance(layer, DenseLinear):
+        output = F.linear(x, layer.weight, layer.bias)
+    else:
+        output = multiply(layer.kernel, layer.packed, layer.spec, x, layer.bias)
+    for adapter in layer.adapters:
+        low_rank = F.linear(x.float(), adapter.down.float())
+        output = output + adapter.scale * F.linear(low_rank, adapter.up.float())
+    return output.to(x.dtype)
+
+
 def _unit_length(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS)
 
@@ -119,7 +158,7 @@ def _unit_length(x: Tensor) -> Tensor:
 class PortableOperations(Operations):
     """A backend can start from these, and override `record` to capture them."""
 
-    def refusal(self, sublayer: Sublayer) -> None:
+    def feature_refusal(self, needed: Collection[str]) -> None:
         return None
 
     def linear_refusal(self, layer: Linear) -> None:
@@ -138,13 +177,7 @@ class PortableOperations(Operations):
         return _normalize(x, norm).to(x.dtype).contiguous()
 
     def linear(self, x: Tensor, layers: Sequence[Linear], add: Tensor | None = None) -> Tensor:
-        outputs = []
-        for layer in layers:
-            if isinstance(layer, DenseLinear):
-                outputs.append(F.linear(x, layer.weight, layer.bias))
-            else:
-                outputs.append(multiply(layer.kernel, layer.packed, layer.spec, x, layer.bias))
-        output = torch.cat(outputs, dim=1)
+        output = torch.cat([_linear(x, layer) for layer in layers], dim=1)
         return output if add is None else output + add
 
     def activated(self, x: Tensor, layers: Sequence[Linear], activation: Activation, gated: bool) -> Tensor:
@@ -172,43 +205,40 @@ class PortableOperations(Operations):
         return scaled.to(logits.dtype)
 
     def attend(
-        self, inputs: Projections, attention: Attention, cache: Tensor, rotary: Tensor | None, batch: TokenBatch
+        self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor | None, batch: TokenBatch
     ) -> Tensor:
-        sequences, count = batch.slots.shape
-        angles = None if rotary is None else rotary.index_select(0, batch.positions.flatten())
+        angles = None if rotary is None else rotary.index_select(0, batch.positions)
         query = _prepare_heads(inputs.query, attention, attention.query_norm, angles)
         if angles is not None and attention.rotary is not None and attention.rotary.query_temperature is not None:
             query = query * angles[:, None, -1:]
-        if inputs.key is not None and inputs.value is not None:
-            keys = _prepare_heads(inputs.key, attention, attention.key_norm, angles)
-            values = _prepare_heads(inputs.value, attention, attention.value_norm, None)
-            _store(cache, keys, values, batch)
-        grouped = query.reshape(sequences, count, attention.kv_heads, -1, attention.head_size).permute(0, 2, 3, 1, 4)
-        output = _attend(grouped, attention, cache, batch).permute(0, 3, 1, 2, 4).reshape(query.shape)
+        if inputs.key is not None:
+            _store(cache, new_cache_entries(inputs, attention, rotary, batch), batch)
+        grouped = _by_sequence(query, batch, 0).unflatten(2, (attention.kv_heads, -1)).permute(0, 2, 3, 1, 4)
+        output = _flat(_attend(grouped, attention, cache, batch).permute(0, 3, 1, 2, 4), batch).flatten(1, 2)
         if inputs.gate is not None:
             output = output * inputs.gate.float().sigmoid()
         return output.flatten(1).to(inputs.query.dtype).contiguous()
 
     def convolve(self, x: Tensor, conv: Convolution, state: Tensor, batch: TokenBatch) -> Tensor:
-        sequences, count = batch.slots.shape
-        tokens = x.unflatten(0, (sequences, count)).masked_fill(batch.slots[:, :, None] < 0, 0)
+        count = batch.longest
+        tokens = _by_sequence(x.masked_fill(batch.slots[:, None] < 0, 0), batch, 0)
         history = torch.cat([state, tokens], dim=1)
-        state.copy_(history[:, count:])
+        latest = batch.starts.diff()[:, None] + torch.arange(state.shape[1], device=x.device)
+        state.copy_(history.take_along_dim(latest[:, :, None], dim=1))
         output = torch.zeros_like(tokens, dtype=torch.float32)
         for tap, weights in enumerate(conv.weight.float().T):
             output += history[:, tap : tap + count] * weights
         if conv.bias is not None:
             output += conv.bias
-        return ACTIVATIONS[conv.activation](output).flatten(0, 1).to(x.dtype).contiguous()
+        return _flat(ACTIVATIONS[conv.activation](output), batch).to(x.dtype)
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, mixer: GatedDeltaNet, state: Tensor, batch: TokenBatch) -> Tensor:
-        sequences, count = batch.slots.shape
         heads = mixer.value_heads
         key_width = mixer.key_heads * mixer.key_size
         value_width = heads * mixer.value_size
 
         def by_head(x: Tensor, size: int) -> Tensor:
-            x = x.float().reshape(sequences, count, -1, size)
+            x = _by_sequence(x.float(), batch, 0).unflatten(2, (-1, size))
             return x.repeat_interleave(heads // x.shape[2], dim=2)
 
         query, key, value = qkv.split([key_width, key_width, value_width], dim=1)
@@ -217,18 +247,19 @@ class PortableOperations(Operations):
         key = _unit_length(by_head(key, mixer.key_size))
         value = by_head(value, mixer.value_size)
         rate = mixer.log_decay.float().exp() * F.softplus(a.float() + mixer.decay_bias)
-        decay = by_head(torch.exp(-rate), 1)
-        # Padding writes nothing, so it leaves a state of zeros as it is.
-        strength = by_head(b, 1).sigmoid() * (batch.slots >= 0)[:, :, None, None]
+        # Padding neither decays the state nor writes to it.
+        is_padding = batch.slots[:, None] < 0
+        decay = by_head(rate.masked_fill(is_padding, 0), 1).neg().exp()
+        strength = by_head(b.float().sigmoid().masked_fill(is_padding, 0), 1)
         outputs = []
-        for token in range(count):
+        for token in range(batch.longest):
             state *= decay[:, token, :, :, None]
             recalled = (key[:, token, :, :, None] * state).sum(2)
             correction = strength[:, token] * (value[:, token] - recalled)
             state += key[:, token, :, :, None] * correction[:, :, None]
             outputs.append((query[:, token, :, :, None] * state).sum(2))
         output = _normalize(torch.stack(outputs, dim=1), mixer.norm) * F.silu(by_head(z, mixer.value_size))
-        return output.reshape(len(qkv), value_width).to(qkv.dtype)
+        return _flat(output, batch).flatten(1).to(qkv.dtype)
 
     def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
         best, chosen = logits.float().topk(moe.top_k)
