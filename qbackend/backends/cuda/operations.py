@@ -19,6 +19,7 @@ from qbackend.plugin import (
     Attention,
     Convolution,
     GatedDeltaNet,
+    KVCache,
     Linear,
     MoE,
     Norm,
@@ -38,6 +39,7 @@ FEATURES = frozenset({
     "Attention", "Attention.rotary", "Attention.sliding_window", "Attention.query_norm", "Attention.key_norm",
     "Attention.value_norm", "Attention.norm_after_rotary", "Attention.clip", "Attention.softcap", "Attention.sinks",
     "Attention.gate", "Attention.shares_kv_of",
+    "KVCache.block_table", "KVCache.scales",
     "MLP", "MoE", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
     "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity",
     "scale_logits",
@@ -148,7 +150,7 @@ class CudaOperations(Operations):
         return out
 
     def attend(
-        self, inputs: Projections, attention: Attention, cache: Tensor, rotary: Tensor | None, batch: TokenBatch
+        self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor | None, batch: TokenBatch
     ) -> Tensor:
         queries = attention_launches.rope_and_cache(inputs, attention, cache, rotary, batch, overlap=self._overlap)
         return attention_launches.attend(
@@ -159,7 +161,9 @@ class CudaOperations(Operations):
         return recurrent.convolve(x, conv, state, batch, overlap=self._overlap)
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, mixer: GatedDeltaNet, state: Tensor, batch: TokenBatch) -> Tensor:
-        return recurrent.delta_rule(qkv, gates, mixer, state, batch, overlap=self._overlap)
+        return recurrent.delta_rule(
+            qkv, gates, mixer, state, batch, batch_invariant=self.batch_invariant, overlap=self._overlap
+        )
 
     def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
         num_tokens, num_experts = logits.shape
