@@ -22,6 +22,7 @@ from qbackend.plugin import (
     Convolution,
     DenseLinear,
     GatedDeltaNet,
+    KVCache,
     Linear,
     MoE,
     Norm,
@@ -254,10 +255,10 @@ class CpuOperations(Operations):
     # Attention
 
     def attend(
-        self, inputs: Projections, attention: Attention, cache: Tensor, rotary: Tensor | None, batch: TokenBatch
+        self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor | None, batch: TokenBatch
     ) -> Tensor:
         queries = inputs.query.new_empty(inputs.query.shape)
-        keys, values = cache.unbind()
+        keys, values = cache.keys, cache.values
         with current_program() as program:
             self._add_heads(program, inputs.query, queries, attention, attention.query_norm, rotary, batch)
             if inputs.key is not None and inputs.value is not None:
@@ -291,9 +292,9 @@ class CpuOperations(Operations):
         program.add(
             get_task("heads.prepare", self.dtype, interleaved, attention.norm_after_rotary),
             _count_small_items(program, source.numel()),
-            num_tokens, batch.slots.shape[1], heads, head_size, address(source), source.stride(0), source.stride(1),
+            num_tokens, address(batch.sequences), heads, head_size, address(source), source.stride(0), source.stride(1),
             address(target), capacity, address(batch.slots), address(batch.positions), *rotation,
-            float_argument(clip), *_norm_arguments(program, norm),
+            *target.stride()[:3], float_argument(clip), *_norm_arguments(program, norm),
             scratch_bytes=4 * head_size, concurrent=not is_query,
         )  # fmt: skip
 
@@ -303,12 +304,12 @@ class CpuOperations(Operations):
         queries: Tensor,
         gates: Tensor | None,
         attention: Attention,
-        cache: Tensor,
+        cache: KVCache,
         batch: TokenBatch,
     ) -> Tensor:
         address = program.address
         num_tokens, heads, head_size = queries.shape
-        capacity = cache.shape[3]
+        capacity = cache.capacity
         sliding_window = min(attention.sliding_window or capacity, capacity)
         # Scores come in whole vectors, which can stick out at both ends of the window.
         buffer_bytes = 4 * MAX_LANES * (ceil_div(sliding_window, MAX_LANES) + 1)
@@ -319,9 +320,10 @@ class CpuOperations(Operations):
         program.add(
             get_task("attention.attend", self.dtype, head_size, heads_per_pass, has_softcap, attention.gate),
             min(num_tokens * heads // heads_per_pass, 4 * program.threads),
-            num_tokens, batch.slots.shape[1], heads, attention.kv_heads, address(queries), address(out),
-            address(cache[0]), address(cache[1]), capacity, address(batch.context_lens), sliding_window,
+            num_tokens, address(batch.sequences), heads, attention.kv_heads, address(queries), address(out),
+            address(cache.keys), address(cache.values), capacity, address(batch.context_lens), sliding_window,
             address(attention.sinks), address(gates), *gate_strides, buffer_bytes,
+            *(stride * self.dtype.itemsize for stride in cache.keys.stride()[:3]),
             float_argument(attention.scale), float_argument(attention.softcap or 0.0),
             scratch_bytes=heads_per_pass * buffer_bytes,
         )  # fmt: skip
@@ -337,20 +339,20 @@ class CpuOperations(Operations):
             program.add(
                 get_task("convolution.convolve", self.dtype, taps, conv.activation),
                 _count_small_items(program, x.numel() * taps),
-                *batch.slots.shape, channels, address(x), x.stride(0), address(conv.weight), address(conv.bias),
-                address(state), address(batch.slots), address(out),
+                batch.num_sequences, address(batch.starts), channels, address(x), x.stride(0),
+                address(conv.weight), address(conv.bias), address(state), address(batch.slots), address(out),
             )  # fmt: skip
         return out
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, mixer: GatedDeltaNet, state: Tensor, batch: TokenBatch) -> Tensor:
-        sequences, query_len = batch.slots.shape
+        sequences = batch.num_sequences
         out = qkv.new_empty((qkv.shape[0], mixer.value_heads * mixer.value_size))
         with current_program() as program:
             address = program.address
             program.add(
                 get_task("delta_rule.recur", self.dtype, mixer.value_size),
-                count_items(program, sequences * mixer.value_heads, work=query_len * state.numel()),
-                sequences, query_len, mixer.key_heads, mixer.value_heads, mixer.key_size,
+                count_items(program, sequences * mixer.value_heads, work=len(qkv) * state[0].numel()),
+                sequences, address(batch.starts), mixer.key_heads, mixer.value_heads, mixer.key_size,
                 address(qkv), address(gates), gates.stride(0), address(mixer.log_decay), address(mixer.decay_bias),
                 address(state), address(batch.slots), address(out), *_norm_arguments(program, mixer.norm),
                 scratch_bytes=4 * (3 * mixer.key_size + 2 * mixer.value_size), prefetch=state,

@@ -4,7 +4,7 @@
     keys, values   [sequences, kv_heads, capacity, head_size]       a ring, indexed by `slot % capacity`
     gates          [num_tokens, heads, head_size or 1]              with any strides for tokens and heads
 
-Each sequence has `query_len` consecutive tokens. A unit of work is one token and a few query heads of the same KV
+A unit of work is one token and a few query heads of the same KV
 head, in three passes:
 
     scores = query . keys * scale            for a vector of slots at a time, keeping the maximum
@@ -65,9 +65,10 @@ class _Attention:
         self.head_bytes = head_size * e.itemsize
         self.has_softcap = has_softcap
         self.gate = gate
-        self.num_tokens, self.query_len, self.heads, self.kv_heads, self.queries, self.out = item.next_arguments(6)
+        self.num_tokens, self.sequences, self.heads, self.kv_heads, self.queries, self.out = item.next_arguments(6)
         self.keys, self.values, self.capacity, self.context_lens, self.sliding_window = item.next_arguments(5)
         self.sinks, self.gates, self.gate_token_stride, self.gate_head_stride, buffer_bytes = item.next_arguments(5)
+        self.ring_bytes, self.kv_head_bytes, self.place_bytes = item.next_arguments(3)
         self.scale, self.softcap = item.next_floats(2)
         # A float32 buffer of scores for each query.
         self.buffers = [item.scratch + buffer_bytes * query for query in range(heads_per_pass)]
@@ -75,9 +76,9 @@ class _Attention:
     def emit_unit(self, token: Value, first_head: Value) -> None:
         e = self.e
         span = _Span(e.load(self.context_lens + token * 8, I64), self.sliding_window, e.isa.lanes)
-        sequence = token // self.query_len
-        cache_head = sequence * self.kv_heads + first_head // (self.heads // self.kv_heads)
-        cache_offset = cache_head * self.capacity * self.head_bytes
+        sequence = e.load(self.sequences + token * 8, I64)
+        kv_head = first_head // (self.heads // self.kv_heads)
+        cache_offset = sequence * self.ring_bytes + kv_head * self.kv_head_bytes
         queries = self.queries + (token * self.heads + first_head) * self.head_bytes
 
         maxima = self._compute_scores(span, queries, self.keys + cache_offset)
@@ -98,7 +99,7 @@ class _Attention:
         """Fill each query's buffer with its scores, and return each one's maximum in every lane."""
         e = self.e
         lanes = e.isa.lanes
-        key_offsets = [e.integer(lane * self.head_bytes) for lane in range(lanes)]
+        key_offsets = [self.place_bytes * lane for lane in range(lanes)]
         maxima = [Variable(e.vector(F32, [-math.inf] * lanes)) for _ in self.buffers]
         place = Variable(span.first_scored % self.capacity)
         with e.loop(span.first_scored, span.end_slot, lanes) as slot:
@@ -106,7 +107,7 @@ class _Attention:
             slots = e.vector(I32, range(lanes)) + slot.convert("trunc", I32)
             is_recent = slots.compare(">=", span.first_slot.convert("trunc", I32))
             is_visible = slots.compare("<", span.end_slot.convert("trunc", I32))
-            key_rows = keys + place.value * self.head_bytes
+            key_rows = keys + place.value * self.place_bytes
             for query, (buffer, maximum) in enumerate(zip(self.buffers, maxima, strict=True)):
                 prefetch = key_rows + PREFETCH_SLOTS * self.head_bytes if query == 0 else None
                 dots = dot_rows(e, queries + query * self.head_bytes, key_rows, key_offsets, self.head_size, prefetch)
@@ -146,7 +147,7 @@ class _Attention:
             e.loop(first_lap, span.end_slot, self.capacity) as lap,
             e.loop(lap.at_least(span.first_slot), (lap + self.capacity).at_most(span.end_slot)) as slot,
         ):
-            row = values + (slot - lap) * self.head_bytes
+            row = values + (slot - lap) * self.place_bytes
             for line in range(0, num_vectors * lanes * e.itemsize, CACHE_LINE):
                 e.prefetch(row + (PREFETCH_SLOTS * self.head_bytes + line))
             value_vectors = [e.read(row, vector * lanes, lanes) for vector in range(num_vectors)]

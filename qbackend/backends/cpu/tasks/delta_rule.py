@@ -24,7 +24,7 @@ Scratch memory holds float32 `query`, `key` and `next_key` of `key_size`, then `
 
 from qbackend.backends.cpu.tasks.activations import sigmoid, silu, softplus
 from qbackend.backends.cpu.tasks.norms import RowNorm, activation_row, float_row, row_sum
-from qbackend.backends.cpu.tasks.scheduler import Item
+from qbackend.backends.cpu.tasks.scheduler import Item, tokens_of
 from qbackend.backends.cpu.vectors import CACHE_LINE, F32, I64, Emitter, Value, Variable
 
 UNIT_LENGTH_EPS = 1e-6
@@ -35,7 +35,10 @@ def recur(e: Emitter, frame: Value, value_size: int) -> None:
     item = Item(e, frame)
     rule = _DeltaRule(e, item, value_size)
     with item.loop_over(rule.sequences * rule.value_heads) as unit:
-        rule.emit_unit(sequence=unit // rule.value_heads, head=unit % rule.value_heads)
+        sequence = unit // rule.value_heads
+        first_token, end_token = tokens_of(e, rule.starts, sequence)
+        with e.when(first_token.compare("<", end_token)):
+            rule.emit_unit(sequence, unit % rule.value_heads, first_token, end_token)
 
 
 class _DeltaRule:
@@ -44,7 +47,7 @@ class _DeltaRule:
     def __init__(self, e: Emitter, item: Item, value_size: int) -> None:
         self.e = e
         self.value_size = value_size
-        self.sequences, self.query_len, self.key_heads, self.value_heads, self.key_size = item.next_arguments(5)
+        self.sequences, self.starts, self.key_heads, self.value_heads, self.key_size = item.next_arguments(5)
         self.qkv, self.gates, self.gate_stride, self.log_decay, self.decay_bias = item.next_arguments(5)
         self.states, self.slots, self.out = item.next_arguments(3)
         self.norm = RowNorm(e, item)
@@ -62,14 +65,12 @@ class _DeltaRule:
         self.recalled = self.next_key + self.key_size * 4
         self.output = self.recalled + value_size * 4
 
-    def emit_unit(self, sequence: Value, head: Value) -> None:
+    def emit_unit(self, sequence: Value, head: Value, first_token: Value, end_token: Value) -> None:
         e = self.e
         state = self.states + (sequence * self.value_heads + head) * self.state_bytes
         query_start = head // (self.value_heads // self.key_heads) * self.key_size
         key_start = query_start + self.key_width
         query_scale = self.key_size.convert("sitofp", F32).rsqrt()
-        first_token = sequence * self.query_len
-        end_token = first_token + self.query_len
 
         self._load_unit_vector(self.next_key, first_token, key_start, 1.0)
         self._recall(state)

@@ -5,7 +5,7 @@
     target   [num_tokens, heads, head_size]                for queries, where `capacity` is 0
              [sequences, heads, capacity, head_size]       for keys and values: a ring, indexed by `slot % capacity`
 
-Each sequence has `query_len` consecutive tokens. A head is copied to scratch memory as float32, changed there step by
+A head is copied to scratch memory as float32, changed there step by
 step, and rounded once as it is stored. The source is never written, since keys and values may be the same memory.
 A step that does not apply costs next to nothing: there are no pairs to rotate, or the clip is infinite.
 """
@@ -18,8 +18,9 @@ from qbackend.backends.cpu.vectors import F32, I64, Emitter, Value, Variable
 def prepare(e: Emitter, frame: Value, interleaved: bool, norm_after_rotary: bool) -> None:
     """Prepare one of the three kinds of head. The items divide the tokens among them."""
     item = Item(e, frame)
-    num_tokens, query_len, heads, head_size, source, token_stride, head_stride = item.next_arguments(7)
+    num_tokens, sequences, heads, head_size, source, token_stride, head_stride = item.next_arguments(7)
     target, capacity, slots, positions, rotary, rotary_stride, pairs, has_temperature = item.next_arguments(8)
+    ring_stride, target_head_stride, place_stride = item.next_arguments(3)
     (clip,) = item.next_floats(1)
     row_norm = RowNorm(e, item)
     buffer = item.scratch
@@ -37,12 +38,11 @@ def prepare(e: Emitter, frame: Value, interleaved: bool, norm_after_rotary: bool
         with e.when(has_temperature.compare("!=", 0)):
             temperature.value = e.load(angles + pairs * 2 * 4, F32)
 
-        # Where the token's heads go, counted in heads.
+        # Where the token's heads go, counted in elements.
         slot = e.load(slots + token * 8, I64)
-        first_place = Variable(token * heads)
+        first_place = Variable(token * ring_stride)
         with e.when(capacity.compare(">", 0)):
-            first_place.value = token // query_len * heads * capacity + slot % capacity
-        place_step = capacity.at_least(1)
+            first_place.value = e.load(sequences + token * 8, I64) * ring_stride + slot % capacity * place_stride
 
         # Padding has the slot -1, and stays out of the cache.
         with e.when(slot.compare(">=", 0) | capacity.compare("==", 0)), e.loop(0, heads) as head:
@@ -54,9 +54,9 @@ def prepare(e: Emitter, frame: Value, interleaved: bool, norm_after_rotary: bool
             _rotate(e, buffer, angles, pairs, interleaved)
             if norm_after_rotary:
                 normalize()
-            place = first_place.value + head * place_step
+            place = first_place.value + head * target_head_stride
             for feature, lanes in e.vectors(0, head_size):
-                e.write(target, place * head_size + feature, buffered(feature, lanes) * temperature.value)
+                e.write(target, place + feature, buffered(feature, lanes) * temperature.value)
 
 
 def _rotate(e: Emitter, head: Value, angles: Value, pairs: Value, interleaved: bool) -> None:

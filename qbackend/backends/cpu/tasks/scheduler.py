@@ -74,6 +74,11 @@ class Item:
                 yield row, feature, lanes
 
 
+def tokens_of(e: Emitter, starts: Value, sequence: Value) -> tuple[Value, Value]:
+    """The start and the end of a sequence's tokens, from the address of `TokenBatch.starts`."""
+    return e.load(starts + sequence * 8, I64), e.load(starts + (sequence + 1) * 8, I64)
+
+
 def work(e: Emitter, header: Value) -> None:
     """Run a program's items until none is left. Unlike a task, this is given the header and not a frame."""
     frames = _load_word(e, header, program.FRAMES)
