@@ -260,6 +260,7 @@ class ModelSpec:
     final_norm: Norm
     lm_head: Linear
     embedding_scale: float = 1.0
+    embedding_adapters: tuple[Adapter, ...] = ()  # their input is a token as a one-hot vector
     position_embedding: Tensor | None = None
     embedding_norm: Norm | None = None
     per_layer_embedding: PerLayerEmbedding | None = None

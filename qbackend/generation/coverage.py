@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,8 +11,9 @@ from transformers import PreTrainedModel
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.model_spec import ModelSpec
 from qbackend.generation.families import family_of
+from qbackend.generation.reader.adapters import is_wrapper
 from qbackend.generation.reader.model import read_model
-from qbackend.generation.reader.parts import text_model
+from qbackend.generation.reader.parts import PartReader, text_model
 from qbackend.nn.changes import is_stock
 from qbackend.nn.experts import Experts
 from qbackend.nn.linear import QuantizedLinear
@@ -29,6 +31,7 @@ PLAIN_MODULES = (
     nn.Linear,
     nn.ModuleDict,
     nn.ModuleList,
+    nn.ParameterDict,
     nn.ReLU,
     nn.SiLU,
 )
@@ -64,7 +67,7 @@ def describe(model: PreTrainedModel) -> ModelSpec:
         raise NotCoveredError("the model has no decoder where the fused step expects one")
     _require_stock_modules(model, body)
     _require_stock_code(model, body)
-    return read_model(model)
+    return replace(read_model(model), embedding_adapters=PartReader(model).embedding_adapters)
 
 
 def require_known_edits(loaded: Mapping[str, object], current: Mapping[str, object]) -> None:
@@ -80,17 +83,21 @@ def _require_stock_modules(model: PreTrainedModel, body: nn.Module) -> None:
     for name, module in model.named_modules():
         kind = type(module)
         is_stock_class = kind in PLAIN_MODULES or (kind.__module__ in files and files[0].startswith("transformers."))
-        if module in decoder and not is_stock_class:
+        if module in decoder and not is_stock_class and not is_wrapper(module):
             raise NotCoveredError(
                 f"{name} is a {kind.__module__}.{kind.__name__}, which the fused step does not support"
             )
+
+
+def _is_own_forward(forward: object) -> bool:
+    return is_stock(forward) or getattr(forward, "__globals__", {}).get("__name__", "").startswith("peft.")
 
 
 def _require_stock_code(model: PreTrainedModel, body: nn.Module) -> None:
     """Libraries patch transformers' classes, and the functions beside them, for the whole process."""
     modules = (*body.modules(), *model.children())
     for kind in {stock_class(model), *map(type, modules)}:
-        if "forward" in vars(kind) and not is_stock(vars(kind)["forward"]):
+        if "forward" in vars(kind) and not _is_own_forward(vars(kind)["forward"]):
             raise NotCoveredError(f"{kind.__name__}.forward is patched")
     for file in {type(model).__module__, type(body).__module__}:
         for name, value in list(vars(sys.modules[file]).items()):

@@ -8,12 +8,14 @@ from transformers import PreTrainedModel
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.model_spec import (
     Activation,
+    Adapter,
     DenseLinear,
     Linear,
     Norm,
     PackedLinear,
 )
 from qbackend.generation.families import family_of
+from qbackend.generation.reader.adapters import is_wrapper, require_adapter_shapes, unwrap
 from qbackend.nn.linear import QuantizedLinear
 
 Module = Any  # a transformers module, whose attributes differ from class to class
@@ -52,10 +54,12 @@ class PartReader:
         self.family = family_of(model)
         self.body = text_model(model)
         self.names = {module: name for name, module in model.named_modules()}
-        self.embedding = child(self.body, "embed_tokens", "wte", "embed_in")
-        self.hidden: int = self.embedding.weight.shape[1]
         self.limits: list[int] = []  # lengths past which the description does not hold
-        self.visited: set[nn.Module] = {self.embedding}
+        self.visited: set[nn.Module] = set()
+        self.embedding, self.embedding_adapters = self.unwrapped(child(self.body, "embed_tokens", "wte", "embed_in"))
+        self.visited.add(self.embedding)
+        self.hidden: int = self.embedding.weight.shape[1]
+        require_adapter_shapes("the embedding", self.embedding_adapters, (self.hidden, len(self.embedding.weight)))
 
     def require_all_read(self) -> None:
         for module in self.body.modules():
@@ -64,40 +68,47 @@ class PartReader:
                 raise NotCoveredError(f"the fused step does not support {self.names[module]}")
 
     def tensor(self, module: Module, name: str, shape: tuple[int, ...]) -> Tensor:
+        if is_wrapper(module):
+            raise NotCoveredError(f"the fused step does not support an adapter on {self.names[module]}")
         tensor = getattr(module, name)
         where = f"{self.names[module]}.{name}"
         if tensor.shape != shape:
             raise NotCoveredError(f"{where} has the shape {list(tensor.shape)}, and the fused step needs {list(shape)}")
-        like = self.embedding.weight
-        if (tensor.device, tensor.dtype) != (like.device, like.dtype) or not tensor.is_contiguous():
-            raise NotCoveredError(f"{where} is not contiguous, or has another device or dtype than the embedding")
+        if tensor.dtype != self.embedding.weight.dtype or not tensor.is_contiguous():
+            raise NotCoveredError(f"{where} is not contiguous, or has another dtype than the embedding")
         self.visited.add(module)
         return tensor
 
     def bias(self, module: Module, width: int) -> Tensor | None:
         return None if getattr(module, "bias", None) is None else self.tensor(module, "bias", (width,))
 
-    def linear(self, module: Module, in_features: int, out_features: int | None = None) -> Linear:
-        name = self.names[module]
+    def unwrapped(self, module: Module) -> tuple[Module, tuple[Adapter, ...]]:
+        """What runs in the place of one of PEFT's wrappers, and its adapters. Any other module stands for itself."""
+        if is_wrapper(module):
+            self.visited.update(module.modules())
+        return unwrap(module, self.names[module])
+
+    def linear(self, wrapped: Module, in_features: int, out_features: int | None = None) -> Linear:
+        name = self.names[wrapped]
+        module, adapters = self.unwrapped(wrapped)
         if type(module) not in (nn.Linear, QuantizedLinear):
             raise NotCoveredError(f"{name} is a {type(module).__name__}, which the fused step does not support")
         shape = (out_features or module.out_features, in_features)
+        require_adapter_shapes(name, adapters, shape)
         bias = self.bias(module, shape[0])
         if type(module) is nn.Linear:
-            return DenseLinear(name, self.tensor(module, "weight", shape), bias)
-        like = self.embedding.weight
+            return DenseLinear(name, self.tensor(module, "weight", shape), bias, adapters)
         if (module.spec.rows, module.spec.columns) != shape:
             raise NotCoveredError(f"{name} does not have the shape {list(shape)} that the fused step needs")
-        if (module.device, module.dtype) != (like.device, like.dtype):
-            raise NotCoveredError(f"{name} has another device or dtype than the embedding")
-        if module.spec.fp8_inputs:
-            raise NotCoveredError("the fused step does not support FP8 activations")
+        if module.dtype != self.embedding.weight.dtype:
+            raise NotCoveredError(f"{name} has another dtype than the embedding")
         self.visited.add(module)
-        return PackedLinear(name, module.choice.kernel, module.packed, module.spec, bias)
+        return PackedLinear(name, module.choice.kernel, module.packed, module.spec, bias, adapters)
 
     def norm(self, module: Module, width: int | None = None) -> Norm | None:
         if module is None:
             return None
+        module, _ = self.unwrapped(module)
         width = width or self.hidden
         kind = type(module).__name__
         if "Norm" not in kind:
