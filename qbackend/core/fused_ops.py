@@ -43,6 +43,9 @@ class TokenBatch(NamedTuple):
     def num_sequences(self) -> int:
         return len(self.starts) - 1
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.tokens, self.positions, self.slots, self.context_lens, self.sequences, self.starts
+
 
 class Projections(NamedTuple):
     """Attention's inputs, as `[tokens, heads, features]` views of which only the last axis is sure to be contiguous."""

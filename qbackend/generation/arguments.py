@@ -10,8 +10,9 @@ from transformers import Cache, GenerationConfig, PretrainedConfig, PreTrainedMo
 
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.generation.edits import TRAINING
+from qbackend.generation.shared_cache import link_of
 from qbackend.nn.changes import is_hooked, is_stock
-from qbackend.utils import compat
+from qbackend.utils import cache_compat, compat
 from qbackend.utils.dtypes import autocast_dtype_on
 
 Arguments = Mapping[str, Any]  # of a forward, by name
@@ -80,7 +81,11 @@ def require_covered_call(model: PreTrainedModel, arguments: Arguments) -> None:
 def _require_plain_cache(cache: Cache) -> None:
     if type(cache) is not transformers.DynamicCache or not compat.has_plain_layers(cache):
         raise NotCoveredError(f"the call passes a {type(cache).__name__} that is not a plain DynamicCache")
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in compat.cached_tensors(cache)):
+    if (
+        link_of(cache) is None
+        and torch.is_grad_enabled()
+        and any(tensor.requires_grad for tensor in compat.cached_tensors(cache))
+    ):
         raise NotCoveredError(TRAINING)
 
 
@@ -130,12 +135,19 @@ def length_limit(criteria: StoppingCriteriaList, prompt_length: int) -> int:
     return max(min(limits), prompt_length + 1)
 
 
-def prompt_mask(tokens: Tensor, arguments: Arguments) -> Tensor:
-    """The attention mask of a generation's prompt, which must start afresh and be padded on the left."""
+def cached_length(ids: Tensor, arguments: Arguments, config: GenerationConfig) -> int:
+    """How many of a generation's prompt tokens its cache already holds."""
     cache = cache_in(arguments)
-    if cache is not None and cache.get_seq_length():
-        raise NotCoveredError("the generation continues from a KV cache")
-    require_usual_cache_position(arguments, 0, tokens.shape[1])
+    past = 0 if cache is None else int(cache.get_seq_length())
+    length = ids.shape[1]
+    if past and (past >= length or cache_compat.mask_length(config, ids) != length):
+        raise NotCoveredError("input_ids does not hold the cache's tokens and then new ones")
+    require_usual_cache_position(arguments, past, length - past)
+    return past
+
+
+def prompt_mask(tokens: Tensor, arguments: Arguments) -> Tensor:
+    """The attention mask of a generation's prompt, which must be padded on the left."""
     mask = arguments.get("attention_mask")
     if mask is None:
         return torch.ones_like(tokens)
@@ -144,12 +156,13 @@ def prompt_mask(tokens: Tensor, arguments: Arguments) -> Tensor:
     return mask
 
 
-def prompt_positions(mask: Tensor, given: Tensor | None) -> Tensor:
-    """The prompt's positions, with the mask's shape."""
-    positions = (mask.long().cumsum(1) - 1).clamp(min=0) if given is None else given
-    if positions.shape[1:] != mask.shape[1:] or positions.is_floating_point():
+def prompt_positions(mask: Tensor, given: Tensor | None, past: int) -> Tensor:
+    """The positions of the prompt's tokens after the first `past`, for each sequence."""
+    new_mask = mask[:, past:]
+    positions = (mask.long().cumsum(1) - 1).clamp(min=0)[:, past:] if given is None else given
+    if positions.shape[1:] != new_mask.shape[1:] or positions.is_floating_point():
         raise NotCoveredError("position_ids is not one integer for each token")
-    return positions.expand_as(mask)
+    return positions.expand_as(new_mask)
 
 
 def require_usual_cache_position(arguments: Arguments, past: int, count: int) -> None:

@@ -96,10 +96,11 @@ def dispatch_loop(model: PreTrainedModel, engine: Engine, request: Request, stoc
         generation.reached_loop = True
     try:
         path, run = plan_generation(model, engine, request)
+        output = run()
     except NotCoveredError as refusal:
         reason = str(refusal)
     else:
         engine.calls.count(path)
-        return run()
+        return output
     engine.calls.note_fallback(reason, warn=_is_decoder_only(model))
     return stock()

@@ -5,21 +5,27 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 
+import torch
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from qbackend.generation.families import in_family
+from qbackend.generation.reader.adapters import is_wrapper
 from qbackend.generation.reader.attention import is_stretched, rope_types, short_frequencies
-from qbackend.nn.changes import TORCH_ATTRIBUTES, Snapshot, has_global_hooks, is_hooked, is_training, tensor_addresses
+from qbackend.nn.changes import TORCH_ATTRIBUTES, Snapshot, has_global_hooks, is_hooked, tensor_addresses
 from qbackend.nn.experts import Experts, outside_experts
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.move_hooks import has_move_hooks, without_move_hooks
 from qbackend.utils import compat
 
 Settings = dict[str, object]  # plain values by dotted name, such as "config.sliding_window"
 
 PLAIN_TYPES = (bool, int, float, str, list, tuple, dict, set, type(None))
 CONSTRUCTORS = ("__init__", "__setstate__")  # a process's first `torch.compile` replaces those of `nn.Module`
+MODELESS_MODULES = (nn.Embedding, nn.Identity, nn.Linear, nn.ModuleDict, nn.ParameterDict)
 TRAINING = "the model is in training mode or needs gradients"
 
 
@@ -66,6 +72,18 @@ def _functions_in(namespace: Mapping[str, object]) -> list[object]:
     return [value for name, value in entries if inspect.isfunction(value) and name not in CONSTRUCTORS]
 
 
+def _ignores_mode(module: nn.Module) -> bool:
+    """Whether training mode changes nothing in it. PEFT and `resize_token_embeddings` add modules in that mode."""
+    return type(module) in MODELESS_MODULES or is_wrapper(module)
+
+
+def _needs_gradients(modules: list[nn.Module]) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    parameters = chain.from_iterable(map(dict.values, map(attrgetter("_parameters"), modules)))
+    return any(parameter is not None and parameter.requires_grad for parameter in parameters)
+
+
 def _rewrites_its_frequencies(module: nn.Module) -> bool:
     rope_type = str(vars(module).get("rope_type"))
     return "dynamic" in rope_type or "longrope" in rope_type
@@ -82,6 +100,9 @@ class EditTracker:
         self._modules = list(outside_experts(model))
         self._names = [names[module] for module in self._modules]
         self._experts = [module for module in self._modules if isinstance(module, Experts)]
+        self._mode_dependent = [module for module in self._modules if not _ignores_mode(module)]
+        self._moved = [module for module in self._modules if has_move_hooks(module)]
+        self._unmoved = [module for module in self._modules if not has_move_hooks(module)]
         self._with_fixed_tensors = [module for module in self._modules if not _rewrites_its_frequencies(module)]
 
         owners: dict[str, object] = dict(_configs(model.config))
@@ -141,15 +162,17 @@ class EditTracker:
 
     def reason_to_call_modules(self) -> str | None:
         """Why something counts on the modules being called, if it does."""
-        if is_training(self._modules):
+        if any(map(attrgetter("training"), self._mode_dependent)) or _needs_gradients(self._modules):
             return TRAINING
         if any(is_stretched(*embedding) for embedding in self._rotary_embeddings()):
             return "a long sequence has stretched the dynamic rotary embedding, which only its module resets"
         if has_global_hooks():
             return "global forward hooks are registered"
-        if not is_hooked(self._modules) and not any(experts.stacked_state().is_hooked for experts in self._experts):
+        modules = [*self._unmoved, *map(without_move_hooks, self._moved)]  # the step moves activations itself
+        if not is_hooked(modules) and not any(experts.stacked_state().is_hooked for experts in self._experts):
             return None
         for name, module in zip(self._names, self._modules, strict=True):
-            if is_hooked([module]) or (isinstance(module, Experts) and module.stacked_state().is_hooked):
+            has_hooked_experts = isinstance(module, Experts) and module.stacked_state().is_hooked
+            if is_hooked([without_move_hooks(module)]) or has_hooked_experts:
                 return f"{name} has forward hooks or a replaced forward"
         return None

@@ -2,10 +2,10 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel
@@ -19,20 +19,18 @@ from qbackend.generation.arguments import config_refusal
 from qbackend.generation.calls import OTHER_SEARCH, CallLog
 from qbackend.generation.edits import EditTracker, Fingerprint, Settings
 from qbackend.generation.fused_step import FusedStep, backend_operations
-from qbackend.generation.session import DecodeSession
-from qbackend.generation.verify_attention import check_far_attention
+from qbackend.generation.session_pool import SessionPool
+from qbackend.generation.verify_attention import check_far_attention, check_fp8_cache
 from qbackend.generation.verify_common import require_close
 from qbackend.generation.verify_loop import bare_copy, generate_probe
 from qbackend.generation.verify_static import check_static_cache
-from qbackend.generation.verify_step import check_fused_step
+from qbackend.generation.verify_step import check_fused_step, check_recording
 from qbackend.nn.state import ModelState, set_state
 from qbackend.utils import compat
 from qbackend.utils.dtypes import autocast_dtype_on
 
 SHORTEST_SEQUENCE = 4  # that the check can run
-KEPT_STATES = 2  # an early-exit assistant switches the config back and forth for every draft
-
-AnySession = TypeVar("AnySession", bound=DecodeSession)
+KEPT_STATES = 8  # callers switch back and forth among adapters, as an early-exit assistant does with the config
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,9 +56,11 @@ class FastPaths:
 class Engine:
     """The fast paths of one model. It holds no reference to the model, so each method is given it."""
 
-    def __init__(self, batch_invariant: bool, check: bool) -> None:
+    def __init__(self, batch_invariant: bool, check: bool, has_fp8_cache: bool = False) -> None:
         self.batch_invariant = batch_invariant
         self.check = check
+        self.has_fp8_cache = has_fp8_cache
+        self.sessions = SessionPool()
         self.calls = CallLog(warns=False)  # replaced when the load ends, since its own calls are not the user's
         self._loaded_settings: Settings | None = None
         self._lock = threading.RLock()
@@ -68,10 +68,10 @@ class Engine:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the model builds its own paths, and counts its own calls."""
-        return {"batch_invariant": self.batch_invariant, "check": self.check, "_loaded_settings": self._loaded_settings}
+        return {name: vars(self)[name] for name in ("batch_invariant", "check", "has_fp8_cache", "_loaded_settings")}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, calls=CallLog(), _lock=threading.RLock())
+        vars(self).update(state, calls=CallLog(), sessions=SessionPool(), _lock=threading.RLock())
         self.forget()
 
     def forget(self) -> None:
@@ -79,8 +79,7 @@ class Engine:
         with self._lock:
             self._tracker: EditTracker | None = None
             self._built: list[tuple[Fingerprint, FastPaths]] = []
-            self._idle: list[DecodeSession] = []  # at most one
-            self._idle_key: Hashable = None
+            self.sessions.clear()
 
     def paths_for(self, model: PreTrainedModel, trace: BlockTrace | None = None) -> FastPaths:
         """The paths that hold for the model as it is now, built and checked if it has changed."""
@@ -90,7 +89,6 @@ class Engine:
                 return FastPaths.off(reason)
             if paths := self._find(tracker.fingerprint):
                 return paths
-            self._idle = []
             with _plain_inference(model.device):
                 paths = self._plan(model, tracker)
                 if self.check:
@@ -138,7 +136,8 @@ class Engine:
         coverage.require_known_edits(self._loaded_settings or {}, tracker.fingerprint.settings)
         if spec.max_seq_len is not None and spec.max_seq_len < SHORTEST_SEQUENCE:
             raise NotCoveredError(f"the fused step needs room for {SHORTEST_SEQUENCE} tokens, not {spec.max_seq_len}")
-        return FusedStep(spec, backend_operations(model.device, model.dtype, self.batch_invariant))
+        operations_on = partial(backend_operations, dtype=spec.embedding.dtype, batch_invariant=self.batch_invariant)
+        return FusedStep(spec, operations_on, self.has_fp8_cache)
 
     def _verify(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace | None) -> FastPaths:
         """The paths, with any that fails its check turned off."""
@@ -149,9 +148,7 @@ class Engine:
             if paths.step.max_seq_len < trace.tokens.shape[1]:
                 trace = trace_blocks(model, trace.tokens[:, : paths.step.max_seq_len])
             try:
-                step_error = check_fused_step(paths.step, trace)
-                attention_error = check_far_attention(model, paths.step)
-                paths = replace(paths, error=max(step_error, attention_error))
+                paths = replace(paths, error=_check_step(model, paths.step, trace))
             except Exception as error:
                 reason = _report_failure("The fused step", error)
                 paths = FastPaths(step=None, step_refusal=reason, static_refusal=static_graph.refusal(model))
@@ -171,16 +168,18 @@ class Engine:
         set_state(clone, ModelState(engine=trial))
         try:
             last_logits = generate_probe(clone, trace.tokens)
-            if trial.used is None or trial.calls.last_fallback:
+            used = [lease.session for lease in trial.sessions.idle]
+            static = used[0] if used and isinstance(used[0], static_graph.StaticSession) else None
+            if not used or trial.calls.last_fallback:
                 cause = trial.calls.last_fallback if trial.calls.last_fallback != OTHER_SEARCH else "it is never called"
                 raise ConsistencyError(f"generate() does not use it with transformers {compat.VERSION}: {cause}.")
-            if isinstance(trial.used, static_graph.StaticSession):
-                require_close("The captured step", last_logits, trial.used.run_uncaptured(), model.dtype)
+            if static is not None:
+                require_close("The captured step", last_logits, static.run_uncaptured(), model.dtype)
         except Exception as error:
             reason = _report_failure("qbackend's generation loop", error)
             static_refusal = paths.static_refusal or reason
             return replace(paths, loop_refusal=reason, static_refusal=static_refusal)
-        return replace(paths, is_captured=isinstance(trial.used, static_graph.StaticSession) and trial.used.is_captured)
+        return replace(paths, is_captured=static is not None and static.is_captured)
 
     def warn_if_batch_shows(self, step: FusedStep, batch_size: int, span: int) -> None:
         """Warn if the longest sequence of a batch may switch LongRoPE for the others, as it does in transformers."""
@@ -188,44 +187,29 @@ class Engine:
             message = f"batch_invariant does not hold past {step.spec.rope_switch} tokens, where LongRoPE switches."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    @contextmanager
-    def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:
-        """A session that no other thread has. The last one is kept, to save recording its step again.
 
-        It is used again for an equal `key`, which must stand for everything that the recording depends on.
-        """
-        with self._lock:
-            built = self._built
-            reusable = self._idle if key == self._idle_key else []
-            self._idle = []
-        session = cast(AnySession, reusable.pop()) if reusable else make()
-        with registry().backend(session.device.type).guard(session.device):
-            yield session
-        with self._lock:
-            if built is self._built:  # otherwise the session may hold weights that the model has since replaced
-                self._idle = [session]
-                self._idle_key = key
+def _check_step(model: PreTrainedModel, step: FusedStep, trace: BlockTrace) -> float:
+    """The worst error. The modules have no FP8 cache, so that is checked apart, against a reference of its own."""
+    unrounded = step.without_fp8_cache()
+    errors = [check_fused_step(unrounded, trace), check_far_attention(model, unrounded)]
+    if step.has_fp8_cache:
+        errors.append(check_fp8_cache(step))
+    check_recording(step, trace.tokens)
+    return max(errors)
 
 
 class _TrialEngine(Engine):
-    """Offers paths that are still being checked, and keeps the session that a generation used."""
+    """Offers paths that are still being checked."""
 
     def __init__(self, paths: FastPaths, batch_invariant: bool) -> None:
         super().__init__(batch_invariant, check=False)
         self._paths = paths
-        self.used: DecodeSession | None = None
 
     def paths_for(self, model: PreTrainedModel, trace: BlockTrace | None = None) -> FastPaths:
         return self._paths
 
     def describe(self, model: PreTrainedModel) -> FastPaths:
         return self._paths
-
-    @contextmanager
-    def session(self, key: Hashable, make: Callable[[], AnySession]) -> Iterator[AnySession]:
-        session = make()
-        yield session
-        self.used = session
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
@@ -15,15 +14,19 @@ from qbackend.core.registry import registry
 from qbackend.generation.arguments import (
     Arguments,
     cache_in,
+    cached_length,
     length_limit,
     prompt_mask,
     prompt_positions,
     require_covered_call,
     require_covered_loop,
     require_no_rope_switch,
+    require_usual_cache_position,
 )
-from qbackend.generation.cache_bridge import CacheBridge, require_usable_cache
+from qbackend.generation.batches import read_batch
+from qbackend.generation.cache_bridge import require_usable_cache
 from qbackend.generation.calls import Path
+from qbackend.generation.continuation import continuing, limit_with_room
 from qbackend.generation.engine import Engine, FastPaths
 from qbackend.generation.families import family_of
 from qbackend.generation.fused_step import FusedStep
@@ -66,9 +69,12 @@ def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) ->
         return "static", _plan_static(model, engine, paths, request, limit)
     paths.step.require_length(limit)
     engine.warn_if_batch_shows(paths.step, len(request.ids), limit)
-    if has_media(model, request.ids, request.arguments):
-        return "fused", _plan_after_stock_prefill(model, engine, paths.step, request, limit)
-    return "fused", _plan_fused(model, engine, paths.step, request, limit)
+    past = cached_length(request.ids, request.arguments, request.config)
+    if not has_media(model, request.ids[:, past:], request.arguments):
+        return "fused", _plan_fused(model, engine, paths.step, request, past, limit)
+    if past:
+        raise NotCoveredError(HAS_MEDIA)
+    return "fused", _plan_after_stock_prefill(model, engine, paths.step, request, limit)
 
 
 def _plan_static(
@@ -79,39 +85,49 @@ def _plan_static(
         raise NotCoveredError(HAS_MEDIA)
     if request.returned_cache is not None or request.config.return_dict_in_generate:
         raise NotCoveredError("the call passes or returns a KV cache, which the static cache cannot fill")
+    require_usual_cache_position(request.arguments, 0, prompt_length)
     require_no_rope_switch(model, prompt_length, limit)
     mask = prompt_mask(request.ids, request.arguments)
-    positions = prompt_positions(mask, request.arguments.get("position_ids"))
+    positions = prompt_positions(mask, request.arguments.get("position_ids"), 0)
     capacity = StaticSession.capacity_for(model, prompt_length, limit)
 
     def run() -> Generated:
         key = (paths, batch_size, capacity)  # a CUDA graph keeps to the settings that it was captured with
-        with engine.session(key, lambda: StaticSession(model, batch_size, capacity)) as session:
-            logits = session.prefill(request.ids, mask, positions)
-            return _decode(session, logits, request, limit).sequences
+        with engine.sessions.lease(key, lambda: StaticSession(model, batch_size, capacity)) as lease:
+            logits = lease.session.prefill(request.ids, mask, positions)
+            return _decode(lease.session, logits, request, limit).sequences
 
     return run
 
 
 def _plan_fused(
-    model: PreTrainedModel, engine: Engine, step: FusedStep, request: Request, limit: int
+    model: PreTrainedModel, engine: Engine, step: FusedStep, request: Request, past: int, limit: int
 ) -> Callable[[], Generated]:
-    batch_size, prompt_length = request.ids.shape
+    prompt_length = request.ids.shape[1]
     mask = prompt_mask(request.ids, request.arguments)
-    positions = prompt_positions(mask, text_positions(model, request.arguments.get("position_ids"), 0))
-    batch, span = step.token_batch(request.ids, mask, positions, 0)
-    if request.returned_cache is not None:
-        require_usable_cache(step, request.returned_cache, batch_size, 0)
-    recomputes = family_of(model).recomputes_at_rope_switch
-    if span != prompt_length:  # transformers goes by the length for the cache, and by positions for the frequencies
-        require_no_rope_switch(model, min(span, prompt_length), limit + max(0, span - prompt_length))
+    given = request.arguments.get("position_ids")
+    if past and given is not None and given.shape[-1] == prompt_length:
+        given = given[..., past:]
+    positions = prompt_positions(mask, text_positions(model, given, past), past)
+    batch = read_batch(step, request.ids[:, past:], mask, positions, past)
+    recomputes = family_of(model).recomputes_at_rope_switch and not past
+    # transformers goes by the length for the cache, and by positions for the frequencies.
+    if past or batch.span != prompt_length:
+        start = min(batch.span, past or prompt_length)
+        require_no_rope_switch(model, start, limit + max(0, batch.span - prompt_length))
+    cache = request.returned_cache
+    planned = _planned_length(request, limit)
 
     def run() -> Generated:
-        with engine.session((step, batch_size), lambda: Session(step, batch_size)) as session:
-            logits = session.prefill(batch, span, limit, recomputes)
-            return _decode_fused(session, logits, request, limit, mask, cached=0)
+        with continuing(engine.sessions, step, cache, batch.mask[:, :past], prompt_length, planned) as lease:
+            logits = lease.session.prefill(batch, planned, recomputes)
+            return _decode_fused(lease.session, logits, request, limit)
 
     return run
+
+
+def _planned_length(request: Request, limit: int) -> int:
+    return limit if request.returned_cache is None else limit_with_room(limit, len(request.ids))
 
 
 def _plan_after_stock_prefill(
@@ -125,42 +141,43 @@ def _plan_after_stock_prefill(
     require_usable_cache(step, cache, batch_size, 0)
     mask = prompt_mask(request.ids, request.arguments)
     given = request.arguments.get("position_ids")
-    positions = prompt_positions(mask, None) if given is None else given
+    positions = prompt_positions(mask, None, 0) if given is None else given
     last_position = text_positions(model, positions[..., -1:], 0)
     last_token = torch.zeros_like(request.ids[:, -1:])  # it is never run, and may be no text token
-    batch, span = step.token_batch(last_token, mask, last_position, prompt_length - 1)
+    batch = read_batch(step, last_token, mask, last_position, prompt_length - 1)
+    planned = _planned_length(request, limit)
 
     def run() -> Generated:
         logits = compat.prefill(model, request.ids, request.config, dict(request.arguments))
-        require_usable_cache(step, cache, batch_size, prompt_length)
-        with engine.session((step, batch_size), lambda: Session(step, batch_size)) as session:
-            session.resume(batch, span, prompt_length, limit)
-            CacheBridge(mask, prompt_length, 0, step.device).read_all(step, session.states, cache)
-            return _decode_fused(session, logits, request, limit, mask, cached=prompt_length)
+        with continuing(engine.sessions, step, cache, batch.mask, prompt_length, planned) as lease:
+            lease.session.resume(batch, planned)
+            return _decode_fused(lease.session, logits, request, limit)
 
     return run
 
 
-def _decode_fused(
-    session: Session, next_logits: Tensor, request: Request, limit: int, mask: Tensor, cached: int
-) -> Generated:
-    """Decode, and bring the caller's cache up to date. It holds `cached` of the prompt's tokens."""
+def _decode_fused(session: Session, next_logits: Tensor, request: Request, limit: int) -> Generated:
     cache = request.returned_cache
     # A step run ahead would leave one token too many in a recurrent state.
     may_run_ahead = cache is None or not (session.step.is_recurrent or session.step.spec.rope_switch)
-    output = _decode(session, next_logits, request, limit, may_run_ahead)
+    output = _decode(session, next_logits, request, limit, may_run_ahead, session.commit)
     if cache is not None:
-        length = output.sequences.shape[1] - 1  # the last token has not been run
-        whole_mask = F.pad(mask, (0, length - mask.shape[1]), value=1)
-        CacheBridge(whole_mask, cached, length - cached, session.device).write_all(session.step, session.states, cache)
         output[compat.CACHE] = cache
     return output if request.config.return_dict_in_generate else output.sequences
 
 
 def _decode(
-    session: DecodeSession, next_logits: Tensor, request: Request, limit: int, may_run_ahead: bool = True
+    session: DecodeSession,
+    next_logits: Tensor,
+    request: Request,
+    limit: int,
+    may_run_ahead: bool = True,
+    commit: Callable[[], None] = lambda: None,
 ) -> GenerateDecoderOnlyOutput:
-    """Choose tokens until every sequence has finished. `next_logits` are those that the prefill gave."""
+    """Choose tokens until every sequence has finished.
+
+    `next_logits` are those that the prefill gave. `commit` is called after each step that turns out to be needed.
+    """
     ids = request.ids
     config = request.config
     backend = registry().backend(session.device.type)
@@ -195,6 +212,7 @@ def _decode(
             break
         if not runs_ahead:
             next_logits = session.advance(tokens)
+        commit()
     if runs_ahead:  # the session's next user may be on another stream, so leave it nothing queued
         backend.fetch(next_logits[:1, :1])()
     if request.streamer is not None:

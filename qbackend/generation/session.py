@@ -1,26 +1,24 @@
-"""The states and the recorded step of one batch of sequences."""
+"""The states and the recorded steps of one batch of sequences."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.core.fused_ops import TokenBatch
 from qbackend.core.kv_cache import CAPACITY_STEP
-from qbackend.core.model_spec import Attention
 from qbackend.core.weights import ceil_div
 from qbackend.errors import OptionError
-from qbackend.generation.fused_step import FusedStep, kv_source
-from qbackend.generation.states import LayerState, kv_capacity
-from qbackend.generation.sublayers import RotaryTables
+from qbackend.generation.batch_states import BatchStates
+from qbackend.generation.batches import CONTEXT_LENS, POSITIONS, TOKENS, PaddedBatch, read_batch, unpack
+from qbackend.generation.fused_step import FusedStep, TablesByDevice
 
-PREFILL_TOKENS = 4096  # the most tokens that generation puts through the model at once
+PREFILL_TOKENS = 4096  # the most tokens that a session puts through the model at once
 WINDOWED_CHUNK = 2048  # and of one sequence, under a sliding window, whose cache needs room for them as well
-SHORTEST_BUCKET = 16
 ROOM_AHEAD = 1024  # tokens planned for past the prompt; a longer answer makes the caches grow
+MOST_DRAFT_TOKENS = 16  # a step of up to so many for each sequence is recorded on any device
+SHORTEST_BUCKET = 8
 
 
 class DecodeSession(Protocol):
@@ -32,175 +30,194 @@ class DecodeSession(Protocol):
         """Append a token to each sequence. The logits are valid until the next call."""
 
 
-class _RecordedPrefill(NamedTuple):
-    inputs: Tensor  # the stacked `TokenBatch` that it reads
+class _Recording(NamedTuple):
+    inputs: Tensor  # the packed batch that it reads
     replay: Callable[[], Tensor]
 
 
 class Session:
-    """Runs one generation at a time, and can run another of the same batch size without recording again."""
+    """Runs one batch of sequences at a time, and can run another of the same size without recording again."""
 
-    def __init__(self, step: FusedStep, sequences: int) -> None:
+    def __init__(self, step: FusedStep, num_sequences: int, keeps_all_tokens: bool = False) -> None:
         self.step = step
-        self.sequences = sequences
+        self.num_sequences = num_sequences
         self.device = step.device
-        self.states: list[LayerState] = []
-        self._chunk = max(1, PREFILL_TOKENS // sequences)
-        if step.has_windows:
+        self._chunk = max(1, PREFILL_TOKENS // num_sequences)
+        if step.windows:
             self._chunk = min(self._chunk, WINDOWED_CHUNK)
-        # Made outside inference mode, so that a later call can update it from either side.
-        with torch.inference_mode(False):
-            self._stacked = torch.zeros(4, sequences, 1, dtype=torch.int64, device=step.device)
-        self._batch = TokenBatch(*self._stacked)  # each sequence's latest token
-        self._counters = self._stacked[1:]
-        self._length = 0  # tokens so far, padding included
+        self._keeps_all_tokens = keeps_all_tokens
+        self._states: BatchStates | None = None
+        with torch.inference_mode(False):  # so that a later call can update it from either side
+            blank = read_batch(step, torch.zeros(num_sequences, 1, dtype=torch.int64, device="cpu"))
+            self._latest = blank.packed(1).to(step.device)  # each sequence's latest token, for the decode step
+        self._latest_tokens = self._latest[TOKENS, :num_sequences]
+        self._counters = self._latest[POSITIONS : CONTEXT_LENS + 1]
+        self._length = 0  # tokens so far in a generation, of which the states may not yet count the last
         self._span = 0  # positions so far
-        self._limit = 0  # the length at which the generation will end
-        self._room = 0  # the length that the states can hold
-        self._rotary: RotaryTables = {}
+        self._limit = 0  # the length past which no room is planned
+        self._rotary: TablesByDevice = {}
         self._rotary_covers = (0, False)  # how many positions, and whether with the long frequencies
-        self._history: list[Tensor] | None = None  # every step's batch, if they may have to be run again
-        self._replay: Callable[[], Tensor] | None = None
-        self._prefills: dict[int, _RecordedPrefill | None] = {}
+        self._prompt: PaddedBatch | None = None  # set if it may have to be run again, with `_later_steps`
+        self._later_steps: list[Tensor] = []
+        self._recordings: dict[int, _Recording | None] = {}  # by the tokens for each sequence; None if seen once
 
-    def _drop_recordings(self) -> None:
-        self._replay = None
-        self._prefills = {}
+    @property
+    def states(self) -> BatchStates:
+        assert self._states is not None
+        return self._states
 
-    def _reserve(self, keep: bool) -> None:
-        """Make room in the states and the rotary tables for the tokens to come. `keep` keeps those so far."""
-        wanted = min(self._limit, self._length + max(ROOM_AHEAD, self._length // 4))
-        if not wanted <= self._room <= 2 * wanted + ROOM_AHEAD:
-            self._drop_recordings()  # they point into the old states
-            if not keep:
-                self.states = []  # first, so that old and new never take memory together
-            self._room = ceil_div(wanted, CAPACITY_STEP) * CAPACITY_STEP
-            with torch.inference_mode(False):
-                if keep:
-                    self._grow_caches()
-                else:
-                    self.states = self.step.new_states(self.sequences, self._room, self._chunk)
-        positions = self._span + self._room - self._length
+    # Memory
+
+    def start(self, length: int, limit: int) -> None:
+        """Get ready for new sequences of `length` tokens, which may grow to `limit`."""
+        wanted = self._room_for(length, limit)
+        if self._states is not None and wanted <= self._states.room <= 2 * wanted + ROOM_AHEAD:
+            self._states.clear()
+            return
+        self._recordings = {}  # they point into the old states
+        self._states = None  # first, so that old and new never take memory together
+        self._states = BatchStates(self.step, self.num_sequences, wanted, self._chunk, self._keeps_all_tokens)
+
+    def _room_for(self, length: int, limit: int) -> int:
+        wanted = min(limit, length + max(ROOM_AHEAD, length // 4))
+        return ceil_div(max(wanted, length), CAPACITY_STEP) * CAPACITY_STEP
+
+    def _reserve(self, length: int) -> None:
+        """Make room in the states for `length` tokens, and in the rotary tables for as many as the states can hold."""
+        if length > self.states.room:
+            self._recordings = {}
+            self.states.grow(self._room_for(length, self._limit))
+        positions = self._span + self.states.room - length
         is_long = self.step.is_long(self._span)
         if positions > self._rotary_covers[0] or is_long != self._rotary_covers[1]:
             tables = self.step.rotary_tables(positions, is_long)
             self._rotary_covers = (positions, is_long)
             if tables is not self._rotary:
-                self._drop_recordings()
+                self._recordings = {}
                 self._rotary = tables
 
-    def _grow_caches(self) -> None:
-        """A cache that must grow has never wrapped, so its tokens keep their places."""
-        for index, layer in enumerate(self.step.spec.layers):
-            source = kv_source(layer)
-            old = self.states[index].kv_cache
-            if source is not None:
-                self.states[index] = self.states[source]
-                continue
-            if old is None or not isinstance(layer.token_mixer, Attention):
-                continue
-            if kv_capacity(layer.token_mixer, self._room, self._chunk) > old.shape[3]:
-                state = self.step.new_state(layer, self.sequences, self._room, self._chunk)
-                assert state.kv_cache is not None
-                state.kv_cache[:, :, :, : old.shape[3]] = old
-                self.states[index] = state
+    # Steps
 
-    def _running_tensors(self) -> list[Tensor]:
-        return [tensor for state in self.states for tensor in state.running_tensors()]
+    def extend(self, batch: PaddedBatch, limit: int, logits_to_keep: int) -> Tensor:
+        """Append tokens to each sequence, and return `[sequences, logits_to_keep, vocabulary]` logits, or all for 0."""
+        self._plan(batch, limit)
+        if batch.count == 1 and not self._is_first_sight(1):
+            self._latest.copy_(batch.packed(1))
+            logits = self._decode_step()[:, None].clone()
+        else:
+            logits = self.step.last_logits(self._hidden(batch, logits_to_keep), self.num_sequences, logits_to_keep)
+        self.states.mark_written(batch.mask)
+        return logits
 
-    @contextmanager
-    def rewinding(self) -> Iterator[None]:
-        """Put the recurrent states back afterwards, so that a step run meanwhile can be run again."""
-        running = self._running_tensors()
-        saved = [tensor.clone() for tensor in running]
-        yield
-        for tensor, before in zip(running, saved, strict=True):
-            tensor.copy_(before)
+    def _plan(self, batch: PaddedBatch, limit: int) -> None:
+        self._length = batch.past + batch.count
+        self._span = batch.span
+        self._limit = limit
+        self._prompt = None
+        self._reserve(self._length)
 
-    def _record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        with self.rewinding():
-            return self.step.operations.record(work)
+    def _is_first_sight(self, longest: int) -> bool:
+        """Recording takes several steps' time, so it waits until a size comes again."""
+        is_first = longest not in self._recordings
+        self._recordings.setdefault(longest, None)
+        return is_first
 
-    def prefill(self, batch: TokenBatch, span: int, limit: int, recomputes_at_switch: bool = False) -> Tensor:
-        """Start on new prompts, which may grow to `limit` tokens, and return their next-token logits.
+    def _recorded_size(self, count: int) -> int | None:
+        """The tokens for each sequence of the recording that runs `count`, if one should."""
+        bucket = max(SHORTEST_BUCKET, 1 << (count - 1).bit_length())
+        most_rows = min(segment.operations.recorded_prompt_rows for segment in self.step.segments)
+        if count == 1 or count > self._chunk:
+            return None
+        if bucket * self.num_sequences <= most_rows and bucket <= self._chunk:
+            return bucket
+        return count if count <= MOST_DRAFT_TOKENS else None
+
+    def _hidden(self, batch: PaddedBatch, keep: int) -> Tensor:
+        """The last layer's output for at least each sequence's last `keep` tokens, or for all if that is 0."""
+        longest = self._recorded_size(batch.count)
+        if longest is not None:
+            return self._short_step(batch, longest)[: self.num_sequences * batch.count]
+        first_kept = batch.count - keep if keep else 0
+        kept = []
+        for start in range(0, batch.count, self._chunk):
+            chunk = batch.part(start, start + self._chunk)
+            hidden = self.step.hidden(chunk.flat(self.device), self.states.layers, self._rotary)
+            self.states.mark_written(chunk.mask)  # so that an interrupted prefill leaves states that are whole
+            if start + chunk.count > first_kept:
+                kept.append(hidden.view(self.num_sequences, chunk.count, -1))
+        return kept[0] if len(kept) == 1 else torch.cat(kept, dim=1)
+
+    def _short_step(self, batch: PaddedBatch, longest: int) -> Tensor:
+        """It is filled up whether or not it is recorded, so that its bits are the same each time."""
+        packed = batch.packed(longest)
+        if self._is_first_sight(longest):
+            flat = unpack(packed.to(self.device), self.num_sequences, longest)
+            return self.step.hidden(flat, self.states.layers, self._rotary)
+        recording = self._recordings[longest]
+        if recording is None:
+            with torch.inference_mode(False):
+                inputs = packed.to(self.device, copy=True)
+            recording = self._record(inputs, longest)
+        recording.inputs.copy_(packed)
+        return recording.replay()
+
+    def _record(self, inputs: Tensor, longest: int) -> _Recording:
+        batch = unpack(inputs, self.num_sequences, longest)
+        with self.states.rewinding():
+            replay = self.step.record(batch, self.states.layers, self._rotary, with_logits=longest == 1)
+        recording = self._recordings[longest] = _Recording(inputs, replay)
+        return recording
+
+    def _decode_step(self) -> Tensor:
+        recording = self._recordings.get(1) or self._record(self._latest, 1)
+        return recording.replay()
+
+    # Generation
+
+    def prefill(self, batch: PaddedBatch, limit: int, recomputes_at_switch: bool = False) -> Tensor:
+        """Append a prompt, get ready to `advance`, and return the next token's logits.
 
         With `recomputes_at_switch`, all tokens are run again when LongRoPE switches to its long frequencies.
         """
-        self._length = batch.tokens.shape[1]
-        self._span = span
-        self._limit = max(limit, self._length)
-        self._reserve(keep=False)
-        if running := self._running_tensors():
-            torch._foreach_zero_(running)
-        stacked = torch.stack(batch)
-        may_switch = not self.step.is_long(span) and self.step.is_long(span + self._limit - self._length)
-        self._history = [stacked] if recomputes_at_switch and may_switch else None
-        bucket = max(SHORTEST_BUCKET, 1 << (self._length - 1).bit_length())
-        if bucket * self.sequences <= self.step.operations.recorded_prompt_rows and bucket <= self._chunk:
-            hidden = self._prefill_bucket(stacked, bucket)
-        else:
-            for chunk in stacked.split(self._chunk, dim=2):
-                hidden = self.step.hidden(TokenBatch(*chunk.contiguous()), self.states, self._rotary)
-        self._stacked.copy_(stacked[:, :, -1:])
-        return self.step.last_logits(hidden, self.sequences, 1)[:, 0]
+        logits = self.extend(batch, limit, logits_to_keep=1)[:, 0]
+        self.resume(batch, limit)
+        if recomputes_at_switch and not self.step.is_long(batch.span):
+            self._prompt = batch
+            self._later_steps = []
+        return logits
 
-    def _prefill_bucket(self, stacked: Tensor, bucket: int) -> Tensor:
-        """Padded on the left, so that one recording serves many lengths. It is made when a bucket comes again."""
-        with torch.inference_mode(False):
-            padded = F.pad(stacked, (bucket - stacked.shape[2], 0)).clone()
-            batch = TokenBatch(*padded)
-            batch.slots[:, : -stacked.shape[2]] = -1
-        step = self.step
-        states = list(self.states)
-        rotary = self._rotary
-
-        def work() -> Tensor:
-            return step.hidden(batch, states, rotary)
-
-        if bucket not in self._prefills:
-            self._prefills[bucket] = None
-            return work()
-        recorded = self._prefills[bucket] or _RecordedPrefill(padded, self._record(work))
-        self._prefills[bucket] = recorded
-        recorded.inputs.copy_(padded)
-        return recorded.replay()
+    def resume(self, batch: PaddedBatch, limit: int) -> None:
+        """Get ready to `advance` from the end of a batch that the states hold."""
+        self._plan(batch, limit)
+        self._latest.copy_(batch.part(batch.count - 1, batch.count).packed(1))
 
     def advance(self, tokens: Tensor) -> Tensor:
-        """Append a token to each sequence. The logits are valid until the next call."""
+        """Append a token to each sequence. The logits are valid until the next call.
+
+        The states count the token only after `commit`, so a step that was run ahead need not be undone.
+        """
         if self._span >= self.step.max_seq_len:  # a position past a learned table would be read out of bounds
             raise OptionError(f"This model has {self.step.max_seq_len} positions, and generation has run past them.")
         self._length += 1
         self._span += 1
         # A logits processor can widen the scores, and an id past the table would be read out of bounds.
         highest_id = len(self.step.spec.embedding) - 1
-        torch.clamp(tokens.to(self._stacked)[:, None], 0, highest_id, out=self._batch.tokens)
+        torch.clamp(tokens.to(self._latest), 0, highest_id, out=self._latest_tokens)
         self._counters += 1
         switches = self._span - 1 == self.step.spec.rope_switch
-        if self._history is not None:
-            self._history.append(self._stacked.clone())
+        if self._prompt is not None:
+            self._later_steps.append(self._latest[: CONTEXT_LENS + 1, : self.num_sequences, None].clone())
             if switches:
-                return self.prefill(TokenBatch(*torch.cat(self._history, dim=2)), self._span, self._limit)
-        if switches or self._length > self._room:
-            self._limit = max(self._limit, self._length)
-            self._reserve(keep=True)
-        return self.replay()
+                return self._run_again(self._prompt)
+        if switches or self._length > self.states.room:
+            self._reserve(self._length)
+        return self._decode_step()
 
-    def resume(self, batch: TokenBatch, span: int, length: int, limit: int) -> None:
-        """Get ready to go on from `batch`, the last of `length` tokens. The caller puts earlier ones in `states`."""
-        self._length = length
-        self._span = span
-        self._limit = limit
-        self._history = None
-        self._reserve(keep=False)
-        self._stacked.copy_(torch.stack(batch))
+    def commit(self) -> None:
+        self.states.length = self._length
 
-    def replay(self) -> Tensor:
-        """Run the recorded step on each sequence's latest token."""
-        if self._replay is None:
-            # Not over the session, so that the recording does not keep it alive.
-            step = self.step
-            batch = self._batch
-            states = list(self.states)
-            rotary = self._rotary
-            self._replay = self._record(lambda: step.logits(step.hidden(batch, states, rotary)))
-        return self._replay()
+    def _run_again(self, prompt: PaddedBatch) -> Tensor:
+        later = torch.cat(self._later_steps, dim=2).numpy(force=True)
+        mask = np.pad(prompt.mask, ((0, 0), (0, later.shape[2])), constant_values=True)
+        self.states.clear()
+        return self.prefill(PaddedBatch(np.concatenate([prompt.fields, later], axis=2), mask, self._span), self._limit)

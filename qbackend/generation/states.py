@@ -23,39 +23,67 @@ class LayerState:
         return [tensor for tensor in (self.conv, self.recurrent) if tensor is not None]
 
     def cache_tensors(self) -> list[Tensor]:
-        """Those of the KV cache. Each starts with the axes `[pages, kv_heads, page_size]`."""
+        """Those of the KV cache."""
         cache = self.kv_cache
         if cache is None:
             return []
-        return [cache.keys, cache.values, *(() if cache.scales is None else cache.scales)]
+        return [tensor for tensor in (cache.keys, cache.values, cache.scales) if tensor is not None]
 
 
-def kv_capacity(attention: Attention, length: int, chunk: int) -> int:
-    """Places in the KV cache for sequences of up to `length` tokens, that come at most `chunk` at a time."""
-    if attention.sliding_window is not None:
-        length = min(length, attention.sliding_window + chunk)
-    return ceil_div(length, CAPACITY_STEP) * CAPACITY_STEP
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a layer's KV cache is like, whatever its size."""
+
+    kv_heads: int
+    head_size: int
+    sliding_window: int | None
+    device: torch.device
+    dtype: torch.dtype  # that the model computes in
+    is_fp8: bool
+
+    @classmethod
+    def of(cls, attention: Attention, device: torch.device, dtype: torch.dtype, is_fp8: bool) -> "CacheSpec":
+        return cls(attention.kv_heads, attention.head_size, attention.sliding_window, device, dtype, is_fp8)
+
+    def capacity(self, length: int, chunk: int) -> int:
+        """Places for sequences of up to `length` tokens, that come at most `chunk` at a time."""
+        if self.sliding_window is not None:
+            length = min(length, self.sliding_window + chunk)
+        return ceil_div(length, CAPACITY_STEP) * CAPACITY_STEP
 
 
-def new_kv_cache(attention: Attention, pages: int, page_size: int, like: Tensor, is_fp8: bool) -> KVCache:
-    """An unwritten cache on the device of `like`, and unless it is FP8, with its dtype."""
-    shape = (2, pages, attention.kv_heads, page_size, attention.head_size)
-    keys, values = like.new_empty(shape, dtype=torch.float8_e4m3fn if is_fp8 else like.dtype)
-    scales = like.new_empty(shape[:-1], dtype=torch.float32) if is_fp8 else None
-    return KVCache(keys, values, scales=scales)
+class StackedCaches:
+    """The unwritten KV caches of several layers in one allocation, so that one copy moves a token in them all."""
+
+    def __init__(self, spec: CacheSpec, num_layers: int, num_sequences: int, capacity: int) -> None:
+        self.spec = spec
+        self.capacity = capacity
+        shape = (num_layers, 2, num_sequences, spec.kv_heads, capacity)
+        dtype = torch.float8_e4m3fn if spec.is_fp8 else spec.dtype
+        entries = torch.empty((*shape, spec.head_size), dtype=dtype, device=spec.device)
+        self.caches = [KVCache(keys, values) for keys, values in entries]
+        self.tensors = [entries]  # each starts with the axes of `shape`
+        if spec.is_fp8:
+            scales = torch.empty(shape, dtype=torch.float32, device=spec.device)
+            self.caches = [KVCache(*pair, scales=own) for pair, own in zip(entries, scales, strict=True)]
+            self.tensors = [entries.view(torch.uint8), scales]
 
 
-def new_state(mixer: Mixer, sequences: int, length: int, chunk: int, like: Tensor, is_fp8: bool = False) -> LayerState:
-    """An empty state. `length` and `chunk` are as for `kv_capacity`, and the rest as for `new_kv_cache`."""
+def new_state(
+    mixer: Mixer, num_sequences: int, length: int, chunk: int, like: Tensor, is_fp8: bool = False
+) -> LayerState:
+    """An empty state on the device of `like`, and for its dtype. `length` and `chunk` are as for `capacity`."""
 
     def conv_state(conv: Convolution) -> Tensor:
         channels, taps = conv.weight.shape
-        return like.new_zeros((sequences, taps - 1, channels))
+        return like.new_zeros((num_sequences, taps - 1, channels))
 
     if isinstance(mixer, Attention):
-        return LayerState(kv_cache=new_kv_cache(mixer, sequences, kv_capacity(mixer, length, chunk), like, is_fp8))
+        spec = CacheSpec.of(mixer, like.device, like.dtype, is_fp8)
+        (cache,) = StackedCaches(spec, 1, num_sequences, spec.capacity(length, chunk)).caches
+        return LayerState(kv_cache=cache)
     if isinstance(mixer, GatedDeltaNet):
-        shape = (sequences, mixer.value_heads, mixer.key_size, mixer.value_size)
+        shape = (num_sequences, mixer.value_heads, mixer.key_size, mixer.value_size)
         return LayerState(conv=conv_state(mixer.conv), recurrent=like.new_zeros(shape, dtype=torch.float32))
     if isinstance(mixer, ShortConvolution):
         return LayerState(conv=conv_state(mixer.conv))

@@ -1,13 +1,20 @@
 """Checks the fused attention where the short probe does not reach: far along a sequence."""
 
+import itertools
+
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qbackend.core.fused_ops import TokenBatch
+from qbackend.checks.fp8_cache import Fp8CacheReference
+from qbackend.core.fused_ops import Operations
 from qbackend.core.model_spec import Attention, Layer
+from qbackend.generation.batches import PaddedBatch
 from qbackend.generation.cache_bridge import CacheBridge
-from qbackend.generation.fused_step import PORTABLE, FusedStep, kv_source
+from qbackend.generation.fused_step import PORTABLE, FusedStep
+from qbackend.generation.segments import kv_source
+from qbackend.generation.states import LayerState, poison
 from qbackend.generation.sublayers import StepInputs, attention_heads, projected_width, rotary_rows
 from qbackend.generation.verify_common import (
     declared_sliding_window,
@@ -20,6 +27,7 @@ from qbackend.nn.private_copy import private_copy
 from qbackend.utils import compat
 
 SHORTEST_LONG_CACHE = 1024
+SHORT_PROMPT = 70  # more tokens than a backend would treat as a decode step
 DISTINCT_KEYS = 251  # a prime number of them, repeated, saves drawing millions
 
 
@@ -34,7 +42,7 @@ def check_far_attention(model: PreTrainedModel, step: FusedStep) -> float:
     positions = min(step.max_seq_len, getattr(config, "max_position_embeddings", None) or step.max_seq_len)
     past = min(positions - 1, max(SHORTEST_LONG_CACHE, declared_sliding_window(model) * 5 // 4))
     position = torch.tensor([[positions - 1]], device=step.device)
-    firsts = first_of_each_kind(model, [_kind(layer) for layer in layers])
+    firsts = first_of_each_kind(model, [_kind(step, layer) for layer in layers])
     chosen = [index for index in firsts if kv_source(layers[index]) is None]
 
     clone = private_copy(model)
@@ -46,10 +54,10 @@ def check_far_attention(model: PreTrainedModel, step: FusedStep) -> float:
         layer = layers[index]
         attention = layer.token_mixer
         if not isinstance(attention, Attention):  # a recurrent layer, which counts the tokens for transformers' masks
-            CacheBridge(None, 0, past, step.device).write(layer, step.new_state(layer, 1, past, past), cache, index)
+            _bridge(step, past).write({index: step.new_state(layer, 1, past, past)}, cache, past=0)
             continue
-        projected, keys, values = _random_attention_inputs(step, attention, past)
-        fused[index] = _attend_after(step, layer, projected.clone(), keys, values, position)
+        projected, keys, values = _random_attention_inputs(step, layer, past)
+        fused[index] = _attend(step, layer, projected, _state_after(step, layer, keys, values), past, positions - 1)
         cache.update(keys, values, index)
         projections = projected[None].split([linear.out_features for linear in attention.qkv], dim=-1)
         for linear, projection in zip(attention.qkv, projections, strict=True):
@@ -64,17 +72,38 @@ def check_far_attention(model: PreTrainedModel, step: FusedStep) -> float:
     )
 
 
-def _kind(layer: Layer) -> object:
+def check_fp8_cache(step: FusedStep) -> float:
+    """Each kind of attention over a long FP8 cache against its reference, for a decode step and for a short prompt."""
+    past = SHORTEST_LONG_CACHE
+    owners = [layer for layer in step.spec.layers if isinstance(layer.token_mixer, Attention)]
+    kinds = {_kind(step, layer): layer for layer in owners if kv_source(layer) is None}
+    errors = []
+    for layer, count in itertools.product(kinds.values(), (1, SHORT_PROMPT)):
+        projected, keys, values = _random_attention_inputs(step, layer, past, count)
+        state = _state_after(step, layer, keys, values)
+        actual = _attend(step, layer, projected, state, past, past)
+        expected = _attend(step, layer, projected, state, past, past, Fp8CacheReference())
+        errors.append(require_close(f"The attention of {layer.name!r} over an FP8 cache", actual, expected, step.dtype))
+    return max(errors, default=0)
+
+
+def _kind(step: FusedStep, layer: Layer) -> object:
     mixer = layer.token_mixer
-    return (mixer.sliding_window, mixer.rotary) if isinstance(mixer, Attention) else type(mixer)
+    return (step.cache_spec(layer), mixer.rotary) if isinstance(mixer, Attention) else type(mixer)
 
 
-def _random_attention_inputs(step: FusedStep, attention: Attention, past: int) -> tuple[Tensor, Tensor, Tensor]:
-    """One token's projections, and the keys and values before it, with scores of about unit variance."""
-    like = step.spec.embedding
+def _bridge(step: FusedStep, length: int) -> CacheBridge:
+    return CacheBridge(np.ones((1, length), dtype=np.bool_), step.dtype)
+
+
+def _random_attention_inputs(step: FusedStep, layer: Layer, past: int, count: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    """Some tokens' projections, and the keys and values before them, with scores of about unit variance."""
+    attention = layer.token_mixer
+    assert isinstance(attention, Attention)
+    like = torch.empty(0, dtype=step.dtype, device=step.segment_of(layer).device)
     # A model that leaves its scores unscaled would put all the weight on one key, and magnify rounding.
     excess = max(1.0, attention.scale * attention.head_size**0.5)
-    projected = seeded_normal((1, projected_width(attention)), 0, like)
+    projected = seeded_normal((count, projected_width(attention)), 0, like)
     rows = seeded_normal((2, 1, attention.kv_heads, DISTINCT_KEYS, attention.head_size), 1, like)
     slots = torch.arange(past, device=like.device)
     keys, values = rows[:, :, :, slots % DISTINCT_KEYS]
@@ -86,20 +115,37 @@ def _random_attention_inputs(step: FusedStep, attention: Attention, past: int) -
     return projected, keys / max(1.0, gain * excess), values
 
 
-def _attend_after(
-    step: FusedStep, layer: Layer, projected: Tensor, keys: Tensor, values: Tensor, position: Tensor
-) -> Tensor:
-    """The fused attention of one token at `position`, after the given keys and values."""
-    attention = layer.token_mixer
+def _state_after(step: FusedStep, layer: Layer, keys: Tensor, values: Tensor) -> LayerState:
+    """A state that holds these keys and values, and has room for a short prompt."""
     past = keys.shape[2]
-    state = step.new_state(layer, 1, past + 1, 1)
-    assert isinstance(attention, Attention) and state.kv_cache is not None
-    CacheBridge(None, past, 1, step.device).fill(attention, state.kv_cache.fill_(torch.nan), keys, values)
-    zero = torch.zeros_like(position)
-    batch = TokenBatch(tokens=zero, positions=zero, slots=zero + past, context_lens=zero + past + 1)
+    state = step.new_state(layer, 1, past + SHORT_PROMPT, SHORT_PROMPT)
+    assert state.kv_cache is not None
+    poison(state)
+    _bridge(step, past).fill(state.kv_cache, keys, values)
+    return state
+
+
+def _attend(
+    step: FusedStep,
+    layer: Layer,
+    projected: Tensor,
+    state: LayerState,
+    past: int,
+    first_position: int,
+    ops: Operations | None = None,
+) -> Tensor:
+    """The attention of some tokens after `past` others, on the layer's own operations unless others are given."""
+    attention = layer.token_mixer
+    assert isinstance(attention, Attention)
+    segment = step.segment_of(layer)
+    offsets = np.arange(len(projected))
+    fields = np.stack([0 * offsets, offsets, past + offsets, past + offsets + 1])[:, None]
+    batch = PaddedBatch(fields, np.ones((1, past + len(offsets)), dtype=np.bool_), span=len(offsets))
     tables = {}
-    if attention.rotary is not None:  # of the one row that is needed
-        is_long = step.is_long(int(position) + 1)
-        tables[attention.rotary] = rotary_rows(attention.rotary, position[0].cpu(), is_long).to(step.device)
-    ops = PORTABLE if layer.sublayers[0] in step.portable else step.operations
-    return attention_heads(ops, attention, projected, StepInputs(batch, tables, state))
+    if attention.rotary is not None:  # of only the rows that are needed
+        positions = torch.from_numpy(first_position + offsets)
+        is_long = step.is_long(first_position + len(offsets))
+        tables[attention.rotary] = rotary_rows(attention.rotary, positions, is_long).to(segment.device)
+    ops = ops or (PORTABLE if layer.sublayers[0] in step.portable else segment.operations)
+    with segment.guard():
+        return attention_heads(ops, attention, projected.clone(), StepInputs(batch.flat(segment.device), tables, state))

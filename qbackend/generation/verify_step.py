@@ -1,5 +1,6 @@
 """Checks the fused step against the modules that it stands in for, on the short probe that was traced through them."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,9 +12,11 @@ from qbackend.core.fused_ops import TokenBatch
 from qbackend.core.model_spec import DenseLinear, Layer, MoE, features_of
 from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError
+from qbackend.generation.batch_states import BatchStates
+from qbackend.generation.batches import PaddedBatch, read_batch
 from qbackend.generation.fused_step import PORTABLE, FusedStep
 from qbackend.generation.session import Session
-from qbackend.generation.states import LayerState
+from qbackend.generation.states import LayerState, poison
 from qbackend.generation.sublayers import StepInputs
 from qbackend.generation.verify_common import require_close
 
@@ -22,41 +25,42 @@ PREFILL = slice(None, -1)
 DECODE = slice(-1, None)
 
 
-def _slice(batch: TokenBatch, tokens: slice) -> TokenBatch:
-    return TokenBatch(*(tensor[:, tokens].contiguous() for tensor in batch))
+def _slice(batch: PaddedBatch, tokens: slice, device: torch.device) -> TokenBatch:
+    start, stop, _ = tokens.indices(batch.count)
+    return batch.part(start, stop).flat(device)
 
 
 def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
-    """Check every block, the embedding, the output head and the recorded decode step. Returns the worst error."""
+    """Check every block, the embedding and the output head. Returns the worst error."""
     batch_size, seq_len = trace.tokens.shape
-    batch, _ = step.token_batch(trace.tokens, mask=None, positions=None, past=0)
+    batch = read_batch(step, trace.tokens)
     calls = trace.calls()
     if [call.name for call in calls] != [layer.name for layer in step.spec.layers]:
         raise ConsistencyError("The modules run other blocks than the fused step does.")
     registry().backend(step.device.type).rehearse(step.device, partial(_launch_every_kernel, step, batch))
 
-    embedded = step.embed(batch)
+    whole = batch.flat(step.device)
+    embedded = step.embed(whole)
     errors = [require_close("The fused embedding", embedded, calls[0].given, step.dtype)]
-    states = step.new_states(batch_size, seq_len, seq_len)
+    states = BatchStates(step, batch_size, seq_len, seq_len, keeps_all_tokens=False).layers
     for state in states:
-        if state.kv_cache is not None:
-            state.kv_cache.fill_(torch.nan)  # so that reading an unwritten place shows
-    per_layer_inputs = step.per_layer_inputs(batch, embedded)
+        poison(state)
+    per_layer_inputs = step.per_layer_inputs(whole, embedded)
     for layer, call, state, per_layer_input in zip(step.spec.layers, calls, states, per_layer_inputs, strict=True):
-        errors.append(_check_layer(step, layer, call, batch, state, per_layer_input))
-    logits = step.last_logits(calls[-1].output.flatten(0, 1), batch_size, 1)
+        with step.segment_of(layer).guard():
+            errors.append(_check_layer(step, layer, call, batch, state, per_layer_input))
+    logits = step.last_logits(calls[-1].output.flatten(0, 1).to(step.device), batch_size, 1)
     errors.append(require_close("The fused output head", logits, trace.output[:, -1:], step.dtype))
-    _check_recording(step, batch)
     return max(errors)
 
 
-def _launch_every_kernel(step: FusedStep, batch: TokenBatch) -> None:
+def _launch_every_kernel(step: FusedStep, batch: PaddedBatch) -> None:
     """Run each kind of layer and the output head, so that the backend can precompile what the check will need."""
-    batch_size, seq_len = batch.tokens.shape
-    rotary = step.rotary_tables(seq_len, step.is_long(seq_len))
-    kinds = {frozenset(features_of(layer)): index for index, layer in enumerate(step.spec.layers)}
+    batch_size, seq_len = batch.num_sequences, batch.count
+    rotary = step.rotary_tables(seq_len, step.is_long(seq_len))[step.device]
+    kinds = {frozenset(features_of(step.spec.layers[index])): index for index in step.segments[0].layers}
     for tokens in (PREFILL, DECODE):
-        inputs = _slice(batch, tokens)
+        inputs = _slice(batch, tokens, step.device)
         x = step.embed(inputs)
         per_layer_inputs = step.per_layer_inputs(inputs, x)
         for index in kinds.values():
@@ -68,19 +72,25 @@ def _launch_every_kernel(step: FusedStep, batch: TokenBatch) -> None:
 
 
 def _check_layer(
-    step: FusedStep, layer: Layer, call: BlockCall, batch: TokenBatch, state: LayerState, per_layer_input: Tensor | None
+    step: FusedStep,
+    layer: Layer,
+    call: BlockCall,
+    batch: PaddedBatch,
+    state: LayerState,
+    per_layer_input: Tensor | None,
 ) -> float:
     """The error of a fused layer on the inputs that its module was given."""
-    batch_size, seq_len = batch.tokens.shape
-    rotary = step.rotary_tables(seq_len, step.is_long(seq_len))
+    batch_size, seq_len = batch.num_sequences, batch.count
+    device = step.segment_of(layer).device
+    rotary = step.rotary_tables(seq_len, step.is_long(seq_len))[device]
     outputs = []
     for tokens in (PREFILL, DECODE):
-        x = call.given[:, tokens]
+        x = call.given[:, tokens].to(device)
         own_input = None
         if per_layer_input is not None:
             own_input = per_layer_input.unflatten(0, (batch_size, seq_len))[:, tokens].flatten(0, 1)
         reroute = partial(_route_as_traced, step, layer, call, tokens)
-        inputs = StepInputs(_slice(batch, tokens), rotary, state, own_input, reroute)
+        inputs = StepInputs(_slice(batch, tokens, device), rotary, state, own_input, reroute)
         outputs.append(step.run_layer(layer, x.flatten(0, 1).contiguous(), inputs).view_as(x))
     output = torch.cat(outputs, dim=1)
     error = worst_token_error(output, call.output, call.given)
@@ -102,7 +112,7 @@ def _route_as_traced(
     traced_logits, traced_weights = floats if parts[0] is not traced_experts else reversed(floats)
     traced_logits = traced_logits.to(step.dtype)
     is_portable = any(sublayer.mixer is moe for sublayer in step.portable)
-    experts, weights = (PORTABLE if is_portable else step.operations).route(traced_logits, moe)
+    experts, weights = (PORTABLE if is_portable else step.segment_of(layer).operations).route(traced_logits, moe)
 
     assert isinstance(moe.router, DenseLinear)
     error = max(_matmul_error(logits, x, moe.router.weight), worst_token_error(weights, traced_weights))
@@ -120,13 +130,15 @@ def _matmul_error(output: Tensor, x: Tensor, weight: Tensor) -> float:
     return output_error(output, x @ weight.T, x.square() @ weight.square().T, x.norm(dim=1, keepdim=True), None)
 
 
-def _check_recording(step: FusedStep, batch: TokenBatch) -> None:
+def check_recording(step: FusedStep, tokens: Tensor) -> None:
     """Replay the decode step twice, since a launch that escapes the recording still ran once while it was made."""
-    session = Session(step, len(batch.tokens))
-    session.prefill(_slice(batch, slice(0, 1)), span=1, limit=3)
-    session.advance(batch.tokens[:, 1])
-    with session.rewinding():
+    batch = read_batch(step, tokens)
+    session = Session(step, batch.num_sequences)
+    session.start(length=1, limit=3)
+    session.prefill(replace(batch.part(0, 1), span=1), limit=3)
+    session.advance(tokens[:, 1])
+    with session.states.rewinding():
         rotary = step.rotary_tables(3, step.is_long(3))
-        expected = step.logits(step.hidden(_slice(batch, slice(2, 3)), session.states, rotary))
-    if not torch.equal(session.advance(batch.tokens[:, 2]), expected):
+        expected = step.logits(step.hidden(batch.part(2, 3).flat(step.device), session.states.layers, rotary))
+    if not torch.equal(session.advance(tokens[:, 2]), expected):
         raise ConsistencyError("The recording of the decode step gives other logits than the step itself.")

@@ -2,20 +2,15 @@
 
 import itertools
 import warnings
-from typing import TypeVar
 
 import torch
-from accelerate.utils import send_to_device
 from torch import nn
 
 from qbackend.errors import ConsistencyError
+from qbackend.nn.move_hooks import HOST, MoveHooks, remove_move_hooks
 from qbackend.nn.tree import block_lists
-from qbackend.utils.compat import CACHE
 
 LINK_TEST_BYTES = (64, 2**24)  # drivers route small and large copies differently
-HOST = torch.device("cpu")
-
-Values = TypeVar("Values")
 
 
 def probe_links(devices: list[torch.device]) -> dict[str, str]:
@@ -47,25 +42,6 @@ def _copies_intact(route: list[torch.device]) -> bool:
     return True
 
 
-class _MoveHooks:
-    """Forward hooks that move a block's inputs, or its output, to one device."""
-
-    def __init__(self, device: torch.device, through_host: bool) -> None:
-        self.route = [HOST, device] if through_host else [device]
-
-    def move_inputs(self, _: nn.Module, args: tuple, kwargs: dict[str, object]) -> tuple[tuple, dict[str, object]]:
-        return self._move(args), self._move(kwargs)
-
-    def move_output(self, _: nn.Module, args: tuple, output: Values) -> Values:
-        return self._move(output)
-
-    def _move(self, values: Values) -> Values:
-        for device in self.route:
-            # Each block's KV cache stays where that block made it.
-            values = send_to_device(values, device, skip_keys=[CACHE, "past_key_value", "past_key_values"])
-        return values
-
-
 def connect_blocks(
     model: nn.Module, devices: dict[str, torch.device], home: torch.device, links: dict[str, str]
 ) -> None:
@@ -73,9 +49,9 @@ def connect_blocks(
     through_host = any(route != "direct" for route in links.values())
     for blocks in block_lists(model):
         for name, block in blocks.items():
-            block.register_forward_pre_hook(_MoveHooks(devices[name], through_host).move_inputs, with_kwargs=True)
+            block.register_forward_pre_hook(MoveHooks(devices[name], through_host).move_inputs, with_kwargs=True)
         last_block = list(blocks.values())[-1]
-        last_block.register_forward_hook(_MoveHooks(home, through_host).move_output)
+        last_block.register_forward_hook(MoveHooks(home, through_host).move_output)
 
 
 def disconnect_if_whole(model: nn.Module) -> None:
@@ -84,7 +60,4 @@ def disconnect_if_whole(model: nn.Module) -> None:
     if len(devices) != 1:
         return
     for module in model.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in list(hooks.items()):
-                if isinstance(getattr(hook, "__self__", None), _MoveHooks):
-                    del hooks[key]
+        remove_move_hooks(module)

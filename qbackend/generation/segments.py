@@ -1,0 +1,82 @@
+"""Cuts a model's layers into segments, each of which runs on one device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields, is_dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from qbackend.core.fused_ops import NotCoveredError, Operations, TokenBatch
+from qbackend.core.model_spec import Attention, Layer, ModelSpec, Rotary
+from qbackend.core.registry import registry
+
+OperationsOn = Callable[[torch.device], Operations]
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Consecutive layers. The first segment also runs the embedding, and the last one the output head."""
+
+    device: torch.device
+    operations: Operations
+    layers: range
+
+    def guard(self) -> AbstractContextManager[object]:
+        return registry().backend(self.device.type).guard(self.device)
+
+    def receive(self, x: Tensor) -> Tensor:
+        """`x` on this device. It goes through the host, since a direct link between two cards can lose data."""
+        return x if x.device == self.device else x.cpu().to(self.device)
+
+    def receive_batch(self, batch: TokenBatch) -> TokenBatch:
+        if batch.tokens.device == self.device:
+            return batch
+        return TokenBatch._make([*map(self.receive, batch.tensors()), batch.longest])
+
+
+def kv_source(layer: Layer) -> int | None:
+    """The index of the layer whose KV cache this one reads, if not its own."""
+    mixer = layer.token_mixer
+    return mixer.shares_kv_of if isinstance(mixer, Attention) else None
+
+
+def split_into_segments(spec: ModelSpec, operations_on: OperationsOn) -> list[Segment]:
+    """The first and the last are on the embedding's device, even if that leaves them no layers."""
+    ends = [getattr(spec, field.name) for field in fields(spec) if field.name != "layers"]
+    home = _device_of(ends, "the embedding and the output head")
+    devices = [_device_of(layer, layer.name) for layer in spec.layers]
+    for layer, device in zip(spec.layers, devices, strict=True):
+        source = kv_source(layer)
+        if source is not None and devices[source] != device:
+            raise NotCoveredError(f"{layer.name} shares a KV cache that is on another device")
+    if spec.per_layer_embedding is not None and set(devices) != {home}:
+        raise NotCoveredError("the fused step needs a model with per-layer embeddings to be on one device")
+
+    operations = {device: operations_on(device) for device in dict.fromkeys([home, *devices])}
+    segments = []
+    start = -1  # the embedding, which comes before layer 0
+    for device, members in groupby([home, *devices, home]):
+        stop = start + len(list(members))
+        segments.append(Segment(device, operations[device], range(max(start, 0), min(stop, len(devices)))))
+        start = stop
+    return segments
+
+
+def _device_of(part: object, name: str) -> torch.device:
+    devices = {tensor.device for tensor in _weights(part)}
+    if len(devices) != 1:
+        raise NotCoveredError(f"the fused step needs all the weights of {name} on one device")
+    return devices.pop()
+
+
+def _weights(part: object) -> Iterator[Tensor]:
+    """The tensors in a part of a description, less the rotary frequencies, which are on the host."""
+    if isinstance(part, Tensor):
+        yield part
+    elif isinstance(part, tuple | list | dict):
+        for item in part.values() if isinstance(part, dict) else part:
+            yield from _weights(item)
+    elif is_dataclass(part) and not isinstance(part, Rotary):
+        yield from _weights(vars(part))
