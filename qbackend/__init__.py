@@ -17,6 +17,7 @@ from qbackend.errors import (
 if TYPE_CHECKING:
     from qbackend.core.registry import register
     from qbackend.loading.load import load, plan
+    from qbackend.loading.release import release
     from qbackend.loading.report import report
     from qbackend.quantizers import FP8, NF4, Int8GPTQ
     from qbackend.tools.compare import compare
@@ -40,6 +41,7 @@ __all__ = [
     "load",
     "plan",
     "register",
+    "release",
     "report",
     "save_trace",
 ]
@@ -55,6 +57,7 @@ _LAZY_MODULES = {
     "load": "loading.load",
     "plan": "loading.load",
     "register": "core.registry",
+    "release": "loading.release",
     "report": "loading.report",
 }
 

@@ -81,11 +81,8 @@ def require_covered_call(model: PreTrainedModel, arguments: Arguments) -> None:
 def _require_plain_cache(cache: Cache) -> None:
     if type(cache) is not transformers.DynamicCache or not compat.has_plain_layers(cache):
         raise NotCoveredError(f"the call passes a {type(cache).__name__} that is not a plain DynamicCache")
-    if (
-        link_of(cache) is None
-        and torch.is_grad_enabled()
-        and any(tensor.requires_grad for tensor in compat.cached_tensors(cache))
-    ):
+    may_need_gradients = torch.is_grad_enabled() and link_of(cache) is None
+    if may_need_gradients and any(tensor.requires_grad for tensor in compat.cached_tensors(cache)):
         raise NotCoveredError(TRAINING)
 
 

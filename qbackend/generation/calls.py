@@ -26,6 +26,10 @@ class CallLog:
         with self._lock:
             self._counts[path] += 1
 
+    @property
+    def total(self) -> int:
+        return sum(self._counts.values())
+
     def note_fallback(self, reason: str, warn: bool) -> None:
         """Record why a call left the fast paths."""
         with self._lock:

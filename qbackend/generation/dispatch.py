@@ -31,6 +31,7 @@ class _Generation:
 
     engine: Engine
     reached_loop: bool = False
+    reached_fused_forward: bool = False
 
 
 _generation: ContextVar[_Generation | None] = ContextVar("generation", default=None)
@@ -57,6 +58,9 @@ def dispatch_forward(model: PreTrainedModel, engine: Engine, arguments: Argument
         reason = str(refusal)
     else:
         engine.calls.count("fused")
+        generation = _generation.get()
+        if generation is not None and generation.engine is engine:
+            generation.reached_fused_forward = True
         return output
     engine.calls.count("stock")
     # No faster path could train or see. For a model with no fused step, only `generate()` is slower than it could be.
@@ -83,7 +87,7 @@ def dispatch_generate(model: PreTrainedModel, engine: Engine, stock: StockCall) 
         output = stock()
     finally:
         _generation.reset(token)
-    if not generation.reached_loop:
+    if not generation.reached_loop and not generation.reached_fused_forward:
         reason = engine.describe(model).loop_refusal or OTHER_SEARCH
         engine.calls.note_fallback(reason, warn=_is_decoder_only(model))
     return output

@@ -81,6 +81,11 @@ class Engine:
             self._built: list[tuple[Fingerprint, FastPaths]] = []
             self.sessions.clear()
 
+    def release(self) -> None:
+        """Free the sessions that are kept between calls. A cache that a caller holds gets a copy of its tokens."""
+        for link in self.sessions.clear():
+            link.end()
+
     def paths_for(self, model: PreTrainedModel, trace: BlockTrace | None = None) -> FastPaths:
         """The paths that hold for the model as it is now, built and checked if it has changed."""
         with self._lock:
@@ -168,10 +173,11 @@ class Engine:
         set_state(clone, ModelState(engine=trial))
         try:
             last_logits = generate_probe(clone, trace.tokens)
-            used = [lease.session for lease in trial.sessions.idle]
-            static = used[0] if used and isinstance(used[0], static_graph.StaticSession) else None
-            if not used or trial.calls.last_fallback:
-                cause = trial.calls.last_fallback if trial.calls.last_fallback != OTHER_SEARCH else "it is never called"
+            sessions = [lease.session for lease in trial.sessions.idle]
+            static = next((session for session in sessions if isinstance(session, static_graph.StaticSession)), None)
+            if trial.calls.total != 1 or trial.calls.last_fallback:  # in transformers' loop, each forward counts
+                fallback = trial.calls.last_fallback
+                cause = "it is never called" if fallback in (None, OTHER_SEARCH) else fallback
                 raise ConsistencyError(f"generate() does not use it with transformers {compat.VERSION}: {cause}.")
             if static is not None:
                 require_close("The captured step", last_logits, static.run_uncaptured(), model.dtype)
