@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -60,6 +61,26 @@ class TopKSampler(Sampler):
         return next_tokens, logits
 
 
+class TopPSampler(Sampler):
+    """Samples as transformers does after a last top-p warper, without its two softmaxes over the vocabulary.
+
+    It draws the same random numbers, so a seed gives the same tokens. It gives no processed scores.
+    """
+
+    def __init__(self, before: list[Processor], top_p: transformers.TopPLogitsWarper, config: GenerationConfig) -> None:
+        super().__init__(before, config)
+        self._top_p = top_p
+
+    def choose(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        ascending, tokens = _sort(_process(self._processors, ids, logits))
+        weights = (ascending - ascending[:, -1:]).exp_()
+        totals = weights.cumsum(1)
+        optional = slice(None, -self._top_p.min_tokens_to_keep)
+        weights[:, optional].masked_fill_(totals[:, optional] <= totals[:, -1:] * (1 - self._top_p.top_p), 0)
+        by_token = torch.empty_like(weights).scatter_(1, tokens, weights)
+        return torch.multinomial(by_token, 1)[:, 0], logits
+
+
 def make_sampler(processor_list: LogitsProcessorList, config: GenerationConfig) -> Sampler:
     """The fastest sampler that chooses as transformers would with these processors."""
     processors = _unwrap(processor_list)
@@ -68,7 +89,12 @@ def make_sampler(processor_list: LogitsProcessorList, config: GenerationConfig) 
     while before and type(before[-1]) in SCORE_ONLY_WARPERS:
         after.insert(0, before.pop())
     top_k: object = before.pop() if before else None
-    if not config.do_sample or type(top_k) is not transformers.TopKLogitsWarper or top_k.filter_value != -torch.inf:
+    if not config.do_sample:
+        return Sampler(processors, config)
+    if type(top_k) is not transformers.TopKLogitsWarper or top_k.filter_value != -torch.inf:
+        last: object = processors[-1] if processors else None
+        if type(last) is transformers.TopPLogitsWarper and last.filter_value == -torch.inf and not config.output_scores:
+            return TopPSampler(processors[:-1], last, config)
         return Sampler(processors, config)
     if before and type(before[-1]) is transformers.TemperatureLogitsWarper:  # it keeps the order, so it can wait
         after.insert(0, before.pop())
@@ -98,3 +124,15 @@ def _shortlist(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         if all(row[-1] < row[top_k - 1] for row in best.tolist()):
             return best, tokens
     return scores.topk(min(top_k + MAX_TIES, vocab_size))
+
+
+def _sort(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's scores in ascending order, and their tokens. Ties are in the order of their ids."""
+    if scores.device.type != "cpu" or scores.dtype != torch.float32:
+        return scores.sort(stable=True)
+    # NumPy's vectorized sort is ten times quicker than torch's, but not stable, so each key ends in its token.
+    bits = scores.numpy().view(np.int32)
+    ordered_bits = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    keys = (ordered_bits.astype(np.int64) << 32) | np.arange(scores.shape[1])
+    tokens = torch.from_numpy(np.sort(keys) & 0xFFFFFFFF)
+    return scores.gather(1, tokens), tokens
