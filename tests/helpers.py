@@ -6,6 +6,7 @@ import torch
 import qbackend
 from qbackend.conformance import samples
 from qbackend.conformance.samples import ENCODINGS, TINY, dequantized_model, tokens
+from qbackend.nn.state import state_of
 
 __all__ = ["ENCODINGS", "TINY", "dequantized_model", "tokens"]
 
@@ -35,6 +36,15 @@ def logits(model, ids, **inputs):
 
 def calls(model):
     return qbackend.report(model).to_dict()["calls"]
+
+
+def kept_sessions(model):
+    return [lease.session for lease in state_of(model).engine.sessions.idle]
+
+
+def state_bytes(session):
+    states = session.states.own_states().values()
+    return sum(tensor.nbytes for state in states for tensor in (*state.cache_tensors(), *state.running_tensors()))
 
 
 def relative_error(actual, expected):

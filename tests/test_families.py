@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import MODEL_ERROR, calls, dequantized_model, logits, relative_error
+from helpers import MODEL_ERROR, calls, dequantized_model, kept_sessions, logits, relative_error, state_bytes
 from tiny_configs import tiny_stock_model
 
 import qbackend
@@ -256,8 +256,8 @@ def test_a_window_bounds_the_cache(device):
     capacities = set()
     for length in (3000, 6000):
         generate(model, padded_prompts(length, sequences=1)[0], 2)
-        (idle,) = state_of(model).engine._idle
-        capacities |= {state.kv_cache.shape[3] for state in idle.states}
+        (idle,) = kept_sessions(model)
+        capacities |= {state.kv_cache.capacity for state in idle.states.layers}
     assert capacities == {session.WINDOWED_CHUNK + 128}
 
 
@@ -427,7 +427,6 @@ def test_the_fused_step_decodes_after_a_prompt_with_an_image(name, image, types)
 def test_the_plan_counts_the_state_that_generation_holds(case):
     model, stock = fused_and_stock(case, max_position_embeddings=8192)
     generate(model, padded_prompts(4094, sequences=1)[0], 2)
-    (idle,) = state_of(model).engine._idle
-    tensors = {tensor for state in idle.states for tensor in vars(state).values() if tensor is not None}
+    (idle,) = kept_sessions(model)
     planned = qbackend.plan(stock, "nf4", "cpu", dtype="float32", context=4096).to_dict()["devices"]["cpu"]["cache"]
-    assert planned == pytest.approx(sum(tensor.nbytes for tensor in tensors), rel=0.05)
+    assert planned == pytest.approx(state_bytes(idle), rel=0.05)
