@@ -145,7 +145,7 @@ def test_an_own_loop_copies_its_cache_once(pair, copies):
 
 
 def random_edit(rng, cache):
-    """Something that a caller may do to a cache of two sequences, as a function that returns the cache to go on with."""
+    """What a caller may do to a cache of two sequences, as a function that returns the cache to go on with."""
     count, order = rng.randint(1, 3), torch.tensor([rng.randint(0, 1), rng.randint(0, 1)])
     attention = [index for index, layer in enumerate(cache.layers) if "Dynamic" in type(layer).__name__]
 

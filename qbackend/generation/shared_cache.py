@@ -45,7 +45,7 @@ class CacheLink:
                 cache_compat.drop_tokens(self._ordinary, index)
             self._held = 0
         for index in self._layers:
-            layer = cache.layers[index]
+            layer: Any = cache.layers[index]
             vars(layer).clear()
             vars(layer)[LINK] = (self, index)
             layer.__class__ = _shared_class(type(layer))

@@ -1,6 +1,6 @@
 """What each layer remembers of a batch of sequences: a KV cache, or a recurrent state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ class StackedCaches:
         self.tensors = [entries]  # each starts with the axes of `shape`
         if spec.is_fp8:
             scales = torch.empty(shape, dtype=torch.float32, device=spec.device)
-            self.caches = [KVCache(*pair, scales=own) for pair, own in zip(entries, scales, strict=True)]
+            self.caches = [replace(cache, scales=own) for cache, own in zip(self.caches, scales, strict=True)]
             self.tensors = [entries.view(torch.uint8), scales]
 
 
