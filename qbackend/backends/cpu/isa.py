@@ -4,6 +4,8 @@ import platform
 from dataclasses import dataclass
 from functools import cache
 
+MAX_LANES = 16  # float32 numbers in the widest vector of any instruction set
+
 
 @dataclass(frozen=True)
 class InstructionSet:
@@ -14,6 +16,11 @@ class InstructionSet:
     registers: int  # vector registers
     features: tuple[str, ...] = ()  # what the processor must have, by LLVM's names
     byte_lookup: str | None = None  # an intrinsic that indexes a table of 16 bytes, in each 128 bits of a vector
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether the tasks may leave it to the processor to turn float16 into float32."""
+        return self.lanes >= 8
 
     @property
     def has_bf16_dot(self) -> bool:

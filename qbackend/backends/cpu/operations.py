@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from qbackend.backends.cpu import recording
+from qbackend.backends.cpu.adapters import add_downs, add_ups
+from qbackend.backends.cpu.isa import MAX_LANES
 from qbackend.backends.cpu.kernel import VectorKernel, add_matmul, add_sort_by_expert, count_items
 from qbackend.backends.cpu.layout import K_STEP
 from qbackend.backends.cpu.program import Program, float_argument, get_task
@@ -35,7 +37,6 @@ from qbackend.plugin import (
 )
 
 MIN_PARALLEL_ELEMENTS = 2**14  # below this, a task that is not a matmul is quicker on one thread
-MAX_LANES = 16  # float32 numbers in the widest vector of any instruction set
 MAX_HEADS_PER_PASS = 4  # query heads that attend together, reading their keys and values once
 SUBJECT = "the cpu backend's fused step"
 
@@ -46,6 +47,7 @@ FEATURES = frozenset({
     "Attention", "Attention.rotary", "Attention.sliding_window", "Attention.shares_kv_of",
     "Attention.query_norm", "Attention.key_norm", "Attention.value_norm", "Attention.norm_after_rotary",
     "Attention.clip", "Attention.softcap", "Attention.sinks", "Attention.gate",
+    "Adapter",
     "MLP", "MoE", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
     "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity",
     "scale_logits",
@@ -174,8 +176,10 @@ class CpuOperations(Operations):
         residuals = [None] * len(layers) if add is None else add.split_with_sizes(widths, 1)
         with current_program() as program:
             inputs = [self._in_stored_order(program, x, layer) for layer in layers]
+            # The layers write different columns, so none waits for another, nor for an adapter's first half.
+            low_ranks = add_downs(program, x, layers)
             for index, layer in enumerate(layers):
-                concurrent = index > 0  # the layers write different columns, so none waits for another
+                concurrent = index > 0 or bool(low_ranks)
                 if isinstance(layer, PackedLinear):
                     add_matmul(
                         program,
@@ -189,6 +193,8 @@ class CpuOperations(Operations):
                     )
                 else:
                     self._add_dense_matmul(program, x, layer, outputs[index], residuals[index], concurrent)
+            if low_ranks:
+                add_ups(program, layers, low_ranks, outputs)
         return out
 
     def _in_stored_order(self, program: Program, x: Tensor, layer: Linear) -> Tensor:

@@ -99,6 +99,9 @@ class Value:
     def __or__(self, other: "Value | int") -> "Value":
         return self._binary("or_", other)
 
+    def __invert__(self) -> "Value":
+        return Value(self.builder, self.builder.not_(self.ir))
+
     def __lshift__(self, other: "Value | int") -> "Value":
         return self._binary("shl", other)
 
@@ -216,6 +219,18 @@ class Value:
         return result.like(0.0).where(self.compare("<", -87.0), result)
 
 
+def _widen_float16(bits: Value) -> Value:
+    """The values of float16 bits, without float16 instructions."""
+    extended = bits.convert("sext", I32)
+    magnitude = extended & 0x7FFF
+    normal = (magnitude << 13) + (112 << 23)  # the exponent's bias goes from 15 to 127
+    subnormal = (magnitude.convert("sitofp", F32) * 2.0**-24).view(I32)
+    finite = subnormal.where(magnitude.compare("<", 0x0400), normal)
+    absolute = finite.where(magnitude.compare("<", 0x7C00), normal | 0x7F800000)
+    sign = extended & -(2**31)
+    return (absolute | sign).view(F32)
+
+
 class Variable:
     """A value that a run-time loop or branch may change, through `.value`.
 
@@ -283,13 +298,19 @@ class Emitter:
         pointer = self.builder.inttoptr(address.ir, value.ir.type.as_pointer())
         self.builder.store(value.ir, pointer, align=1)
 
-    def read(self, base: Value, index: Value | int, lanes: int | None = None) -> Value:
-        """Load activations from `base[index]` on, as float32."""
-        address = base + self.integer(index) * self.itemsize
-        if self.dtype == torch.float32:
+    def read(
+        self, base: Value, index: Value | int, lanes: int | None = None, dtype: torch.dtype | None = None
+    ) -> Value:
+        """Load activations, or numbers of another `dtype`, from `base[index]` on, as float32."""
+        dtype = dtype or self.dtype
+        address = base + self.integer(index) * dtype.itemsize
+        if dtype == torch.float32:
             return self.load(address, F32, lanes)
-        bits = self.load(address, I16, lanes).convert("zext", I32)
-        return (bits << 16).view(F32)  # a bfloat16 is the high half of a float32
+        bits = self.load(address, I16, lanes)
+        if dtype == torch.bfloat16:
+            return (bits.convert("zext", I32) << 16).view(F32)  # a bfloat16 is the high half of a float32
+        assert dtype == torch.float16
+        return bits.view(F16).convert("fpext", F32) if self.isa.converts_float16 else _widen_float16(bits)
 
     def read_optional(self, base: Value, index: Value | int, default: float, lanes: int | None = None) -> Value:
         """As `read`, but `default` in every lane if `base` is null."""
@@ -337,13 +358,16 @@ class Emitter:
 
         The first copy is in a loop over whole vectors. The second takes what is left, one lane at a time.
         """
-        lanes = self.isa.lanes
+        return self.runs(start, stop, (self.isa.lanes, 1))
+
+    def runs(self, start: Value | int, stop: Value | int, lengths: Sequence[int]) -> Iterator[tuple[Value, int]]:
+        """As `vectors`, with a loop for each of `lengths` in turn. Each takes all the runs that fit in what is left."""
         end = self.integer(stop)
-        rest = end - (end - start) % lanes
-        with self.loop(start, rest, lanes) as index:
-            yield index, lanes
-        with self.loop(rest, end) as index:
-            yield index, 1
+        for length in lengths:
+            rest = end - (end - start) % length
+            with self.loop(start, rest, length) as index:
+                yield index, length
+            start = rest
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
