@@ -5,7 +5,6 @@ Only what shapes a task's inner loops is compiled in. Other sizes and all floats
 most tasks are compiled once for all models.
 """
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -13,6 +12,8 @@ from torch import Tensor
 
 from qbackend.backends.cpu import recording
 from qbackend.backends.cpu.adapters import add_downs, add_ups
+from qbackend.backends.cpu.arguments import count_small_items, norm_arguments
+from qbackend.backends.cpu.attention import add_attention
 from qbackend.backends.cpu.isa import MAX_LANES
 from qbackend.backends.cpu.kernel import VectorKernel, add_matmul, add_sort_by_expert, count_items
 from qbackend.backends.cpu.layout import K_STEP
@@ -36,8 +37,6 @@ from qbackend.plugin import (
     ceil_div,
 )
 
-MIN_PARALLEL_ELEMENTS = 2**14  # below this, a task that is not a matmul is quicker on one thread
-MAX_HEADS_PER_PASS = 4  # query heads that attend together, reading their keys and values once
 SUBJECT = "the cpu backend's fused step"
 
 FEATURES = frozenset({
@@ -47,38 +46,11 @@ FEATURES = frozenset({
     "Attention", "Attention.rotary", "Attention.sliding_window", "Attention.shares_kv_of",
     "Attention.query_norm", "Attention.key_norm", "Attention.value_norm", "Attention.norm_after_rotary",
     "Attention.clip", "Attention.softcap", "Attention.sinks", "Attention.gate",
-    "Adapter",
+    "KVCache.block_table", "KVCache.scales", "Adapter",
     "MLP", "MoE", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
     "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity",
     "scale_logits",
 })  # fmt: skip
-
-
-def _count_small_items(program: Program, elements: int) -> int:
-    """How many items to cut a task over so many elements into."""
-    return 1 if elements < MIN_PARALLEL_ELEMENTS else program.threads
-
-
-def _norm_arguments(program: Program, norm: Norm | None) -> tuple[int, ...]:
-    """The task arguments that `tasks.norms.RowNorm` reads, in its order."""
-    if norm is None:
-        return (0,) * 6
-    weight_offset = 0.0 if norm.weight is None else norm.weight_offset
-    return (
-        True,
-        norm.centered,
-        program.address(norm.weight),
-        program.address(norm.bias),
-        float_argument(norm.eps),
-        float_argument(weight_offset),
-    )
-
-
-def _heads_per_pass(attention: Attention, num_tokens: int, threads: int) -> int:
-    """The most query heads that can attend together and still leave work for every thread. No bit depends on it."""
-    group = attention.heads // attention.kv_heads
-    most = min(MAX_HEADS_PER_PASS, max(1, num_tokens * attention.heads // threads))
-    return max(count for count in range(1, most + 1) if group % count == 0)
 
 
 class CpuOperations(Operations):
@@ -132,7 +104,7 @@ class CpuOperations(Operations):
         """Append a task that takes `(num_tokens, width, out, *arguments)`, and return its new `out` of that shape."""
         out = torch.empty(shape, dtype=self.dtype, device="cpu")
         task = get_task(name, self.dtype, *constants)
-        program.add(task, _count_small_items(program, out.numel()), *shape, program.address(out), *arguments)
+        program.add(task, count_small_items(program, out.numel()), *shape, program.address(out), *arguments)
         return out
 
     def embedding(self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
@@ -143,7 +115,7 @@ class CpuOperations(Operations):
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         with current_program() as program:
-            arguments = (program.address(x), x.stride(0), *_norm_arguments(program, norm))
+            arguments = (program.address(x), x.stride(0), *norm_arguments(program, norm))
             return self._add_rowwise(program, "norms.norm", x.shape, *arguments)
 
     def residual(
@@ -151,7 +123,7 @@ class CpuOperations(Operations):
     ) -> Tensor:
         with current_program() as program:
             addresses = map(program.address, (stream, branch, output_scale))
-            arguments = (*addresses, float_argument(branch_scale), *_norm_arguments(program, norm))
+            arguments = (*addresses, float_argument(branch_scale), *norm_arguments(program, norm))
             return self._add_rowwise(program, "norms.residual", stream.shape, *arguments)
 
     def gate(self, x: Tensor | None, gate: Tensor, activation: Activation) -> Tensor:
@@ -235,7 +207,7 @@ class CpuOperations(Operations):
             address = program.address
             task = get_task("experts.route", self.dtype, num_experts, moe.top_k, moe.normalizes)
             program.add(
-                task, _count_small_items(program, logits.numel()),
+                task, count_small_items(program, logits.numel()),
                 num_tokens, address(logits), address(expert_ids), address(weights),
                 scratch_bytes=4 * num_experts,
             )  # fmt: skip
@@ -263,77 +235,8 @@ class CpuOperations(Operations):
     def attend(
         self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor | None, batch: TokenBatch
     ) -> Tensor:
-        queries = inputs.query.new_empty(inputs.query.shape)
-        keys, values = cache.keys, cache.values
         with current_program() as program:
-            self._add_heads(program, inputs.query, queries, attention, attention.query_norm, rotary, batch)
-            if inputs.key is not None and inputs.value is not None:
-                self._add_heads(program, inputs.key, keys, attention, attention.key_norm, rotary, batch)
-                self._add_heads(program, inputs.value, values, attention, attention.value_norm, None, batch)
-            return self._add_attention(program, queries, inputs.gate, attention, cache, batch)
-
-    def _add_heads(
-        self,
-        program: Program,
-        source: Tensor,
-        target: Tensor,
-        attention: Attention,
-        norm: Norm | None,
-        table: Tensor | None,
-        batch: TokenBatch,
-    ) -> None:
-        """Prepare queries for a `target` of their own shape, or after them, keys or values for their cache."""
-        address = program.address
-        num_tokens, heads, head_size = source.shape
-        is_query = target.ndim == source.ndim
-        capacity = 0 if is_query else target.shape[2]
-        rotary = attention.rotary
-        if rotary is None or table is None:
-            rotation = (0, 0, 0, 0)
-        else:
-            has_temperature = is_query and rotary.query_temperature is not None
-            rotation = (address(table), table.stride(0), rotary.size // 2, has_temperature)
-        interleaved = rotary is not None and rotary.interleaved
-        clip = math.inf if attention.clip is None else attention.clip
-        program.add(
-            get_task("heads.prepare", self.dtype, interleaved, attention.norm_after_rotary),
-            _count_small_items(program, source.numel()),
-            num_tokens, address(batch.sequences), heads, head_size, address(source), source.stride(0), source.stride(1),
-            address(target), capacity, address(batch.slots), address(batch.positions), *rotation,
-            *target.stride()[:3], float_argument(clip), *_norm_arguments(program, norm),
-            scratch_bytes=4 * head_size, concurrent=not is_query,
-        )  # fmt: skip
-
-    def _add_attention(
-        self,
-        program: Program,
-        queries: Tensor,
-        gates: Tensor | None,
-        attention: Attention,
-        cache: KVCache,
-        batch: TokenBatch,
-    ) -> Tensor:
-        address = program.address
-        num_tokens, heads, head_size = queries.shape
-        capacity = cache.capacity
-        sliding_window = min(attention.sliding_window or capacity, capacity)
-        # Scores come in whole vectors, which can stick out at both ends of the window.
-        buffer_bytes = 4 * MAX_LANES * (ceil_div(sliding_window, MAX_LANES) + 1)
-        gate_strides = (0, 0) if gates is None else gates.stride()[:2]
-        heads_per_pass = _heads_per_pass(attention, num_tokens, program.threads)
-        has_softcap = attention.softcap is not None
-        out = queries.new_empty((num_tokens, heads * head_size))
-        program.add(
-            get_task("attention.attend", self.dtype, head_size, heads_per_pass, has_softcap, attention.gate),
-            min(num_tokens * heads // heads_per_pass, 4 * program.threads),
-            num_tokens, address(batch.sequences), heads, attention.kv_heads, address(queries), address(out),
-            address(cache.keys), address(cache.values), capacity, address(batch.context_lens), sliding_window,
-            address(attention.sinks), address(gates), *gate_strides, buffer_bytes,
-            *(stride * self.dtype.itemsize for stride in cache.keys.stride()[:3]),
-            float_argument(attention.scale), float_argument(attention.softcap or 0.0),
-            scratch_bytes=heads_per_pass * buffer_bytes,
-        )  # fmt: skip
-        return out
+            return add_attention(program, inputs, attention, cache, rotary, batch)
 
     # Recurrent layers
 
@@ -344,7 +247,7 @@ class CpuOperations(Operations):
             address = program.address
             program.add(
                 get_task("convolution.convolve", self.dtype, taps, conv.activation),
-                _count_small_items(program, x.numel() * taps),
+                count_small_items(program, x.numel() * taps),
                 batch.num_sequences, address(batch.starts), channels, address(x), x.stride(0),
                 address(conv.weight), address(conv.bias), address(state), address(batch.slots), address(out),
             )  # fmt: skip
@@ -360,7 +263,7 @@ class CpuOperations(Operations):
                 count_items(program, sequences * mixer.value_heads, work=len(qkv) * state[0].numel()),
                 sequences, address(batch.starts), mixer.key_heads, mixer.value_heads, mixer.key_size,
                 address(qkv), address(gates), gates.stride(0), address(mixer.log_decay), address(mixer.decay_bias),
-                address(state), address(batch.slots), address(out), *_norm_arguments(program, mixer.norm),
+                address(state), address(batch.slots), address(out), *norm_arguments(program, mixer.norm),
                 scratch_bytes=4 * (3 * mixer.key_size + 2 * mixer.value_size), prefetch=state,
             )  # fmt: skip
         return out

@@ -51,7 +51,7 @@ WAIT_FOR = 3  # how many items must be done before this task's may start
 PREFETCH_START = 4
 PREFETCH_BYTES = 5
 ARGUMENTS = 6  # from here to the end
-RECORD_WORDS = 32
+RECORD_WORDS = 40
 
 # Byte offsets in a frame, after the address of the record.
 ITEM_OFFSET = 8
@@ -126,6 +126,7 @@ class Program:
         self._words = array("q", bytes(8 * HEADER_WORDS))
         self._tensors: list[Tensor] = []
         self._wait_for = 0
+        self._workspace: Tensor | None = None
 
     def address(self, tensor: Tensor | None) -> int:
         """A tensor's address, or 0 for None, as a task's argument. The program keeps the tensor alive."""
@@ -133,6 +134,12 @@ class Program:
             return 0
         self._tensors.append(tensor)
         return tensor.data_ptr()
+
+    def workspace(self, size: int) -> Tensor:
+        """At least `size` bytes for one operation's tasks to pass on to each other. Later operations reuse them."""
+        if self._workspace is None or len(self._workspace) < size:
+            self._workspace = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return self._workspace
 
     def add(
         self,

@@ -2,5 +2,5 @@
 
 A task is a function `task(e, frame, *constants)` that runs once, at compile time, and emits LLVM IR.
 `vectors.py` explains how to read one. Its constants are compiled in, while its run-time arguments come
-from `Item.next_arguments`, in the order in which `kernel.py` or `operations.py` gave them to `Program.add`.
+from `Item.next_arguments`, in the order in which the modules one level up gave them to `Program.add`.
 """

@@ -1,168 +1,343 @@
 """Attention over the KV cache, for both prefill and decoding. `heads.py` has prepared its inputs.
 
-    queries, out   [num_tokens, heads, head_size]
-    keys, values   [sequences, kv_heads, capacity, head_size]       a ring, indexed by `slot % capacity`
-    gates          [num_tokens, heads, head_size or 1]              with any strides for tokens and heads
+A unit of work is a tile: a few tokens of one sequence, with all the query heads of one KV head. Each such query is a
+row. A key or a value is read once for the whole tile, a block at a time, into a float32 panel:
 
-A unit of work is one token and a few query heads of the same KV
-head, in three passes:
+    for each segment of the context:
+        look up the addresses of its keys and values         only here do pages and the ring show
+        scores = queries @ keys.T                            for each block of keys, transposed
+        probs = exp(scores * scale - maximum)                for each row, over the slots that its token sees
+        sums = probs @ values                                for each block of values, likewise
+        add the segment's partial to each row's total        see `partials.py`
 
-    scores = query . keys * scale            for a vector of slots at a time, keeping the maximum
-    probs = exp(scores - maximum)            in place in scratch memory, keeping the sum
-    out = probs . values / sum
+When the tiles are too few for the threads, a unit is one segment of a tile.
 
-    slots   0           first_scored   first_slot                  end_slot
-            | too old   | masked       | attended                  | not yet visible
-
-Scoring starts at a multiple of the lanes, which also divide the capacity, so no vector of slots crosses the ring's
-end. Nothing older is touched, so under a sliding window the cost stops growing.
-
-There is no online softmax and no split over the context. A token's sums run over its own slots in one order, so its
-result depends neither on what else is in the step nor on where the ring wraps.
+Segments start at multiples of `SEGMENT` slots, and within one, a row's sums run over its own slots in one order. So a
+token's bits depend neither on what else is in the step, nor on the cache's layout, nor on the threads. Only slots that
+some token sees are read, so under a sliding window the cost stops growing.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from qbackend.backends.cpu.tasks.activations import sigmoid, soft_cap
-from qbackend.backends.cpu.tasks.dense import dot_rows
-from qbackend.backends.cpu.tasks.scheduler import Item
-from qbackend.backends.cpu.vectors import CACHE_LINE, F32, I32, I64, Emitter, Value, Variable
+from qbackend.backends.cpu.attention import KEY_BLOCK, SCORE_ROW_BYTES, SEGMENT, AttentionConstants, scratch_offsets
+from qbackend.backends.cpu.tasks.activations import soft_cap
+from qbackend.backends.cpu.tasks.dequantize import fp8_scale_factor, fp8_values
+from qbackend.backends.cpu.tasks.kv_cache import CacheLayout
+from qbackend.backends.cpu.tasks.panels import add_products, transpose
+from qbackend.backends.cpu.tasks.partials import LOWEST_FLOAT, Partial, Results
+from qbackend.backends.cpu.tasks.scheduler import Item, tokens_of
+from qbackend.backends.cpu.vectors import CACHE_LINE, F32, I8, I32, I64, Emitter, Value, Variable
 
-PREFETCH_SLOTS = 32  # how far ahead keys and values are fetched
-LOWEST_FLOAT = -3e38
+MAX_HEADS_PER_PASS = 6  # rows whose sums are in registers together
+ROWS_PER_SMALL_PASS = 4  # the same for the scores of a group that is too small to keep the processor busy
 
 
-def attend(e: Emitter, frame: Value, head_size: int, heads_per_pass: int, has_softcap: bool, gate: str | None) -> None:
-    """Compute attention, for `heads_per_pass` query heads of one KV head at a time."""
+class _Tile(NamedTuple):
+    sequence: Value
+    kv_head: Value
+    first_token: Value
+    num_tokens: Value
+
+
+class _Segment(NamedTuple):
+    """The part of a segment that a tile reads. Scratch buffers count its slots from 0, and call that an index."""
+
+    first_slot: Value
+    length: Value
+
+
+def attend(e: Emitter, frame: Value, constants: AttentionConstants) -> None:
+    """Compute attention. The items take turns and not slices, since later tokens have more to attend to."""
     item = Item(e, frame)
-    attention = _Attention(e, item, head_size, heads_per_pass, has_softcap, gate)
-    num_tokens = attention.num_tokens
-    # The items take turns and not slices, since later tokens have more to attend to.
-    with e.loop(item.index, num_tokens * (attention.heads // heads_per_pass), item.count) as unit:
-        attention.emit_unit(token=unit % num_tokens, first_head=unit // num_tokens * heads_per_pass)
-
-
-class _Span:
-    """The slots that a token attends to, as in the module's diagram."""
-
-    def __init__(self, context_len: Value, sliding_window: Value, lanes: int) -> None:
-        self.end_slot = context_len
-        self.first_slot = (context_len - sliding_window).at_least(0)
-        self.first_scored = self.first_slot // lanes * lanes
-
-    def score_address(self, buffer: Value, slot: Value) -> Value:
-        return buffer + (slot - self.first_scored) * 4
+    attention = _Attention(e, item, constants)
+    results = attention.results
+    kv_heads = attention.layout.kv_heads
+    unit = Variable(item.index)  # counted from the first of the current sequence
+    with e.loop(0, results.num_sequences) as sequence:
+        first_token, end_token = tokens_of(e, results.starts, sequence)
+        with e.when(first_token.compare("<", end_token)):
+            first_slot, end_slot = attention.visible_slots(first_token, end_token)
+            first_segment = first_slot // SEGMENT
+            num_parts = (end_slot.ceil_div(SEGMENT) - first_segment).where(results.is_split, 1)
+            num_units = (end_token - first_token).ceil_div(constants.tile_tokens) * num_parts * kv_heads
+            with e.repeat_while(lambda: unit.value.compare("<", num_units)):
+                part = unit.value // kv_heads
+                tile_start = first_token + part // num_parts * constants.tile_tokens
+                num_tokens = (end_token - tile_start).at_most(constants.tile_tokens)
+                tile = _Tile(sequence, unit.value % kv_heads, tile_start, num_tokens)
+                attention.emit_unit(tile, only_segment=first_segment + part % num_parts)
+                unit.value += item.count
+            unit.value -= num_units
 
 
 class _Attention:
-    """Emits the three passes. `query` always counts the query heads of one unit."""
+    """Emits the algorithm above."""
 
-    def __init__(
-        self, e: Emitter, item: Item, head_size: int, heads_per_pass: int, has_softcap: bool, gate: str | None
-    ) -> None:
+    def __init__(self, e: Emitter, item: Item, constants: AttentionConstants) -> None:
         self.e = e
-        self.head_size = head_size
-        self.head_bytes = head_size * e.itemsize
-        self.has_softcap = has_softcap
-        self.gate = gate
-        self.num_tokens, self.sequences, self.heads, self.kv_heads, self.queries, self.out = item.next_arguments(6)
-        self.keys, self.values, self.capacity, self.context_lens, self.sliding_window = item.next_arguments(5)
-        self.sinks, self.gates, self.gate_token_stride, self.gate_head_stride, buffer_bytes = item.next_arguments(5)
-        self.ring_bytes, self.kv_head_bytes, self.place_bytes = item.next_arguments(3)
+        self.constants = constants
+        self.results = Results(e, item, constants)
+        self.layout = CacheLayout(e, item)
+        self.queries, self.keys, self.values, self.key_scales, self.value_scales = item.next_arguments(5)
         self.scale, self.softcap = item.next_floats(2)
-        # A float32 buffer of scores for each query.
-        self.buffers = [item.scratch + buffer_bytes * query for query in range(heads_per_pass)]
+        self.scratch = item.scratch
+        self.offsets = scratch_offsets(constants)
+        self.panel = item.scratch + self.offsets.panel
 
-    def emit_unit(self, token: Value, first_head: Value) -> None:
+        self.head_size = constants.head_size
+        self.group = constants.group
+        self.heads_per_pass = max(count for count in range(1, MAX_HEADS_PER_PASS + 1) if self.group % count == 0)
+        self.feature_lanes = math.gcd(self.head_size, e.isa.lanes)
+        self.itemsize = 1 if constants.is_fp8 else e.itemsize  # of the cache
+        # Fewer large heads, so that a panel stays in the first-level cache.
+        self.block = KEY_BLOCK if self.head_size <= 128 else max(KEY_BLOCK // 2, 2 * e.isa.lanes)
+
+    def visible_slots(self, first_token: Value, end_token: Value) -> tuple[Value, Value]:
+        """The start and the end of the slots that any of a sequence's consecutive tokens attends to."""
+        first_slot, _ = self.results.visible_slots(first_token)
+        _, end_slot = self.results.visible_slots(end_token - 1)
+        return first_slot, end_slot
+
+    def emit_unit(self, tile: _Tile, only_segment: Value) -> None:
+        """`only_segment` applies if the threads divide the context."""
         e = self.e
-        span = _Span(e.load(self.context_lens + token * 8, I64), self.sliding_window, e.isa.lanes)
-        sequence = e.load(self.sequences + token * 8, I64)
-        kv_head = first_head // (self.heads // self.kv_heads)
-        cache_offset = sequence * self.ring_bytes + kv_head * self.kv_head_bytes
-        queries = self.queries + (token * self.heads + first_head) * self.head_bytes
+        results = self.results
+        is_split = results.is_split
+        with self._rows(tile) as (row, token, head):
+            query = (token * results.heads + head) * self.head_size
+            with e.loop(0, self.head_size, self.feature_lanes) as feature:
+                e.store(self._query(row) + feature * 4, e.read(self.queries, query + feature, self.feature_lanes))
+            results.start(self._total(row), head)
 
-        maxima = self._compute_scores(span, queries, self.keys + cache_offset)
-        denominators = [
-            self._exponentiate(span, buffer, maxima[query].value, first_head + query)
-            for query, buffer in enumerate(self.buffers)
-        ]
+        first_slot, end_slot = self.visible_slots(tile.first_token, tile.first_token + tile.num_tokens)
+        first_slot = first_slot.at_least((only_segment * SEGMENT).where(is_split, 0))
+        end_slot = end_slot.at_most(((only_segment + 1) * SEGMENT).where(is_split, end_slot))
+        with e.loop(first_slot // SEGMENT, end_slot.ceil_div(SEGMENT)) as number:
+            start = first_slot.at_least(number * SEGMENT)
+            self._emit_segment(tile, _Segment(start, end_slot.at_most((number + 1) * SEGMENT) - start))
 
-        # As many features at a time as registers hold.
-        lanes, num_vectors = e.register_block(self.head_size, e.isa.registers * 5 // 8 // len(self.buffers))
-        with e.loop(0, self.head_size, num_vectors * lanes) as feature:
-            values = self.values + cache_offset + feature * e.itemsize
-            for query, sums in enumerate(self._sum_values(span, values, lanes, num_vectors)):
-                for vector, total in enumerate(sums):
-                    self._store(total.value / denominators[query], token, first_head + query, feature + vector * lanes)
+        with e.when(~is_split), self._rows(tile) as (row, token, head):
+            results.write(self._total(row), token, head)
 
-    def _compute_scores(self, span: _Span, queries: Value, keys: Value) -> list[Variable]:
-        """Fill each query's buffer with its scores, and return each one's maximum in every lane."""
+    def _emit_segment(self, tile: _Tile, segment: _Segment) -> None:
+        e = self.e
+        results = self.results
+        self._look_up(tile, segment)
+        with e.loop(0, segment.length, self.block) as block_start:
+            self._transpose_keys(block_start)
+            self._compute_scores(tile, block_start)
+        with self._rows(tile) as (row, token, _):
+            self._exponentiate(row, *self._visible_indices(token, segment))
+            results.clear_sums(self._partial(row))
+        with e.loop(0, segment.length, self.block) as block_start:
+            self._add_values(tile, segment, block_start)
+
+        with self._rows(tile) as (row, token, head):
+            start, stop = self._visible_indices(token, segment)
+            with e.when(start.compare("<", stop)):
+                with e.when(results.is_split):
+                    results.copy(results.stored(token, head, segment.first_slot // SEGMENT), self._partial(row))
+                with e.when(~results.is_split):
+                    results.add(self._total(row), self._partial(row))
+
+    # Rows, and their places in scratch memory
+
+    @contextmanager
+    def _rows(self, tile: _Tile) -> Iterator[tuple[Value, Value, Value]]:
+        """Emit a loop over a tile's rows, and give the block each one's index, token and query head."""
+        with self.e.loop(0, tile.num_tokens * self.group) as row:
+            yield row, tile.first_token + row // self.group, tile.kv_head * self.group + row % self.group
+
+    def _visible_indices(self, token: Value, segment: _Segment) -> tuple[Value, Value]:
+        """The start and the stop of what a token sees of a segment. The stop may be the lower one."""
+        first_slot, end_slot = self.results.visible_slots(token)
+        return (first_slot - segment.first_slot).at_least(0), (end_slot - segment.first_slot).at_most(segment.length)
+
+    def _query(self, row: Value) -> Value:
+        return self.scratch + self.offsets.queries + row * (self.head_size * 4)
+
+    def _scores(self, row: Value) -> Value:
+        return self.scratch + self.offsets.scores + row * SCORE_ROW_BYTES
+
+    def _partial(self, row: Value) -> Partial:
+        return Partial(self.scratch + self.offsets.partials + row * self.constants.partial_bytes, self.head_size)
+
+    def _total(self, row: Value) -> Partial:
+        return Partial(self.scratch + self.offsets.totals + row * self.constants.partial_bytes, self.head_size)
+
+    # The cache
+
+    def _first_value(self, segment: _Segment) -> Value:
+        """Where the values start among the addresses. They follow the keys, so that prefetching runs on into them."""
+        return segment.length.ceil_div(self.block) * self.block
+
+    def _address(self, entry: Value) -> Value:
+        return self.e.load(self.scratch + self.offsets.addresses + entry * 8, I64)
+
+    def _look_up(self, tile: _Tile, segment: _Segment) -> None:
+        """List the addresses of a segment's keys and values, and their scales if they have any."""
+        e = self.e
+        layout = self.layout
+        key_addresses = self.scratch + self.offsets.addresses
+        value_addresses = key_addresses + self._first_value(segment) * 8
+        done = Variable(e.integer(0))
+        with e.repeat_while(lambda: done.value.compare("<", segment.length)):
+            start = done.value
+            place = layout.locate(tile.sequence, segment.first_slot + start)
+            count = (layout.page_size - place.offset).at_most(segment.length - start)
+            first_offset = layout.head_offset(place, tile.kv_head)
+            with e.loop(0, count) as index:
+                offset = first_offset + index * layout.place_bytes
+                e.store(key_addresses + (start + index) * 8, self.keys + offset)
+                e.store(value_addresses + (start + index) * 8, self.values + offset)
+            if self.constants.is_fp8:
+                scale_offset = layout.scale_offset(place, tile.kv_head)
+                self._copy_scales(self.key_scales + scale_offset, self.offsets.key_scales, start, count)
+                self._copy_scales(self.value_scales + scale_offset, self.offsets.value_scales, start, count)
+            done.value += count
+
+        # The last block of keys is filled up with one that is sure to be there. Its scores go unused.
+        with e.loop(segment.length, self._first_value(segment)) as index:
+            e.store(key_addresses + index * 8, self._address(segment.length - 1))
+
+    def _copy_scales(self, source: Value, buffer_offset: int, start: Value, count: Value) -> None:
+        e = self.e
+        for index, lanes in e.vectors(0, count):
+            scales = e.load(source + index * 4, F32, lanes) * fp8_scale_factor(e)
+            e.store(self.scratch + buffer_offset + (start + index) * 4, scales)
+
+    def _read(self, head: Value, feature: Value) -> Value:
+        """A float32 vector of the key or the value at an address, without its scale."""
+        e = self.e
+        if self.constants.is_fp8:
+            return fp8_values(e, e.load(head + feature, I8, self.feature_lanes))
+        return e.read(head, feature, self.feature_lanes)
+
+    def _prefetch(self, first_entry: Value, position: Value, count: int) -> None:
+        """Prefetch `count` numbers of the block after this one, from `position` on, in the order in which they lie.
+
+        Past the last value, the addresses are stale, which does no harm.
+        """
+        for start in range(0, count, self.head_size):
+            row = self._address(first_entry + self.block + (position + start) // self.head_size)
+            ahead = row + (position + start) % self.head_size * self.itemsize
+            for line in range(0, min(count - start, self.head_size) * self.itemsize, CACHE_LINE):
+                self.e.prefetch(ahead + line)
+
+    # The three passes
+
+    def _transpose_keys(self, block_start: Value) -> None:
         e = self.e
         lanes = e.isa.lanes
-        key_offsets = [self.place_bytes * lane for lane in range(lanes)]
-        maxima = [Variable(e.vector(F32, [-math.inf] * lanes)) for _ in self.buffers]
-        place = Variable(span.first_scored % self.capacity)
-        with e.loop(span.first_scored, span.end_slot, lanes) as slot:
-            # The first and the last vector can read a few other places of the cache. Those are masked.
-            slots = e.vector(I32, range(lanes)) + slot.convert("trunc", I32)
-            is_recent = slots.compare(">=", span.first_slot.convert("trunc", I32))
-            is_visible = slots.compare("<", span.end_slot.convert("trunc", I32))
-            key_rows = keys + place.value * self.place_bytes
-            for query, (buffer, maximum) in enumerate(zip(self.buffers, maxima, strict=True)):
-                prefetch = key_rows + PREFETCH_SLOTS * self.head_bytes if query == 0 else None
-                dots = dot_rows(e, queries + query * self.head_bytes, key_rows, key_offsets, self.head_size, prefetch)
-                scores = dots * self.scale
-                if self.has_softcap:
-                    scores = soft_cap(scores, self.softcap)
-                scores = scores.where(is_recent & is_visible, -math.inf)
-                e.store(span.score_address(buffer, slot), scores)
-                maximum.value = maximum.value.at_least(scores)
-            next_place = place.value + lanes
-            place.value = next_place.where(next_place.compare("<", self.capacity), 0)
-        return maxima
+        with e.loop(0, self.block, lanes) as first_key, e.loop(0, self.head_size, self.feature_lanes) as feature:
+            self._prefetch(block_start, first_key * self.head_size + feature * lanes, lanes * self.feature_lanes)
+            keys = [self._read(self._address(block_start + first_key + key), feature) for key in range(lanes)]
+            for offset, column in enumerate(transpose(keys)):
+                e.store(self.panel + ((feature + offset) * self.block + first_key) * 4, column)
 
-    def _exponentiate(self, span: _Span, buffer: Value, lane_maxima: Value, head: Value) -> Value:
-        """Replace each score in a buffer by `exp(score - maximum)`, and return their sum, with any sink's share."""
+    def _compute_scores(self, tile: _Tile, block_start: Value) -> None:
+        """Multiply every row's query by the panel of keys."""
+        e = self.e
+        is_small = self.heads_per_pass <= ROWS_PER_SMALL_PASS // 2
+        pass_sizes = (ROWS_PER_SMALL_PASS, self.heads_per_pass) if is_small else (self.heads_per_pass,)
+        for first_row, num_rows in e.runs(0, tile.num_tokens * self.group, pass_sizes):
+            self._score_rows([first_row + row for row in range(num_rows)], block_start)
+
+    def _score_rows(self, rows: list[Value], block_start: Value) -> None:
+        e = self.e
+        lanes, num_vectors = e.register_block(self.block, self._most_vectors(len(rows)))
+        with e.loop(0, self.block, num_vectors * lanes) as first_key:
+
+            def load_keys(feature: Value, vector: int) -> Value:
+                return e.load(self.panel + (feature * self.block + first_key + vector * lanes) * 4, F32, lanes)
+
+            sums = [[Variable(e.zeros(lanes)) for _ in range(num_vectors)] for _ in rows]
+            add_products(e, sums, [self._query(row) for row in rows], load_keys, 0, self.head_size)
+            for row, row_sums in zip(rows, sums, strict=True):
+                for vector, total in enumerate(row_sums):
+                    e.store(self._scores(row) + (block_start + first_key + vector * lanes) * 4, total.value)
+
+    def _most_vectors(self, num_rows: int) -> int:
+        """How many sums each row can have in registers. A quarter of those is left for the factors."""
+        return self.e.isa.registers * 3 // 4 // num_rows
+
+    def _exponentiate(self, row: Value, start: Value, stop: Value) -> None:
+        """Turn a row's products with the keys into its factors for the values, and begin its partial."""
         e = self.e
         lanes = e.isa.lanes
-        sink = e.read_optional(self.sinks, head, -math.inf)
-        # Finite even if nothing is attended to, so that no infinity is subtracted from another.
-        maximum = lane_maxima.reduce(Value.at_least).at_least(sink).at_least(LOWEST_FLOAT)
+        buffer = self._scores(row)
+
+        def scaled(values: Value, buffer_offset: int, index: Value) -> Value:
+            if not self.constants.is_fp8:
+                return values
+            return values * e.load(self.scratch + buffer_offset + index * 4, F32, lanes)
+
+        maxima = Variable(e.vector(F32, [LOWEST_FLOAT] * lanes))
+        with e.loop(start, stop, lanes) as index:
+            scores = scaled(e.load(buffer + index * 4, F32, lanes), self.offsets.key_scales, index) * self.scale
+            if self.constants.has_softcap:
+                scores = soft_cap(scores, self.softcap)
+            is_visible = e.vector(I32, range(lanes)).compare("<", (stop - index).convert("trunc", I32))
+            scores = scores.where(is_visible, -math.inf)
+            e.store(buffer + index * 4, scores)
+            maxima.value = maxima.value.at_least(scores)
+        maximum = maxima.value.reduce(Value.at_least)
+
         total = Variable(e.zeros(lanes))
-        with e.loop(span.first_scored, span.end_slot, lanes) as slot:
-            address = span.score_address(buffer, slot)
-            probs = (e.load(address, F32, lanes) - maximum).exp()
-            e.store(address, probs)
+        with e.loop(start, stop, lanes) as index:
+            probs = (e.load(buffer + index * 4, F32, lanes) - maximum).exp()
+            e.store(buffer + index * 4, scaled(probs, self.offsets.value_scales, index))
             total.value += probs
-        # The top score alone gives 1, so the limit affects only a token that attends to nothing. It gets zeros.
-        return (total.value.reduce() + (sink - maximum).exp()).at_least(1.0)
+        e.store(self._partial(row).maximum, maximum)
+        e.store(self._partial(row).denominator, total.value.reduce())
 
-    def _sum_values(self, span: _Span, values: Value, lanes: int, num_vectors: int) -> list[list[Variable]]:
-        """`sums[query][vector]` of `probs . values`. `values` is the address of the first feature in place 0."""
+    def _add_values(self, tile: _Tile, segment: _Segment, block_start: Value) -> None:
+        """Add a block of values to every row's sums. If one pass takes all rows, it needs no panel."""
         e = self.e
-        sums = [[Variable(e.zeros(lanes)) for _ in range(num_vectors)] for _ in self.buffers]
-        # A lap is the slots of one turn around the ring. The span touches at most two.
-        first_lap = span.first_slot - span.first_slot % self.capacity
-        with (
-            e.loop(first_lap, span.end_slot, self.capacity) as lap,
-            e.loop(lap.at_least(span.first_slot), (lap + self.capacity).at_most(span.end_slot)) as slot,
-        ):
-            row = values + (slot - lap) * self.place_bytes
-            for line in range(0, num_vectors * lanes * e.itemsize, CACHE_LINE):
-                e.prefetch(row + (PREFETCH_SLOTS * self.head_bytes + line))
-            value_vectors = [e.read(row, vector * lanes, lanes) for vector in range(num_vectors)]
-            for buffer, query_sums in zip(self.buffers, sums, strict=True):
-                prob = e.load(span.score_address(buffer, slot), F32)
-                for total, value in zip(query_sums, value_vectors, strict=True):
-                    total.value = value.fma(prob, total.value)
-        return sums
+        first_value = self._first_value(segment)
+        block_stop = (block_start + self.block).at_most(segment.length)
+        num_rows = tile.num_tokens * self.group
+        with e.when(num_rows.compare("==", self.heads_per_pass)):
+            self._sum_rows(e.integer(0), block_start, block_stop, first_value)
+        with e.when(num_rows.compare(">", self.heads_per_pass)):
+            with e.loop(block_start, block_stop) as index:
+                self._prefetch(first_value + index, e.integer(0), self.head_size)
+                value = self._address(first_value + index)
+                with e.loop(0, self.head_size, self.feature_lanes) as feature:
+                    e.store(self._in_value_panel(index % self.block, feature), self._read(value, feature))
+            with e.loop(0, num_rows, self.heads_per_pass) as first_row:
+                start, stop = self._visible_indices(tile.first_token + first_row // self.group, segment)
+                self._sum_rows(first_row, start.at_least(block_start), stop.at_most(block_stop), first_value=None)
 
-    def _store(self, result: Value, token: Value, head: Value, feature: Value) -> None:
-        """Gate one vector of a head's output, and write it."""
+    def _in_value_panel(self, index_in_block: Value, feature: Value) -> Value:
+        return self.panel + (index_in_block * self.head_size + feature) * 4
+
+    def _sum_rows(self, first_row: Value, start: Value, stop: Value, first_value: Value | None) -> None:
+        """Add values of one block to the sums of a pass's rows: from the cache, or without `first_value` the panel."""
         e = self.e
-        gate_start = token * self.gate_token_stride + head * self.gate_head_stride
-        if self.gate == "per_feature":
-            result *= sigmoid(e.read(self.gates, gate_start + feature, result.lanes))
-        elif self.gate == "per_head":
-            result *= sigmoid(e.read(self.gates, gate_start))
-        e.write(self.out, (token * self.heads + head) * self.head_size + feature, result)
+        rows = [first_row + row for row in range(self.heads_per_pass)]
+        lanes, num_vectors = e.register_block(self.head_size, self._most_vectors(len(rows)))
+        width = num_vectors * lanes
+        block_start = start // self.block * self.block
+        with e.when(start.compare("<", stop)), e.loop(0, self.head_size, width) as feature:
+
+            def load_values(index: Value, vector: int) -> Value:
+                if first_value is None:
+                    return e.load(self._in_value_panel(index - block_start, feature + vector * lanes), F32, lanes)
+                if vector == 0:
+                    position = feature * self.block + (index - block_start) * width
+                    self._prefetch(first_value + block_start, position, width)
+                return self._read(self._address(first_value + index), feature + vector * lanes)
+
+            addresses = [
+                [self._partial(row).sums + (feature + vector * lanes) * 4 for vector in range(num_vectors)]
+                for row in rows
+            ]
+            sums = [[Variable(e.load(address, F32, lanes)) for address in row] for row in addresses]
+            add_products(e, sums, [self._scores(row) for row in rows], load_values, start, stop)
+            for row_addresses, row_sums in zip(addresses, sums, strict=True):
+                for address, total in zip(row_addresses, row_sums, strict=True):
+                    e.store(address, total.value)

@@ -1,4 +1,4 @@
-"""Matmuls with ordinary row-major matrices: the output head, unquantized layers, and attention's keys.
+"""Matmuls with ordinary row-major matrices: the output head and unquantized layers.
 
 These are not repacked, so a vector runs along a row, and not across rows as in `quantized.py`. To fill one
 vector of outputs, `dot_rows` takes as many rows as there are lanes, keeps a vector of partial sums for

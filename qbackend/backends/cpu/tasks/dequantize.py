@@ -35,8 +35,7 @@ class Dequantizer:
         self.bits = constants.bits
         self.step_bytes = K_STEP * N_TILE * self.bits // 8
         self._is_int8 = constants.values == "int"
-        self._fp8_via_float16 = constants.values == "e4m3" and e.isa.lanes >= 8
-        self.scale_factor = 256.0 if self._fp8_via_float16 else 1.0
+        self.scale_factor = fp8_scale_factor(e) if constants.values == "e4m3" else 1.0
         self._table = list(constants.values) if isinstance(constants.values, tuple) else []
         self._table_is_bfloat16 = torch.tensor(self._table, device="cpu").bfloat16().tolist() == self._table
 
@@ -49,9 +48,7 @@ class Dequantizer:
         codes = e.load(step + row + column * N_TILE, I8, e.isa.lanes)
         if self._is_int8:
             return codes.convert("zext", I32).convert("sitofp", F32) - 128.0
-        if self._fp8_via_float16:
-            return _fp8_over_256(codes)
-        return _fp8(codes)
+        return fp8_values(e, codes)
 
     def bf16_pairs(self, step: Value, row: Value, column: int) -> Value:
         """An even 4-bit `column` and the next, as a bfloat16 pair in each of 16 int32 lanes.
@@ -119,6 +116,15 @@ class Dequantizer:
             bits = pairs & ~0xFFFF if byte_in_half else pairs << 16
             return bits.view(F32)
         return _interleave(look_up_halves(0), look_up_halves(2), byte_in_half).view(F32, lanes)
+
+
+def fp8_values(e: Emitter, codes: Value) -> Value:
+    """The values of e4m3 codes, too small by `fp8_scale_factor`."""
+    return _fp8_over_256(codes) if e.isa.converts_float16 else _fp8(codes)
+
+
+def fp8_scale_factor(e: Emitter) -> float:
+    return 256.0 if e.isa.converts_float16 else 1.0
 
 
 def _fp8_over_256(codes: Value) -> Value:

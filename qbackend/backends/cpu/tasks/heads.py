@@ -2,27 +2,30 @@
 
     source   [num_tokens, heads, head_size]                with any strides for tokens and heads
     rotary   [positions, 2 * pairs], float32               cosines, sines, and perhaps a column of temperatures
-    target   [num_tokens, heads, head_size]                for queries, where `capacity` is 0
-             [sequences, heads, capacity, head_size]       for keys and values: a ring, indexed by `slot % capacity`
+    target   [num_tokens, heads, head_size]                for queries, where the cache's capacity is 0
+             the keys or the values of a `KVCache`
 
-A head is copied to scratch memory as float32, changed there step by
-step, and rounded once as it is stored. The source is never written, since keys and values may be the same memory.
+A head is copied to scratch memory as float32, changed there step by step, and rounded once as it is stored.
+The source is never written, since keys and values may be the same memory.
 A step that does not apply costs next to nothing: there are no pairs to rotate, or the clip is infinite.
 """
 
+from qbackend.backends.cpu.tasks.kv_cache import CacheLayout, store_fp8
 from qbackend.backends.cpu.tasks.norms import RowNorm, float_row
 from qbackend.backends.cpu.tasks.scheduler import Item
 from qbackend.backends.cpu.vectors import F32, I64, Emitter, Value, Variable
 
 
-def prepare(e: Emitter, frame: Value, interleaved: bool, norm_after_rotary: bool) -> None:
+def prepare(e: Emitter, frame: Value, interleaved: bool, norm_after_rotary: bool, is_fp8: bool) -> None:
     """Prepare one of the three kinds of head. The items divide the tokens among them."""
     item = Item(e, frame)
-    num_tokens, sequences, heads, head_size, source, token_stride, head_stride = item.next_arguments(7)
-    target, capacity, slots, positions, rotary, rotary_stride, pairs, has_temperature = item.next_arguments(8)
-    ring_stride, target_head_stride, place_stride = item.next_arguments(3)
+    num_tokens, heads, head_size, source, token_stride, head_stride = item.next_arguments(6)
+    target, scales, sequences, slots = item.next_arguments(4)
+    positions, rotary, rotary_stride, pairs, has_temperature = item.next_arguments(5)
     (clip,) = item.next_floats(1)
     row_norm = RowNorm(e, item)
+    layout = CacheLayout(e, item)
+    is_query = layout.capacity.compare("==", 0)
     buffer = item.scratch
     buffered = float_row(e, buffer)
 
@@ -32,20 +35,26 @@ def prepare(e: Emitter, frame: Value, interleaved: bool, norm_after_rotary: bool
             for feature, lanes in e.vectors(0, head_size):
                 e.store(buffer + feature * 4, normalized(feature, lanes))
 
+    def store(token: Value, slot: Value, head: Value, temperature: Value) -> None:
+        address = Variable(target + (token * heads + head) * head_size * e.itemsize)
+        with e.when(~is_query):
+            place = layout.locate(e.load(sequences + token * 8, I64), slot)
+            address.value = target + layout.head_offset(place, head)
+            if is_fp8:
+                store_fp8(e, buffered, head_size, address.value, scales + layout.scale_offset(place, head))
+        if not is_fp8:
+            for feature, lanes in e.vectors(0, head_size):
+                e.write(address.value, feature, buffered(feature, lanes) * temperature)
+
     with item.loop_over(num_tokens) as token:
         angles = rotary + e.load(positions + token * 8, I64) * rotary_stride * 4
         temperature = Variable(e.real(1.0))
         with e.when(has_temperature.compare("!=", 0)):
             temperature.value = e.load(angles + pairs * 2 * 4, F32)
 
-        # Where the token's heads go, counted in elements.
-        slot = e.load(slots + token * 8, I64)
-        first_place = Variable(token * ring_stride)
-        with e.when(capacity.compare(">", 0)):
-            first_place.value = e.load(sequences + token * 8, I64) * ring_stride + slot % capacity * place_stride
-
         # Padding has the slot -1, and stays out of the cache.
-        with e.when(slot.compare(">=", 0) | capacity.compare("==", 0)), e.loop(0, heads) as head:
+        slot = e.load(slots + token * 8, I64)
+        with e.when(slot.compare(">=", 0) | is_query), e.loop(0, heads) as head:
             for feature, lanes in e.vectors(0, head_size):
                 values = e.read(source, token * token_stride + head * head_stride + feature, lanes)
                 e.store(buffer + feature * 4, values.at_least(clip * -1.0).at_most(clip))
@@ -54,9 +63,7 @@ def prepare(e: Emitter, frame: Value, interleaved: bool, norm_after_rotary: bool
             _rotate(e, buffer, angles, pairs, interleaved)
             if norm_after_rotary:
                 normalize()
-            place = first_place.value + head * target_head_stride
-            for feature, lanes in e.vectors(0, head_size):
-                e.write(target, place + feature, buffered(feature, lanes) * temperature.value)
+            store(token, slot, head, temperature.value)
 
 
 def _rotate(e: Emitter, head: Value, angles: Value, pairs: Value, interleaved: bool) -> None:

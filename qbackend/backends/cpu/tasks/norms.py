@@ -32,7 +32,7 @@ def row_sum(e: Emitter, row: Row, width: Value, term: Callable[[Value], Value]) 
 
 
 class RowNorm:
-    """A `Norm` or None, from a task's next arguments. `_norm_arguments` in `operations.py` gives them."""
+    """A `Norm` or None, from a task's next arguments. `norm_arguments` in `arguments.py` gives them."""
 
     def __init__(self, e: Emitter, item: Item) -> None:
         self._e = e
