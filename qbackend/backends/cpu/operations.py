@@ -19,6 +19,7 @@ from qbackend.backends.cpu.kernel import VectorKernel, add_matmul, add_sort_by_e
 from qbackend.backends.cpu.layout import K_STEP
 from qbackend.backends.cpu.program import Program, float_argument, get_task
 from qbackend.backends.cpu.recording import current_program
+from qbackend.backends.cpu.recurrent import add_convolution, add_delta_rule
 from qbackend.plugin import (
     Activation,
     Attention,
@@ -241,29 +242,9 @@ class CpuOperations(Operations):
     # Recurrent layers
 
     def convolve(self, x: Tensor, conv: Convolution, state: Tensor, batch: TokenBatch) -> Tensor:
-        channels, taps = conv.weight.shape
-        out = x.new_empty(x.shape)
         with current_program() as program:
-            address = program.address
-            program.add(
-                get_task("convolution.convolve", self.dtype, taps, conv.activation),
-                count_small_items(program, x.numel() * taps),
-                batch.num_sequences, address(batch.starts), channels, address(x), x.stride(0),
-                address(conv.weight), address(conv.bias), address(state), address(batch.slots), address(out),
-            )  # fmt: skip
-        return out
+            return add_convolution(program, x, conv, state, batch)
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, mixer: GatedDeltaNet, state: Tensor, batch: TokenBatch) -> Tensor:
-        sequences = batch.num_sequences
-        out = qkv.new_empty((qkv.shape[0], mixer.value_heads * mixer.value_size))
         with current_program() as program:
-            address = program.address
-            program.add(
-                get_task("delta_rule.recur", self.dtype, mixer.value_size),
-                count_items(program, sequences * mixer.value_heads, work=len(qkv) * state[0].numel()),
-                sequences, address(batch.starts), mixer.key_heads, mixer.value_heads, mixer.key_size,
-                address(qkv), address(gates), gates.stride(0), address(mixer.log_decay), address(mixer.decay_bias),
-                address(state), address(batch.slots), address(out), *norm_arguments(program, mixer.norm),
-                scratch_bytes=4 * (3 * mixer.key_size + 2 * mixer.value_size), prefetch=state,
-            )  # fmt: skip
-        return out
+            return add_delta_rule(program, qkv, gates, mixer, state, batch)
