@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -16,16 +17,29 @@ from helpers import random_weight, tiny_model, tokens
 from llvmlite import ir
 
 import qbackend
-from qbackend.backends.cpu import CpuOperations, isa, operations, program
+from qbackend.backends.cpu import CpuOperations, arguments, attention, isa, program
+from qbackend.backends.cpu.attention import SEGMENT, AttentionConstants
 from qbackend.backends.cpu.layout import WeightConstants
 from qbackend.backends.cpu.vectors import I64, Emitter, Value
 from qbackend.conformance import sublayers
+from qbackend.core.kv_cache import quantize_heads
 from qbackend.core.model_spec import Layer, ModelSpec
 from qbackend.core.registry import registry
 from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.sublayers import sublayer_refusal
 from qbackend.nn.portable_ops import ACTIVATIONS
-from qbackend.plugin import MLP, NF4_VALUES, Attention, GatedDeltaNet, PortableOperations, TokenBatch
+from qbackend.plugin import (
+    MLP,
+    NF4_VALUES,
+    Adapter,
+    Attention,
+    DenseLinear,
+    GatedDeltaNet,
+    KVCache,
+    PortableOperations,
+    Projections,
+    TokenBatch,
+)
 
 TESTS = Path(__file__).parent
 INSTRUCTION_SETS = {instruction_set.name: instruction_set for instruction_set in isa.BEST_FIRST}
@@ -99,12 +113,15 @@ def test_the_other_tasks_compile_to_vector_instructions(target):
         ("norms.norm",),
         ("norms.residual",),
         ("experts.combine",),
-        ("heads.prepare", False, False),
-        ("heads.prepare", True, True),
-        ("attention.attend", 256, 2, True, "per_feature"),
-        ("attention.attend", 80, 1, False, "per_head"),
+        ("heads.prepare", False, False, False),
+        ("heads.prepare", True, True, True),
+        ("attention.attend", AttentionConstants(256, group=2, has_softcap=True, gate="per_feature", is_fp8=False)),
+        ("attention.attend", AttentionConstants(80, group=1, has_softcap=False, gate="per_head", is_fp8=True)),
+        ("partials.merge", AttentionConstants(64, group=4, has_softcap=False, gate=None, is_fp8=False)),
+        ("adapters.down", torch.float16, 16),
+        ("adapters.up", torch.float16),
         ("convolution.convolve", 3, "silu"),
-        ("delta_rule.recur", 128),
+        ("delta_rule.recur", 128, 128),
     ]:
         assert (".4s" if target == "neon" else "zmm") in cross_compile(target, name, dtype, *constants), name
 
@@ -139,15 +156,111 @@ def test_the_soft_cap_is_exact_for_small_logits_too():
     torch.testing.assert_close(actual, (30 * torch.tanh(logits.double() / 30)).float(), rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("name", ["attention_head_256", "attention_sliding", "delta_net", "mlp_geglu"])
+@pytest.mark.parametrize("name", ["attention_head_256", "attention_sliding", "delta_net", "mlp_adapters"])
 def test_the_thread_count_does_not_show_in_a_sublayer(name, monkeypatch):
     parts = sublayers.Parts(CPU, torch.float32)
-    run = sublayers._Run(sublayers.SUBLAYERS[name](parts), parts)
+    run = sublayers._Run(sublayers.SUBLAYERS[name](parts), parts, cache_features=())
     monkeypatch.setattr(program, "thread_count", lambda: 1)
     expected = run.outputs(CpuOperations(torch.float32))
     monkeypatch.setattr(program, "thread_count", lambda: 7)
-    monkeypatch.setattr(operations, "MIN_PARALLEL_ELEMENTS", 0)
+    monkeypatch.setattr(arguments, "MIN_PARALLEL_ELEMENTS", 0)
     assert torch.equal(run.outputs(CpuOperations(torch.float32)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_adapters_of_odd_sizes_are_read_in_place_and_in_the_models_column_order(dtype):
+    parts = sublayers.Parts(CPU, torch.float32)
+    packed = parts.linear(333)
+    reordered = replace(packed, packed={**packed.packed, "order": torch.randperm(sublayers.HIDDEN).int()})
+    dense = DenseLinear("layer", parts.normal(5, sublayers.HIDDEN), parts.normal(5))
+    layers = [parts.adapted(reordered, dtype, 16, 1, 37), parts.linear(64), parts.adapted(dense, dtype, 4, 8)]
+    x = parts.normal(53, sublayers.HIDDEN)
+    add = parts.normal(53, 333 + 64 + 5)
+    ops = CpuOperations(torch.float32)
+    replay = ops.record(lambda: ops.linear(x, layers, add))
+    for adapter in layers[0].adapters:
+        adapter.down.mul_(2)
+        adapter.up.neg_()
+    torch.testing.assert_close(replay(), PortableOperations().linear(x, layers, add), rtol=1e-5, atol=1e-5)
+    assert torch.equal(ops.linear(x[7:8], layers, add[7:8]), replay()[7:8])
+
+
+def test_an_adapter_keeps_the_bits_of_every_float16():
+    values = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    adapter = Adapter(torch.eye(1, 8).half(), values[:, None], 1.0)
+    layer = DenseLinear("layer", torch.zeros(len(values), 8), None, (adapter,))
+    actual = CpuOperations(torch.float32).linear(torch.ones(1, 8), [layer])
+    torch.testing.assert_close(actual[0], values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def token_batch(slots_by_sequence):
+    counts = torch.tensor([len(slots) for slots in slots_by_sequence])
+    slots = torch.tensor([slot for slots in slots_by_sequence for slot in slots])
+    sequences = torch.arange(len(counts)).repeat_interleave(counts)
+    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    return TokenBatch(torch.zeros_like(slots), slots.clone(), slots, slots + 1, sequences, starts, int(counts.max()))
+
+
+def empty_cache(num_sequences, capacity, page_size, head_size, is_fp8):
+    """A cache of two KV heads that is full of NaN, in shuffled pages unless one page is all."""
+    shape = (2, num_sequences * capacity // page_size, 2, page_size, head_size)
+    keys, values = torch.full(shape, torch.nan).to(torch.float8_e4m3fn if is_fp8 else torch.float32)
+    table = None if page_size == capacity else torch.randperm(len(keys)).int().view(num_sequences, -1)
+    return KVCache(keys, values, table, torch.full(shape[:-1], torch.nan) if is_fp8 else None)
+
+
+@pytest.mark.parametrize(("window", "capacity", "is_fp8"), [(None, 812, False), (300, 384, False), (None, 812, True)])
+def test_threads_that_divide_a_long_context_change_no_bits(window, capacity, is_fp8, monkeypatch):
+    """The last tokens of three sequences on tiny pages, against one step for all tokens on one thread."""
+    mixer = Attention((), None, 4, 2, 64, 0.125, sliding_window=window, sinks=torch.randn(4))
+    last_slots = [range(3 * SEGMENT - 2, 3 * SEGMENT + 9), range(5, 5), range(40, 41)]
+    length = last_slots[0].stop
+    projections = [torch.randn(3, length, heads, 64) for heads in (4, 2, 2)]
+
+    def attend(ops, cache, slots_by_sequence, stores=True):
+        batch = token_batch(slots_by_sequence)
+        query, key, value = (tensor[batch.sequences, batch.slots] for tensor in projections)
+        inputs = Projections(query, key, value, None) if stores else Projections(query, None, None, None)
+        return ops.attend(inputs, mixer, cache, None, batch)
+
+    ops = CpuOperations(torch.float32)
+    monkeypatch.setattr(program, "thread_count", lambda: 1)
+    whole = attend(ops, empty_cache(3, 896, 896, 64, is_fp8), [range(length)] * 3).view(3, length, -1)
+    paged = empty_cache(3, capacity, 4, 64, is_fp8)
+    for start in range(0, last_slots[0].start, 64):
+        attend(ops, paged, [range(start, min(start + 64, slots.start)) for slots in last_slots])
+
+    tasks = []
+    monkeypatch.setattr(program, "thread_count", lambda: 3)
+    monkeypatch.setattr(attention, "get_task", lambda name, *rest: tasks.append(name) or program.get_task(name, *rest))
+    actual = attend(ops, paged, last_slots)
+    assert "partials.merge" in tasks
+    last = token_batch(last_slots)
+    assert torch.equal(actual, whole[last.sequences, last.slots])
+    torch.testing.assert_close(actual, attend(PortableOperations(), paged, last_slots, stores=False))
+
+
+def test_an_fp8_cache_holds_the_references_bits_and_hides_no_nan():
+    codes = torch.arange(0x78, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (codes[:-1] + codes[1:]) / 2
+    edges = torch.cat([codes, ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1)])
+    heads = torch.randn(40, 2, 64) * torch.logspace(-36, 30, 40)[:, None, None]
+    heads[0] = 0
+    heads[1:9, 0, 1:] = torch.cat([edges, edges.new_zeros(8 * 63 - len(edges))]).view(8, 63)
+    heads[1:9, 0, 0] = 255.9
+    values = -heads
+    values[-1, 0, 5] = torch.nan
+    mixer = Attention((), None, 4, 2, 64, 0.125)
+    cache = empty_cache(1, 128, 128, 64, is_fp8=True)
+    inputs = Projections(torch.zeros(40, 4, 64), heads, values, None)
+    out = CpuOperations(torch.float32).attend(inputs, mixer, cache, None, token_batch([range(40)]))
+
+    expected_codes, expected_scales = quantize_heads(torch.stack([heads, values])[:, :-1].transpose(1, 2))
+    stored_codes = torch.cat([cache.keys.view(torch.uint8), cache.values.view(torch.uint8)])
+    assert torch.equal(stored_codes[:, :, :39], expected_codes.view(torch.uint8))
+    assert torch.equal(cache.scales[:, 0, :, :39], expected_scales)
+    assert out[:-1].isfinite().all()
+    assert out[-1, 5].isnan()
 
 
 def test_a_norm_over_scattered_heads_is_refused():
@@ -166,13 +279,13 @@ def test_a_recording_repeats_the_sublayers_that_run_in_torch(refused):
     mixers = (parts.delta_net(1, 2, 128, 128), parts.attention())
     layers = tuple(Layer("layer", (mixer, parts.mlp("silu", True))) for mixer in mixers)
     spec = ModelSpec(parts.normal(50, sublayers.HIDDEN), layers, parts.norm(), parts.linear(50))
-    all_tokens = torch.randint(50, (6, 2, 1))
+    all_tokens = torch.randint(50, (6, 2))
 
     def decode(ops, is_recorded):
-        step = FusedStep(spec, ops)
-        states = step.new_states(sequences=2, length=len(all_tokens), chunk=1)
+        step = FusedStep(spec, lambda _: ops)
+        states = [step.new_state(layer, 2, length=len(all_tokens), chunk=1) for layer in layers]
         rotary = step.rotary_tables(len(all_tokens), is_long=False)
-        batch = TokenBatch(*torch.zeros((4, 2, 1), dtype=torch.int64))
+        batch = token_batch([range(1), range(1)])
 
         def work():
             return step.logits(step.hidden(batch, states, rotary))
