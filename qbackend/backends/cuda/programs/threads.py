@@ -39,11 +39,13 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def stream_16_bytes(pointer: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """Load four words that are read only once, so are not kept in L1. They hold anything where `mask` is false."""
-    code: tl.constexpr = (
-        "{ .reg .pred p; setp.ne.b32 p, $5, 0; @p ld.global.L1::no_allocate.v4.b32 {$0,$1,$2,$3}, [$4]; }"
-    )
+def stream_16_bytes(pointer: tl.tensor, mask: tl.tensor, WHOLE_LINE: tl.constexpr = False) -> tl.tuple:
+    """Load four words that are read only once, so are not kept in L1. They hold anything where `mask` is false.
+
+    `WHOLE_LINE` brings the rest of their cache line into L2, for when another warp is about to read it.
+    """
+    hints: tl.constexpr = "L1::no_allocate.L2::128B" if WHOLE_LINE else "L1::no_allocate"
+    code: tl.constexpr = f"{{ .reg .pred p; setp.ne.b32 p, $5, 0; @p ld.global.{hints}.v4.b32 {{$0,$1,$2,$3}}, [$4]; }}"
     return asm(code, "=r,=r,=r,=r,l,r", [pointer.to(tl.int64), mask.to(tl.int32)], (tl.int32,) * 4, False, 1)
 
 
@@ -168,6 +170,14 @@ def make_pair(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def split_pair(pair: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """The low and high halves of a pair, in float32."""
+    low = pair.to(tl.int16).to(DTYPE, bitcast=True)
+    high = (pair >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+    return low.to(tl.float32), high.to(tl.float32)
+
+
+@triton.jit
 def add_pairs(left: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Add two pairs, as `left * 1 + right`, since Ampere has no plain addition of bfloat16."""
     code: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if tl.bfloat16 == DTYPE else "fma.rn.f16x2 $0, $1, $2, $3;"
@@ -181,9 +191,8 @@ def scale_pair(pair: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.ten
     if tl.bfloat16 == DTYPE:
         scaled = asm("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [pair, make_pair(scale, scale, DTYPE)], tl.int32, True, 1)
     else:  # a scale can be too small for float16, though the weight that it gives is not
-        low = pair.to(tl.int16).to(DTYPE, bitcast=True)
-        high = (pair >> 16).to(tl.int16).to(DTYPE, bitcast=True)
-        scaled = make_pair(low.to(tl.float32) * scale, high.to(tl.float32) * scale, DTYPE)
+        low, high = split_pair(pair, DTYPE)
+        scaled = make_pair(low * scale, high * scale, DTYPE)
     return scaled
 
 
