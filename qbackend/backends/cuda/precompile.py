@@ -35,9 +35,16 @@ def _run_deferred(work: Callable[[], Result]) -> tuple[Result, list[Launch]]:
 
 def _compile(launch: Launch) -> Callable[..., None]:
     """Compile and load a kernel. Its launcher takes all the kernel's parameters in order, and checks none."""
+    from triton.runtime import driver
+
     compiled = launch.run(only_compile=True)
+    run = compiled.run  # which loads it
     grid_3d = (*launch.grid, 1, 1)[:3]
-    return compiled[grid_3d]
+    device = driver.active.get_current_device()
+    current_stream = driver.active.get_current_stream
+    # The last three are for profilers' hooks. Triton's own launcher spends as long on them as on the launch.
+    handles = (compiled.function, compiled.packed_metadata, None, None, None)
+    return lambda *parameters: run(*grid_3d, current_stream(device), *handles, *parameters)
 
 
 def compile_in_parallel(device: torch.device, work: Callable[[], object]) -> None:
@@ -94,17 +101,24 @@ class _TensorSlots:
             self.allocations.append((tensor.shape, tensor.dtype))
         return self._allocated_slots[address]
 
-    def getter(self, argument: object) -> Callable[[list[Tensor]], object]:
-        """A function that rebuilds a kernel's argument from the tensors of a later call."""
-        if isinstance(argument, tuple):
-            return self.tuple_getter(argument)
-        if isinstance(argument, Tensor):
-            return itemgetter(self.slot_of(argument))
-        return lambda _: argument
-
     def tuple_getter(self, arguments: tuple[object, ...]) -> Callable[[list[Tensor]], tuple[object, ...]]:
-        getters = [self.getter(argument) for argument in arguments]
-        return lambda tensors: tuple([get(tensors) for get in getters])
+        """A function that rebuilds a kernel's arguments from the tensors of a later call."""
+        fixed: list[object] = []
+        getters: list[tuple[int, Callable[[list[Tensor]], object]]] = []
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, tuple):
+                getters.append((index, self.tuple_getter(argument)))
+            elif isinstance(argument, Tensor):
+                getters.append((index, itemgetter(self.slot_of(argument))))
+            fixed.append(None if isinstance(argument, tuple | Tensor) else argument)
+
+        def rebuild(tensors: list[Tensor]) -> tuple[object, ...]:
+            rebuilt = fixed.copy()
+            for index, get in getters:
+                rebuilt[index] = get(tensors)
+            return tuple(rebuilt)
+
+        return rebuild
 
 
 def _record(work: Callable[[], Tensor], inputs: Sequence[Tensor]) -> CachedLaunch:
