@@ -1,8 +1,9 @@
 """The CUDA backend. Triton is imported only when a kernel is first needed.
 
 `kernel` and `operations` are what the rest of qbackend calls. Both go through `matmul`, which selects one of the
-Triton kernels in `programs` and sizes it by `tilings`. `attention`, `norms` and `recurrent` launch the fused step's
-other kernels. `layout` describes how weights lie in memory.
+Triton kernels in `programs`, for `matmul_launches` to size by `tilings` and launch. In the fused step, `linear` puts
+`lora` and `fp8` around it. `activations`, `attention`, `grouping`, `norms` and `recurrent` launch the step's other
+kernels. `layout` describes how weights lie in memory.
 """
 
 from collections.abc import Callable

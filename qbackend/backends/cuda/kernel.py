@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from qbackend.backends.cuda import layout
-from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.operands import operand
 from qbackend.plugin import Kernel, Packed, QuantizedWeight, WeightSpec
 
@@ -47,9 +46,9 @@ class TritonKernel(Kernel):
         return layout.unpack(packed, spec)
 
     def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-        from qbackend.backends.cuda.matmul import dequantize
+        from qbackend.backends.cuda.matmul import dequantize_cached
 
-        return dequantize(operand(packed, spec, None), spec.columns, dtype, exact=True)
+        return dequantize_cached(operand(packed, spec, None), spec.columns, dtype, exact=True)
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         from qbackend.backends.cuda.matmul import multiply_cached
@@ -57,7 +56,8 @@ class TritonKernel(Kernel):
         return multiply_cached(x, operand(packed, spec, bias))
 
     def multiply_groups(self, x: Tensor, stacked: Packed, spec: WeightSpec, groups: Tensor) -> Tensor:
-        from qbackend.backends.cuda.matmul import group_by_expert, multiply
+        from qbackend.backends.cuda.grouping import group_by_expert
+        from qbackend.backends.cuda.matmul import multiply
 
         stack = operand(stacked, spec, None)
         grouping = group_by_expert(groups, [(stack, spec.columns)], x.dtype)
@@ -95,13 +95,6 @@ class FP8MatmulKernel(Kernel):
         return QuantizedWeight(spec, packed["codes"], packed["scales"][:: spec.block[0]].contiguous())
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
-        from qbackend.backends.cuda.programs.rowwise import to_fp8
+        from qbackend.backends.cuda import fp8
 
-        x_fp8 = torch.empty_like(x, dtype=torch.float8_e4m3fn)
-        x_scales = x.new_empty((len(x), 1), dtype=torch.float32)
-        block = 1 << (spec.columns - 1).bit_length()  # the next power of two
-        num_warps = 4 if block <= 4096 else 16
-        launch(to_fp8, (len(x),), x, x_fp8, x_scales, WIDTH=spec.columns, BLOCK=block, num_warps=num_warps)
-        weight = packed["codes"].view(torch.float8_e4m3fn).T
-        weight_scales = packed["scales"].view(1, -1)
-        return torch._scaled_mm(x_fp8, weight, x_scales, weight_scales, bias, out_dtype=x.dtype)
+        return fp8.multiply(x, [operand(packed, spec, bias, row_major=True)])

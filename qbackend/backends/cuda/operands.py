@@ -19,13 +19,14 @@ class Encoding(NamedTuple):
     group_size: int  # input features to a scale, or 0 for one scale a row
     wraps: bool
     has_zeros: bool
+    row_major: bool  # the codes lie as cuBLAS takes them, and not in strips
 
     @property
     def is_dense(self) -> bool:
         return self.bits == 16
 
 
-DENSE = Encoding(bits=16, values=None, group_size=0, wraps=False, has_zeros=False)
+DENSE = Encoding(bits=16, values=None, group_size=0, wraps=False, has_zeros=False, row_major=True)
 
 
 class Operand(NamedTuple):
@@ -54,11 +55,14 @@ class Operand(NamedTuple):
         ]
 
 
-def operand(packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Operand:
-    """The operand for what `layout.pack` made of a weight, or for several experts' weights stacked."""
+def operand(packed: Packed, spec: WeightSpec, bias: Tensor | None, row_major: bool = False) -> Operand:
+    """The operand for what `layout.pack` made of a weight, or for several experts' weights stacked.
+
+    With `row_major`, it is for what `FP8MatmulKernel` keeps: the plain codes, and a scale for each row.
+    """
     one_scale_a_row = spec.block[1] >= spec.columns and not spec.wraps
     group_size = 0 if one_scale_a_row else spec.block[1]
-    encoding = Encoding(spec.bits, spec.values, group_size, spec.wraps, spec.has_zeros)
+    encoding = Encoding(spec.bits, spec.values, group_size, spec.wraps, spec.has_zeros, row_major)
     codes = packed["codes"]
     return Operand(encoding, spec.rows, codes, packed["scales"], packed.get("zeros", codes), bias)
 

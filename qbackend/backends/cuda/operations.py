@@ -9,10 +9,13 @@ from triton import next_power_of_2
 
 from qbackend.backends.cuda import attention as attention_launches
 from qbackend.backends.cuda import matmul, norms, recurrent
+from qbackend.backends.cuda.activations import activate
 from qbackend.backends.cuda.graphs import capture
-from qbackend.backends.cuda.kernel import TritonKernel
+from qbackend.backends.cuda.grouping import group_by_expert
+from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
 from qbackend.backends.cuda.launch import card, launch
-from qbackend.backends.cuda.operands import Operand, dense_operand, operand, suits_fragments
+from qbackend.backends.cuda.linear import apply_layers, layer_operand
+from qbackend.backends.cuda.operands import Operand, operand, suits_fragments
 from qbackend.backends.cuda.programs import experts, rowwise
 from qbackend.plugin import (
     Activation,
@@ -42,14 +45,8 @@ FEATURES = frozenset({
     "KVCache.block_table", "KVCache.scales",
     "MLP", "MoE", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
     "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity",
-    "scale_logits",
+    "Adapter", "fp8_inputs", "scale_logits",
 })  # fmt: skip
-
-
-def _layer_operand(layer: Linear) -> Operand:
-    if isinstance(layer, PackedLinear):
-        return operand(layer.packed, layer.spec, layer.bias)
-    return dense_operand(layer.weight, layer.bias)
 
 
 def _stack_operand(stack: Stack) -> tuple[Operand, int]:
@@ -68,6 +65,7 @@ class CudaOperations(Operations):
         self.dtype = dtype
         self.batch_invariant = batch_invariant
         self._overlap = card(device).overlaps_launches
+        self._apply_layers = partial(apply_layers, batch_invariant=batch_invariant, overlap=self._overlap)
 
     def refusal(self, sublayer: Sublayer) -> str | None:
         if reason := super().refusal(sublayer):
@@ -84,16 +82,18 @@ class CudaOperations(Operations):
     def linear_refusal(self, layer: Linear) -> str | None:
         if self.dtype == torch.float32:
             return "the fused step on CUDA needs bfloat16 or float16"
-        if isinstance(layer, PackedLinear) and not isinstance(layer.kernel, TritonKernel):
+        if isinstance(layer, PackedLinear) and not isinstance(layer.kernel, TritonKernel | FP8MatmulKernel):
             return (
                 f"layer {layer.name!r} runs on the {layer.kernel.name!r} kernel, "
                 f"and the fused step needs {TritonKernel.name!r}"
             )
-        return self._invariance_refusal(_layer_operand(layer), layer.in_features)
+        return self._invariance_refusal(layer_operand(layer), layer.in_features)
 
     def _stack_refusal(self, stack: Stack) -> str | None:
         if not isinstance(stack.kernel, TritonKernel):
             return f"the fused step needs the experts to run on the {TritonKernel.name!r} kernel"
+        if stack.spec.fp8_inputs:
+            return "the fused step on CUDA does not round experts' inputs to FP8"
         return self._invariance_refusal(*_stack_operand(stack))
 
     def _invariance_refusal(self, weight: Operand, in_features: int) -> str | None:
@@ -116,28 +116,13 @@ class CudaOperations(Operations):
         return norms.normalize(branch, norm, stream, branch_scale, output_scale, overlap=self._overlap)
 
     def linear(self, x: Tensor, layers: Sequence[Linear], add: Tensor | None = None) -> Tensor:
-        return self._multiply(x, layers, add, "identity", gated=False)
+        return self._apply_layers(x, layers, add, "identity", gated=False)
 
     def activated(self, x: Tensor, layers: Sequence[Linear], activation: Activation, gated: bool) -> Tensor:
-        return self._multiply(x, layers, None, activation, gated)
-
-    def _multiply(
-        self, x: Tensor, layers: Sequence[Linear], residual: Tensor | None, activation: Activation, gated: bool
-    ) -> Tensor:
-        multiply = partial(matmul.multiply, batch_invariant=self.batch_invariant, overlap=self._overlap)
-        operands = [_layer_operand(layer) for layer in layers]
-        orders = [layer.order if isinstance(layer, PackedLinear) else None for layer in layers]
-        inputs = [x if order is None else x.index_select(1, order) for order in orders]
-        if all(ordered is inputs[0] for ordered in inputs):
-            return multiply(inputs[0], operands, residual, activation=activation, gated=gated)
-
-        # Layers that reorder their inputs cannot share a launch.
-        out = torch.cat([multiply(ordered, [weight]) for ordered, weight in zip(inputs, operands, strict=True)], dim=1)
-        out = matmul.activate_outputs(out, activation, gated=gated, overlap=False)
-        return out if residual is None else out + residual
+        return self._apply_layers(x, layers, None, activation, gated=gated)
 
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
-        return matmul.activate(gate, activation, x, overlap=self._overlap)
+        return activate(gate, activation, x, overlap=self._overlap)
 
     def scale_logits(self, logits: Tensor, scale: float, softcap: float | None) -> Tensor:
         num_tokens, width = logits.shape
@@ -182,7 +167,7 @@ class CudaOperations(Operations):
         out = torch.empty_like(x)
         stacks = [_stack_operand(stack) for stack in moe.stacks]
         gate, up, down = (stack for stack, _ in stacks)
-        grouping = matmul.group_by_expert(
+        grouping = group_by_expert(
             chosen, stacks, self.dtype, batch_invariant=self.batch_invariant, overlap=self._overlap
         )
         hidden = matmul.multiply(x, [gate, up], activation="silu", gated=True, overlap=self._overlap, grouping=grouping)

@@ -133,8 +133,10 @@ class WarpgroupMMA(NamedTuple):
 
 
 @cache
-def warpgroup_mma(tile_tokens: int, dtype: torch.dtype) -> WarpgroupMMA:
+def warpgroup_mma(tile_tokens: int, dtype: torch.dtype, accumulate: bool) -> WarpgroupMMA:
     """PTX that adds one k-tile's `weights[64, 64] @ inputs[64, tile_tokens]` to a warpgroup's accumulators.
+
+    Unless `accumulate`, the product replaces what they held, and the `mma` block waits for nothing.
 
     After the accumulators, the `mma` block takes 16 pairs of weights and the inputs' address in shared memory. The
     inputs are 8 x 8 matrices, which lie 128 bytes apart along the input features and 1,024 along the tokens.
@@ -149,15 +151,18 @@ def warpgroup_mma(tile_tokens: int, dtype: torch.dtype) -> WarpgroupMMA:
     token_stride = 1024 // 16
     lines = [".reg .b64 inputs;", "wgmma.fence.sync.aligned;"]
     for step in range(4):  # 16 input features each
+        keeps_sums = int(accumulate or step > 0)
         weights = ", ".join(f"${first_weight + 4 * step + index}" for index in range(4))
         lines += [
             f"bfe.u32 low, ${address}, 4, 14;",
             f"add.u32 low, low, {(feature_stride << 16) + step * 2 * feature_stride};",
             f"mov.b64 inputs, {{low, {token_stride}}};",
             f"wgmma.mma_async.sync.aligned.m64n{tile_tokens}k16.f32.{type_name}.{type_name}",
-            f"{{{accumulators}}}, {{{weights}}}, inputs, 1, 1, 1, 0;",
+            f"{{{accumulators}}}, {{{weights}}}, inputs, {keeps_sums}, 1, 1, 0;",
         ]
-    lines += ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 1;"]
+    lines.append("wgmma.commit_group.sync.aligned;")
+    if accumulate:
+        lines.append("wgmma.wait_group.sync.aligned 1;")
     outputs = ["=f"] * num_accumulators
     tied_inputs = [str(index) for index in range(num_accumulators)]
     return WarpgroupMMA(

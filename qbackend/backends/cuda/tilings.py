@@ -8,6 +8,7 @@ from qbackend.backends.cuda.launch import Card
 from qbackend.backends.cuda.layout import K_TILE
 from qbackend.plugin import Attention, ceil_div
 
+MAX_SKINNY_TOKENS = 16
 TILED_FEATURES = 64  # output features to a program
 WARPGROUP_FEATURES = 128
 MAX_ATTENTION_SPLITS = 16
@@ -51,14 +52,23 @@ def _has_large_shared_memory(gpu: Card) -> bool:
     return gpu.shared_memory > 128 * 1024
 
 
+def _is_wide(num_strips: int, gpu: Card) -> bool:
+    return num_strips >= 7 * gpu.multiprocessors
+
+
+def skinny_warps(num_strips: int, gpu: Card) -> int:
+    """The warps of a skinny matmul. They decide the order of the sums, so must not depend on the number of tokens."""
+    return 4 if _is_wide(num_strips, gpu) else 8
+
+
 def skinny(num_strips: int, in_features: int, bits: int, octets: int, gated: bool, gpu: Card) -> SkinnyTiling:
     """Tile a skinny matmul of one or two octets (sets of eight tokens).
 
     Registers go to fetching ahead where there are too few programs to hide the wait in other ways.
     """
     narrow = num_strips <= 2 * gpu.multiprocessors
-    wide = num_strips >= 7 * gpu.multiprocessors
-    warps = 4 if wide else 8  # decides the order of the sums, so must not depend on the number of tokens
+    wide = _is_wide(num_strips, gpu)
+    warps = skinny_warps(num_strips, gpu)
     if octets == 1 and bits == 4:
         return _skinny_4bit(num_strips / gpu.multiprocessors, in_features, gated, warps)
     if octets == 1:
@@ -127,6 +137,25 @@ def warpgroup(num_tokens: int, out_features: int, in_features: int, gpu: Card) -
     splits = max(1, min(programs_at_once // num_tiles, in_features // 512))
     depth = 4 if tile_tokens <= 64 and splits == 1 and in_features % 256 == 0 else 2
     return Tiling(tokens=tile_tokens, features=WARPGROUP_FEATURES, depth=depth, splits=splits)
+
+
+def invariant_warpgroup(num_tokens: int, out_features: int, in_features: int, chains: int, gpu: Card) -> Tiling:
+    """Tile a warpgroup matmul that sums in the skinny one's order. It has a split for each chain, or else none.
+
+    It has three accumulators for each output, which leaves room for no more than 128 tokens.
+    """
+    tile_tokens = min(max(32, next_power_of_2(num_tokens)), 128)
+    feature_tiles = ceil_div(out_features, WARPGROUP_FEATURES)
+
+    def leaves_half_idle(tokens: int) -> bool:
+        return 2 * ceil_div(num_tokens, tokens) * feature_tiles <= gpu.multiprocessors
+
+    # With more tokens than this, the splits' partial sums cost more than smaller tiles do.
+    if leaves_half_idle(tile_tokens) and num_tokens <= in_features // 32:
+        return Tiling(tokens=tile_tokens, features=WARPGROUP_FEATURES, depth=2, splits=chains)
+    while tile_tokens > 32 and leaves_half_idle(tile_tokens):
+        tile_tokens //= 2
+    return Tiling(tokens=tile_tokens, features=WARPGROUP_FEATURES, depth=4 if tile_tokens <= 64 else 2, splits=1)
 
 
 def attention_in_tiles(attention: Attention) -> AttentionTiling:

@@ -57,6 +57,7 @@ def load_weights(
     in_features: tl.tensor,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # 0 for one scale a row
+    ROW_MAJOR: tl.constexpr,  # of 8-bit codes; a dense weight always is
     HAS_ZEROS: tl.constexpr,
 ) -> tl.tuple:
     """Load `(words of codes, scale, zero point)` for each of a thread's two weight rows.
@@ -79,8 +80,12 @@ def load_weights(
         else:
             # 16 weights take `2 * BITS` bytes. That is one column of a strip, or one thread's part of a row.
             strip_start = codes + strip * (in_features * 2 * BITS)
-            start = strip_start + (k_tile * (128 * BITS) + (row * 4 + lane % 4) * (2 * BITS))
-            words = threads.stream_8_bytes(start, mask) if BITS == 4 else threads.stream_16_bytes(start, mask)
+            if ROW_MAJOR:  # a row of a k-tile is then half a cache line
+                start = strip_start + (row * in_features + k_tile * 64 + lane % 4 * 16)
+                words = threads.stream_16_bytes(start, mask, WHOLE_LINE=True)
+            else:
+                start = strip_start + (k_tile * (128 * BITS) + (row * 4 + lane % 4) * (2 * BITS))
+                words = threads.stream_8_bytes(start, mask) if BITS == 4 else threads.stream_16_bytes(start, mask)
             scale_index = strip * 16 + row
             if GROUP_SIZE:
                 strip_offset = strip * ((in_features + GROUP_SIZE - 1) // GROUP_SIZE * 16)

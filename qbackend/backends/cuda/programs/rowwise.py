@@ -92,14 +92,3 @@ def scale_logits(
     threads.await_inputs(OVERLAP)
     values = tl.load(logits + offset, column < WIDTH, 0.0).to(tl.float32)
     tl.store(out + offset, functions.soft_cap(values * scale, softcap), column < WIDTH)
-
-
-@triton.jit
-def to_fp8(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Quantize activations to FP8 with one scale a token, as `input_scales` and `round_inputs` define it."""
-    token = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, BLOCK)
-    values = tl.load(x + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) * (2 / 448)
-    tl.store(codes + token * WIDTH + column, (values * tl.div_rn(1.0, scale)).to(tl.float8e4nv), column < WIDTH)
-    tl.store(scales + token, scale)

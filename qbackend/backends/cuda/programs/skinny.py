@@ -23,7 +23,7 @@ depends on `WARPS` alone, and not on the other tokens: this kernel is batch inva
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import experts, fragments, functions, threads
+from qbackend.backends.cuda.programs import experts, fragments, functions, lora, threads
 
 
 @triton.jit(do_not_specialize=["num_tokens", "out_stride", "top_k"])
@@ -39,9 +39,12 @@ def skinny_matmul(
     tile_table: tl.tensor,  # this and the next two are None except for experts: see `experts`
     expert_strides: tl.tuple,
     top_k: tl.tensor,
+    adapters: tl.tuple,  # None, or what `lora.expand_output` takes
+    RANK: tl.constexpr,  # of the adapters
     IN_FEATURES: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    ROW_MAJOR: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     DEQUANTIZE_PTX: tl.constexpr,
@@ -87,7 +90,14 @@ def skinny_matmul(
         input_rows += ((x + x_row.to(tl.int64) * IN_FEATURES, out_row >= 0),)
 
     # Weights do not depend on the previous kernel, so they are on their way while it ends.
-    next_weights = _load_weights(locations, warp, lane, IN_FEATURES, BITS, GROUP_SIZE, HAS_ZEROS, WARPS, UNROLL)
+    next_weights = _load_weights(
+        locations, warp, lane, IN_FEATURES, BITS, GROUP_SIZE, ROW_MAJOR, HAS_ZEROS, WARPS, UNROLL
+    )
+    if adapters is not None:
+        for index in tl.static_range(STRIPS):
+            _layer, width, own_strip, first_column = locations[index]
+            layer_start = index % 2 * width if GATED else first_column
+            lora.prefetch_strip(adapters, layer_start + own_strip * 16, thread, RANK)
     SHARED_BYTES: tl.constexpr = fragments.TABLE_BYTES if BITS == 4 else STRIPS * OCTETS * THREADS * 16
     shared = threads.static_shared_memory(thread, SHARED_BYTES)
     if BITS == 4:
@@ -107,7 +117,7 @@ def skinny_matmul(
             inputs = _load_inputs(input_rows, k + warp, lane, IN_FEATURES, BITS, WARPS, UNROLL)
         weights = next_weights
         next_weights = _load_weights(
-            locations, k + K_STEP + warp, lane, IN_FEATURES, BITS, GROUP_SIZE, HAS_ZEROS, WARPS, UNROLL
+            locations, k + K_STEP + warp, lane, IN_FEATURES, BITS, GROUP_SIZE, ROW_MAJOR, HAS_ZEROS, WARPS, UNROLL
         )
         threads.issue_loads()
         for step in tl.static_range(UNROLL):
@@ -135,8 +145,8 @@ def skinny_matmul(
         threads.store_shared(shared + (slot * THREADS + thread) * 16, accumulators[slot])
     tl.debug_barrier()
     _reduce_and_store(
-        shared, locations, thread, tile_table, num_tokens, residual, out, out_stride,
-        HAS_BIAS, ACTIVATION, GATED, OCTETS, WARPS,
+        shared, locations, thread, tile_table, num_tokens, residual, out, out_stride, adapters,
+        RANK, HAS_BIAS, ACTIVATION, GATED, OCTETS, WARPS,
     )  # fmt: skip
 
 
@@ -148,6 +158,7 @@ def _load_weights(
     IN_FEATURES: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    ROW_MAJOR: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
     WARPS: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -157,7 +168,9 @@ def _load_weights(
     for step in tl.static_range(UNROLL):
         k_tile = first_k_tile + step * WARPS
         for i in tl.static_range(len(locations)):
-            weights += (fragments.load_weights(locations[i], k_tile, lane, IN_FEATURES, BITS, GROUP_SIZE, HAS_ZEROS),)
+            weights += (
+                fragments.load_weights(locations[i], k_tile, lane, IN_FEATURES, BITS, GROUP_SIZE, ROW_MAJOR, HAS_ZEROS),
+            )
     return weights
 
 
@@ -203,13 +216,15 @@ def _reduce_and_store(
     residual: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    adapters: tl.tuple,
+    RANK: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     OCTETS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """Sum the warps' accumulators in order, apply bias, activation and residual, and store: one output a thread."""
+    """Sum the warps' accumulators in order, apply bias, adapters, activation and residual, and store the outputs."""
     PROJECTIONS: tl.constexpr = 2 if GATED else 1
     OUT_STRIPS: tl.constexpr = len(locations) // PROJECTIONS
     ELEMENTS: tl.constexpr = OUT_STRIPS * OCTETS * 128
@@ -239,6 +254,9 @@ def _reduce_and_store(
                 if HAS_BIAS:
                     bias = layer[3]
                     total += tl.load(bias + strip * 16 + feature, mask & (out_strip == index), 0.0).to(tl.float32)
+            if adapters is not None:
+                gate_width = locations[0][1]  # the up projection's outputs follow the gate's
+                total += lora.expand_output(adapters, out_row, column + projection * gate_width, mask, RANK)
             totals += (total,)
         result = functions.activate(totals[0], ACTIVATION)
         if GATED:

@@ -1,0 +1,59 @@
+"""Groups the rows of an MoE layer's matmuls by expert."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.operands import Operand, suits_fragments
+from qbackend.backends.cuda.programs import experts
+from qbackend.backends.cuda.tilings import MAX_SKINNY_TOKENS
+from qbackend.plugin import ceil_div
+
+
+class Grouping(NamedTuple):
+    """The output rows of an MoE matmul, in tiles that each have one expert. See `programs.experts`."""
+
+    tile_table: Tensor
+    num_rows: int
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.tile_table.shape[1] - 1
+
+
+def group_by_expert(
+    expert_ids: Tensor,
+    stacks: Sequence[tuple[Operand, int]],
+    dtype: torch.dtype,
+    *,
+    batch_invariant: bool = False,
+    overlap: bool = False,
+) -> Grouping:
+    """Put rows in tiles by expert, with about an average expert's rows to a tile.
+
+    `stacks` has the operand and the in_features of every projection that will use the grouping.
+    """
+    num_rows = expert_ids.numel()
+    first_stack, _ = stacks[0]
+    num_experts = len(first_stack.codes)
+    if all(suits_fragments(stack, in_features, dtype) for stack, in_features in stacks):
+        average_rows = next_power_of_2(ceil_div(num_rows, num_experts))
+        max_tile_tokens = MAX_SKINNY_TOKENS if batch_invariant else 128
+        tile_tokens = max(8, min(average_rows, max_tile_tokens))
+    else:
+        tile_tokens = 32  # what the tiled matmul uses for encodings that gather
+    compact_tiles = num_rows // tile_tokens + num_experts
+    compact = compact_tiles < num_rows
+    num_tiles = compact_tiles if compact else num_rows
+    tile_table = expert_ids.new_empty((num_tiles, tile_tokens + 1), dtype=torch.int32)
+    launch(
+        experts.group_by_expert, (num_experts,),
+        expert_ids, tile_table, num_rows, int(compact),
+        TILE_TOKENS=tile_tokens, BLOCK=128 if tile_tokens == 8 else 1024, OVERLAP=overlap,
+        num_warps=1 if tile_tokens == 8 else 4,
+    )  # fmt: skip
+    return Grouping(tile_table, num_rows)
