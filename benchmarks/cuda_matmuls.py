@@ -18,13 +18,11 @@ import torch.nn.functional as F
 from shapes import block_shapes
 from torch import Tensor
 
-from qbackend.backends.cuda import layout
 from qbackend.backends.cuda.graphs import capture
-from qbackend.backends.cuda.kernel import FP8MatmulKernel
-from qbackend.backends.cuda.matmul import multiply
-from qbackend.backends.cuda.operands import operand
-from qbackend.core.registry import registry
-from qbackend.quantizers import FP8
+from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
+from qbackend.backends.cuda.operations import CudaOperations
+from qbackend.plugin import Adapter, PackedLinear, Quantizer
+from qbackend.quantizers import FP8, NF4, Int8GPTQ
 
 COPIES = 6
 Matmul = Callable[[Tensor], object]
@@ -51,15 +49,15 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
     return statistics.median(times)
 
 
-def ours(quant: str, weight: Tensor) -> Matmul:
-    quantized = registry().quantizer(quant).quantize(weight)
-    return partial(multiply, layers=[operand(layout.pack(quantized), quantized.spec, None)], overlap=True)
-
-
-def with_fp8_activations(weight: Tensor) -> Matmul:
-    kernel = FP8MatmulKernel()
-    quantized = FP8(activations=True).quantize(weight)
-    return partial(kernel.multiply, packed=kernel.prepare(quantized), spec=quantized.spec, bias=None)
+def ours(quantizer: Quantizer, weight: Tensor, rank: int = 0, batch_invariant: bool = False) -> Matmul:
+    """A layer as the fused step runs it, with a float32 adapter if it is given a rank."""
+    quantized = quantizer.quantize(weight)
+    kernel = FP8MatmulKernel() if quantized.spec.fp8_inputs else TritonKernel()
+    rows, columns = weight.shape
+    draw = partial(torch.randn, device=weight.device)
+    adapters = (Adapter(draw(rank, columns), draw(rows, rank), scale=1.0),) if rank else ()
+    layer = PackedLinear("layer", kernel, kernel.prepare(quantized), quantized.spec, None, adapters)
+    return partial(CudaOperations(weight.device, weight.dtype, batch_invariant).linear, layers=[layer])
 
 
 def bitsandbytes(weight: Tensor) -> Matmul:
@@ -81,8 +79,12 @@ def main() -> None:
     contenders: dict[str, Callable[[Tensor], Matmul]] = {
         "dense cuBLAS": lambda weight: partial(F.linear, weight=weight),
         "bitsandbytes nf4": bitsandbytes,
-        **{f"qbackend {quant}": partial(ours, quant) for quant in ("nf4", "int8-gptq", "fp8")},
-        "qbackend fp8 activations": with_fp8_activations,
+        "qbackend nf4": partial(ours, NF4()),
+        "qbackend nf4, invariant": partial(ours, NF4(), batch_invariant=True),
+        "qbackend nf4, LoRA 16": partial(ours, NF4(), rank=16),
+        "qbackend int8-gptq": partial(ours, Int8GPTQ()),
+        "qbackend fp8": partial(ours, FP8()),
+        "qbackend fp8 activations": partial(ours, FP8(activations=True)),
     }
     print(f"{torch.cuda.get_device_name():24}", *(f"{rows:7}" for rows in options.rows))
     for name, prepare in contenders.items():
