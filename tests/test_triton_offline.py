@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ENCODINGS, random_weight
+from helpers import ENCODINGS, needs_gpu, random_weight
 from offline_triton import compiling_for
 from torch.utils._pytree import tree_leaves
 
@@ -17,13 +17,16 @@ from qbackend.backends.cuda import layout
 from qbackend.backends.cuda.kernel import TritonKernel
 from qbackend.backends.cuda.launch import Card
 from qbackend.backends.cuda.operands import operand
-from qbackend.conformance.sublayers import HIDDEN, PER_LAYER_SIZE, SUBLAYERS, Parts
-from qbackend.generation.sublayers import StepInputs, new_state, rotary_rows, run_sublayer, sublayer_refusal
-from qbackend.plugin import DenseLinear, PackedLinear, PortableOperations, TokenBatch
+from qbackend.conformance.sublayers import HIDDEN, PER_LAYER_SIZE, STEPS, SUBLAYERS, Parts
+from qbackend.generation.states import new_state, poison
+from qbackend.generation.sublayers import StepInputs, rotary_rows, run_sublayer, sublayer_refusal
+from qbackend.plugin import Attention, DenseLinear, KVCache, PackedLinear, PortableOperations, Projections
 
 pytest.importorskip("triton")
 
-from qbackend.backends.cuda import attention, matmul, operations, precompile
+from ragged_steps import check_attention, check_delta_rule, check_fp8_writes, filled_cache, token_batch
+
+from qbackend.backends.cuda import attention, attention_tiling, matmul, operations, precompile
 
 CAPABILITIES = [80, 90]
 HOST = torch.device("cpu")
@@ -84,18 +87,18 @@ def sublayer_outputs(ops, sublayer, parts, steps, padding=3):
     torch.manual_seed(0)
     length = sum(steps)
     x = parts.normal(length, HIDDEN)
-    context_lens = (torch.arange(1, length + 1) - padding).clamp(min=0)[None]
-    slots = context_lens - 1
-    batch = torch.stack([torch.zeros_like(slots), slots.clamp(min=0), slots, context_lens])
     rotary = getattr(sublayer.mixer, "rotary", None)
     tables = {rotary: rotary_rows(rotary, torch.arange(length))} if rotary else {}
     is_shared = getattr(sublayer.mixer, "shares_kv_of", None) is not None
     state = new_state(sublayer.mixer, 1, length, length if is_shared else max(steps), x)
-    if state.kv_cache is not None:
-        state.kv_cache.normal_() if is_shared else state.kv_cache.fill_(torch.nan)
+    poison(state)
+    if is_shared:
+        for tensor in state.cache_tensors():
+            tensor.normal_()
     outputs = []
-    for chunk, part in zip(x.split(steps), batch.split(steps, dim=2), strict=True):
-        inputs = StepInputs(TokenBatch(*part.contiguous()), tables, state, chunk[:, :PER_LAYER_SIZE])
+    for chunk in x.split(steps):
+        batch = token_batch([sum(map(len, outputs)) - padding], [len(chunk)], HOST)
+        inputs = StepInputs(batch, tables, state, chunk[:, :PER_LAYER_SIZE])
         outputs.append(run_sublayer(ops, sublayer, chunk, chunk, inputs))
     return torch.cat(outputs)[padding:]
 
@@ -108,11 +111,60 @@ def test_every_sublayer_compiles_and_fits(name, capability, most_shared_memory):
     with compiling_for(capability) as programs:
         ops = operations.CudaOperations(HOST, parts.dtype, batch_invariant=False)
         assert sublayer_refusal(ops, sublayer) is None
-        sublayer_outputs(ops, sublayer, parts, [20, 1])
+        sublayer_outputs(ops, sublayer, parts, [40 if name.startswith("delta_net") else 20, 1])
     for program in programs:
         assert program.metadata.shared <= most_shared_memory, program.name
         if program.name != "tiled_matmul":
             assert ("griddepcontrol.wait" in program.asm["ptx"]) == (capability >= 90), program.name
+
+
+@pytest.mark.parametrize(
+    ("capability", "counts", "page_size", "is_fp8", "invariant"),
+    [
+        (86, [1], 16, True, False),
+        (86, [40] + [1] * 20, 16, False, True),
+        (90, [1], None, True, False),
+        (90, [40] + [1] * 20, 4, True, True),
+    ],
+)
+def test_attention_compiles_and_fits_with_every_kind_of_cache(capability, counts, page_size, is_fp8, invariant):
+    parts = CudaParts(HOST, torch.bfloat16)
+    mixer = parts.attention(128, heads=8, rotary=None).mixer
+    cache = filled_cache(mixer, [300] * len(counts), parts, page_size, is_fp8)
+    batch = token_batch([200] * len(counts), counts, HOST)
+    heads = parts.normal(sum(counts), 12, 128).split([8, 2, 2], dim=1)
+    with compiling_for(capability) as programs:
+        operations.CudaOperations(HOST, parts.dtype, invariant).attend(
+            Projections(*heads, None), mixer, cache, None, batch
+        )
+    assert ("plan_splits" in {program.name for program in programs}) == (len(counts) > 1)
+    assert max(program.metadata.shared for program in programs) <= {86: 99, 90: 227}[capability] * 1024
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("counts", [[1] * 256, [2048, 2048] + [1] * 254, [32], [256], [8192]], ids=sum)
+def test_attention_needs_little_scratch_memory_however_wide_the_block_table(counts, invariant):
+    mixer = Attention((), None, heads=32, kv_heads=8, head_size=128, scale=1.0, rotary=None)
+    pages = torch.empty(1, 8, 32, 128)
+    cache = KVCache(pages, pages, torch.empty((len(counts), 4096), dtype=torch.int32))
+    batch = token_batch([0] * len(counts), counts, HOST)
+    gpu = Card(multiprocessors=132, generation=9, shared_memory=228 * 1024)
+    tiling = attention_tiling.tile(mixer, cache, batch, invariant, gpu)
+    splitting = attention_tiling.split(mixer, cache, batch, tiling, invariant, gpu)
+    assert splitting.entries * 32 * 128 * 4 <= 72 * 2**20
+    assert splitting.programs <= sum(counts) // 16 + len(counts) + 600
+    assert splitting.max_splits >= 16 or max(counts) > 32
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_conformance_cases_reach_the_chunked_delta_rule(invariant):
+    parts = CudaParts(HOST, torch.bfloat16)
+    sublayer = SUBLAYERS["delta_net"](parts)
+    ordinary_step = sorted(max(counts) for *counts, _ in STEPS)[len(STEPS) // 2]
+    with compiling_for(90):
+        ops = operations.CudaOperations(HOST, parts.dtype, invariant)
+        _, launches = precompile._run_deferred(lambda: sublayer_outputs(ops, sublayer, parts, [ordinary_step]))
+    assert any(launch.kernel.fn.__name__ == "scan_chunks" for launch in launches) != invariant
 
 
 @pytest.mark.parametrize(("rows", "kernel"), [(1, "skinny_matmul"), (20, "warpgroup_matmul")])
@@ -202,6 +254,28 @@ def interpret_sublayers():
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, msg=f"{name}: {{}}".format)
     logits = 10 * parts.normal(2, 1100)
     torch.testing.assert_close(ops.scale_logits(logits, 0.5, 7.0), 7 * torch.tanh(logits / 14))
+    check_ragged_steps(parts)
+
+
+def check_ragged_steps(parts):
+    split = {"attend", "combine_splits"}
+    planned = {*split, "plan_splits"}
+    assert check_attention(parts, [600], [3], is_fp8=True) == split
+    assert check_attention(parts, [1100, 0, 0, -2, 30], [1, 0, 0, 70, 1], page_size=4, is_fp8=True) == planned
+    assert check_attention(parts, [300, 9, 0] + [0] * 14, [1, 1, 1] + [0] * 14, page_size=256) == planned
+    assert check_attention(parts, [1100], [20], invariant=True, sliding_window=150) == split
+    check_attention(parts, [1100, 130, 0, 0, 0], [1, 70, 0, 0, 0], page_size=16, invariant=True)
+    check_fp8_writes(parts)
+    if parts.dtype == torch.float32:  # which the fused step never has, and which is finer than the chunks' TF32
+        parts = Parts(parts.device, torch.float16)
+    assert "scan_chunks" in check_delta_rule(parts, [9, 4, 4, -3], [70, 0, 2, 33])
+    assert "scan_chunks" not in check_delta_rule(parts, [9], [3])
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_ragged_steps_are_right_on_a_gpu(dtype):
+    check_ragged_steps(Parts(torch.device("cuda", 0), dtype))
 
 
 @pytest.mark.parametrize("function", ["interpret_matmuls", "interpret_sublayers"])

@@ -1,4 +1,4 @@
-"""Launches the kernels of `programs.recurrent`."""
+"""Launches the kernels of `programs.recurrent` and `programs.chunked_delta`."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from triton import next_power_of_2
 
 from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.norms import rms_arguments
+from qbackend.backends.cuda.programs import chunked_delta
 from qbackend.backends.cuda.programs import recurrent as kernels
 from qbackend.plugin import Convolution, GatedDeltaNet, TokenBatch, ceil_div
 
@@ -13,6 +14,14 @@ from qbackend.plugin import Convolution, GatedDeltaNet, TokenBatch, ceil_div
 CHUNK_FEATURES = 32
 CHUNK_COLUMNS = 8
 MAX_KEY_SIZE = 256  # for the state to fit in registers
+
+MIN_CHUNKED_TOKENS = 32  # fewer of one sequence are faster a token at a time
+CHUNK_TOKENS = 32
+SCAN_COLUMNS = 32
+SCAN_WARPS = 4
+SCAN_STAGES = 2
+PREPARE_WARPS = 2
+MAX_SCAN_SEQUENCES = 16  # in the grid, since most of a large step's sequences are short, and would only be skipped
 
 
 def refusal(mixer: GatedDeltaNet) -> str | None:
@@ -22,17 +31,22 @@ def refusal(mixer: GatedDeltaNet) -> str | None:
     return None
 
 
+def _count_tiles(batch: TokenBatch, tile_tokens: int) -> int:
+    """As `programs.ragged` numbers them."""
+    return len(batch.tokens) // tile_tokens + batch.num_sequences
+
+
 def convolve(x: Tensor, conv: Convolution, state: Tensor, batch: TokenBatch, *, overlap: bool) -> Tensor:
     """As `Operations.convolve`."""
-    num_sequences, new_tokens = batch.slots.shape
     channels, taps = conv.weight.shape
     out = x.new_empty(x.shape)
     block_taps = next_power_of_2(taps)
-    tile_tokens = 1 if new_tokens == 1 else max(16, block_taps)
+    tile_tokens = 1 if batch.longest == 1 else max(16, block_taps)
+    num_tiles = batch.num_sequences if batch.longest == 1 else _count_tiles(batch, tile_tokens)
     block = 128
     launch(
-        kernels.convolve, (num_sequences * ceil_div(new_tokens, tile_tokens), ceil_div(channels, block)),
-        x, x.stride(0), conv.weight, conv.bias, state, batch.slots, out, new_tokens,
+        kernels.convolve, (num_tiles, ceil_div(channels, block)),
+        x, x.stride(0), conv.weight, conv.bias, state, batch.slots, batch.starts, batch.num_sequences, out,
         CHANNELS=channels, TAPS=taps, ACTIVATION=conv.activation, TILE_TOKENS=tile_tokens, BLOCK_TAPS=block_taps,
         BLOCK=block, OVERLAP=overlap,
     )  # fmt: skip
@@ -40,18 +54,27 @@ def convolve(x: Tensor, conv: Convolution, state: Tensor, batch: TokenBatch, *, 
 
 
 def delta_rule(
-    qkv: Tensor, gates: Tensor, mixer: GatedDeltaNet, state: Tensor, batch: TokenBatch, *, overlap: bool
+    qkv: Tensor,
+    gates: Tensor,
+    mixer: GatedDeltaNet,
+    state: Tensor,
+    batch: TokenBatch,
+    *,
+    batch_invariant: bool,
+    overlap: bool,
 ) -> Tensor:
     """As `Operations.delta_rule`."""
-    num_sequences, new_tokens = batch.slots.shape
     shape = (len(qkv), mixer.value_heads * mixer.value_size)
     readouts = qkv.new_empty(shape, dtype=torch.float32)
+    is_chunked = batch.longest >= MIN_CHUNKED_TOKENS and not batch_invariant
     launch(
-        kernels.delta_rule, (num_sequences * ceil_div(mixer.value_size, CHUNK_COLUMNS), mixer.value_heads),
-        qkv, gates, gates.stride(0), mixer.log_decay, mixer.decay_bias, state, batch.slots, readouts, new_tokens,
-        KEY_HEADS=mixer.key_heads, VALUE_HEADS=mixer.value_heads, KEY_DIM=mixer.key_size, VALUE_DIM=mixer.value_size,
+        kernels.delta_rule, (batch.num_sequences * ceil_div(mixer.value_size, CHUNK_COLUMNS), mixer.value_heads),
+        qkv, gates, gates.stride(0), mixer.log_decay, mixer.decay_bias, state, batch.slots, batch.starts, readouts,
+        **_sizes(mixer), MAX_TOKENS=MIN_CHUNKED_TOKENS - 1 if is_chunked else None,
         CHUNK=CHUNK_FEATURES, BLOCK_COLUMNS=CHUNK_COLUMNS, OVERLAP=overlap, num_warps=1, num_stages=1,
     )  # fmt: skip
+    if is_chunked:
+        _run_chunks(qkv, gates, mixer, state, batch, readouts, overlap)
     out = qkv.new_empty(shape)
     launch(
         kernels.gated_norm, (len(qkv), mixer.value_heads),
@@ -59,3 +82,39 @@ def delta_rule(
         VALUE_DIM=mixer.value_size, BLOCK=next_power_of_2(mixer.value_size), OVERLAP=overlap, num_warps=1,
     )  # fmt: skip
     return out
+
+
+def _sizes(mixer: GatedDeltaNet) -> dict[str, int]:
+    return {
+        "KEY_HEADS": mixer.key_heads,
+        "VALUE_HEADS": mixer.value_heads,
+        "KEY_DIM": mixer.key_size,
+        "VALUE_DIM": mixer.value_size,
+    }
+
+
+def _run_chunks(
+    qkv: Tensor, gates: Tensor, mixer: GatedDeltaNet, state: Tensor, batch: TokenBatch, readouts: Tensor, overlap: bool
+) -> None:
+    """Write the readouts and the states of the sequences that have at least `MIN_CHUNKED_TOKENS`."""
+    heads = mixer.value_heads
+    solutions, scores = readouts.new_empty((2, len(qkv), heads, CHUNK_TOKENS))
+    factors = readouts.new_empty((heads, 4, len(qkv)))
+    shared = (qkv, batch.starts, batch.num_sequences, len(qkv), solutions, scores, factors)
+    constants = {
+        **_sizes(mixer),
+        "MIN_TOKENS": MIN_CHUNKED_TOKENS,
+        "CHUNK_TOKENS": CHUNK_TOKENS,
+        "BLOCK_DIM": max(16, next_power_of_2(mixer.key_size)),
+        "OVERLAP": overlap,
+    }
+    launch(
+        chunked_delta.prepare_chunks, (_count_tiles(batch, CHUNK_TOKENS), heads),
+        gates, gates.stride(0), mixer.log_decay, mixer.decay_bias, batch.slots, *shared,
+        **constants, num_warps=PREPARE_WARPS,
+    )  # fmt: skip
+    grid = (ceil_div(mixer.value_size, SCAN_COLUMNS), heads, min(batch.num_sequences, MAX_SCAN_SEQUENCES))
+    launch(
+        chunked_delta.scan_chunks, grid, state, readouts, *shared,
+        **constants, BLOCK_COLUMNS=SCAN_COLUMNS, num_warps=SCAN_WARPS, num_stages=SCAN_STAGES,
+    )  # fmt: skip

@@ -1,238 +1,258 @@
 """Grouped-query attention over the KV cache.
 
-    queries, out    [sequences * new_tokens, heads, head_dim]
-    keys, values    [sequences, kv_heads, capacity, head_dim]     the KV cache, with no padding
-    context_lens    [sequences * new_tokens]                      how many slots there are up to each token
+    queries, out    [tokens, heads, head_dim]
+    keys, values    as `KVCache` has them, like `block_table` and the scales
 
 `rotary.rope_and_cache` runs first, so `attend` finds every key in the cache. `attend` is FlashAttention: it goes
-through blocks of keys with an online softmax. A program takes all `GROUP` query heads that share a KV head, so that
-they share its reads. It is launched in one of two ways:
-
-- Prefill: a program takes a tile of one sequence's tokens, goes through all their keys, and writes the output.
-- Decode (and prefill, if batch invariant), as in Flash-Decoding: a program takes one token and one split of the
-  blocks of keys, and `combine_splits` merges the results. The splits are interleaved, so that which keys a split
-  gets does not depend on the cache's capacity. They start at the first block that the token's window reaches:
-
-      block of keys          0  1  2  3  4  5  6 ...
-      split, no window       0  1  2  3  0  1  2 ...
-      split, with a window         0  1  2  3  0 ...
+through blocks of keys with an online softmax. A program takes a tile of one sequence's tokens, with all `GROUP` query
+heads that share a KV head, so that they share its reads. As in Flash-Decoding, several programs may share a tile's
+keys, which `splits` describes.
 
 Under a window the cache is a ring. Blocks are aligned to slots and divide the capacity, so none wraps part way.
 
-Context lengths are read before `await_inputs`. That is safe because they are older than the inputs of the matmul
-that made the queries, and a matmul lets the next kernel begin only when its own inputs are there.
+FP8 codes are multiplied as float16, which they convert to fastest. Queries are scaled into its range. A key's scale
+multiplies its scores. The exponent of a value's scale is added to them, so that the running maximum keeps the scaled
+probabilities in range too, and the denominator divides it out again.
+
+The `TokenBatch` and the block table are read before `await_inputs`. That is safe because they are older than the
+inputs of the matmul that made the queries, and a matmul lets the next kernel begin only when its own inputs are there.
 """
 
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import functions, threads
-
-# The running maximum before any key. It is finite, since -inf less -inf would be NaN for a query that sees no key.
-NO_SCORE = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(1.4426950408889634)  # scores are multiplied by this, for `exp2`
+from qbackend.backends.cuda.programs import functions, kv_cache, ragged, splits, threads
+from qbackend.backends.cuda.programs.splits import LOG2_E, NO_SCORE
 
 
 @triton.jit(
-    do_not_specialize=["gate_stride", "first_tile", "new_tokens", "capacity"],
-    do_not_specialize_on_alignment=["context_lens"],
+    do_not_specialize=["capacity", "num_sequences", "min_blocks", "max_splits", "gate_stride"],
+    do_not_specialize_on_alignment=["block_table", "starts", "context_lens"],
 )
 def attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    context_lens: tl.tensor,
-    out: tl.tensor,  # the output, or with splits, unnormalized float32 `[tokens, heads, splits, head_dim]`
-    softmax_stats: tl.tensor,  # None, or with splits, `[tokens, heads, splits, 2]`: the maximum and the denominator
-    sinks: tl.tensor,  # this and the gate are for `_finish`, which splits leave to `combine_splits`
-    gate: tl.tensor,
-    gate_stride: tl.tensor,
+    key_scales: tl.tensor,  # None, like `value_scales`, unless the cache is FP8
+    value_scales: tl.tensor,
+    block_table: tl.tensor,  # or None
+    capacity: tl.tensor,
+    page_stride: tl.tensor,
+    head_stride: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,  # or None
-    first_tile: tl.tensor,
-    new_tokens: tl.tensor,  # in each sequence
-    capacity: tl.tensor,
+    starts: tl.tensor,
+    context_lens: tl.tensor,
+    plan: tl.tensor,  # or None
+    num_sequences: tl.tensor,
+    min_blocks: tl.tensor,
+    max_splits: tl.tensor,
+    partial_outputs: tl.tensor,  # None, like `softmax_stats`, if `max_splits` is 1
+    softmax_stats: tl.tensor,
+    out: tl.tensor,
+    sinks: tl.tensor,  # this and the gate are for `splits.finish`
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    BLOCK_QUERIES: tl.constexpr,  # at least `TILE_TOKENS * GROUP`
+    PAGE_SIZE: tl.constexpr,
+    PLACE_STRIDE: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
+    FIXED_SPLITS: tl.constexpr,
     GATE_HEAD_STRIDE: tl.constexpr,
     GATE_FEATURE_STRIDE: tl.constexpr,
+    PREFETCH_BLOCKS: tl.constexpr,
+    HAS_FP8: tl.constexpr,  # whether the GPU converts it
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Attend with an online softmax. The grid is (tiles of one sequence's tokens, KV heads, splits).
-
-    A token's bits depend on the number of splits, and not on the batch or the capacity.
-    """
+    """Attend for one KV head, tile of tokens and split of the keys. The grid is flat, and KV heads vary fastest."""
     threads.start_next_launch(OVERLAP)
-    tile = first_tile + tl.program_id(0)
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    tiles_per_sequence = tl.cdiv(new_tokens, TILE_TOKENS)
-    sequence = (tile // tiles_per_sequence).to(tl.int64)
-    query = tl.arange(0, BLOCK_QUERIES)
-    feature = tl.arange(0, BLOCK_DIM)[None, :]
-    token = tile % tiles_per_sequence * TILE_TOKENS + query // GROUP
-    head = kv_head * GROUP + query % GROUP
-    row = sequence * new_tokens + token
-    query_exists = (query < TILE_TOKENS * GROUP) & (token < new_tokens)
-    mask = query_exists[:, None] & (feature < HEAD_DIM)
-    context_len = tl.load(context_lens + row, query_exists, 0).to(tl.int32)
-    max_context_len = tl.max(context_len)
-    window_start = _window_start(tl.min(tl.where(query_exists, context_len, max_context_len)), SLIDING_WINDOW)
-    split_start = (window_start // BLOCK_KEYS + split) * BLOCK_KEYS
-    cache_start = (sequence * KV_HEADS + kv_head) * capacity * HEAD_DIM
-    keys += cache_start
-    values += cache_start
-    if OVERLAP and softmax_stats is not None:  # bring the first block into L2, in cache lines of 64 elements
-        line = tl.arange(0, BLOCK_KEYS * BLOCK_DIM // 64) * 64
-        line_offset = _place(split_start, capacity, SLIDING_WINDOW) * HEAD_DIM + line
-        is_line_needed = line < tl.minimum(max_context_len - split_start, BLOCK_KEYS) * HEAD_DIM
-        threads.prefetch(keys + line_offset, is_line_needed)
-        threads.prefetch(values + line_offset, is_line_needed)
-    query_offset = (row * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + feature
-    threads.await_inputs(OVERLAP)
-    block_queries = tl.load(queries + query_offset, mask, 0.0)
+    TILE_TOKENS: tl.constexpr = BLOCK_QUERIES // GROUP
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    kv_head = tl.program_id(0) % KV_HEADS
+    program = tl.program_id(0) // KV_HEADS
+    if plan is None:
+        sequence = program % num_sequences
+        program //= num_sequences
+    else:
+        threads.await_inputs(OVERLAP)
+        sequence, program = ragged.find_sequence(plan, num_sequences, program, None)
+    limits = (num_sequences, min_blocks, max_splits)
+    first_row, num_tokens, first_entry, num_splits = splits.of_sequence(
+        plan, limits, starts, context_lens, sequence, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS
+    )
+    split = program % num_splits
+    tile = tl.cdiv(num_tokens, TILE_TOKENS) - 1 - program // num_splits  # the last tiles take longest, so go first
+    if tile < 0:
+        if tl.program_id(0) == 0:  # one is enough to keep this kernel from ending before the previous one
+            threads.await_inputs(OVERLAP)
+        return
 
-    max_score = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
-    denominator = tl.zeros([BLOCK_QUERIES], tl.float32)
-    accumulator = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
-    for first_slot in range(split_start, max_context_len, tl.num_programs(2) * BLOCK_KEYS):
+    query = tl.arange(0, BLOCK_QUERIES)[:, None]
+    feature = tl.arange(0, BLOCK_DIM)[None, :]
+    token = tile * TILE_TOKENS + query // GROUP
+    head = kv_head * GROUP + query % GROUP
+    row = first_row + token
+    query_exists = (query < TILE_TOKENS * GROUP) & (token < num_tokens)
+    mask = query_exists & (feature < HEAD_DIM)
+    context_len = tl.load(context_lens + row, query_exists, 0).to(tl.int32)
+    tile_lens = context_lens + first_row + tile * TILE_TOKENS
+    start = splits.window_start(tl.load(tile_lens).to(tl.int32), SLIDING_WINDOW)
+    end = tl.load(tile_lens + tl.minimum(num_tokens - tile * TILE_TOKENS, TILE_TOKENS) - 1).to(tl.int32)
+    cache_head = (sequence, kv_head, capacity, page_stride, head_stride)
+    cycle = num_splits if FIXED_SPLITS is None else FIXED_SPLITS
+    if OVERLAP and plan is None:  # bring the first blocks into L2
+        LINE: tl.constexpr = min(1024 // keys.dtype.element_ty.primitive_bitwidth, BLOCK_DIM)
+        line = tl.arange(0, BLOCK_DIM // LINE)[None, :] * LINE
+        for block in tl.static_range(PREFETCH_BLOCKS):
+            first_slot = _first_slot(start, split, cycle, BLOCK_KEYS) + block * cycle * BLOCK_KEYS
+            key = tl.arange(0, BLOCK_KEYS)[:, None]
+            is_needed = (first_slot + key >= start) & (first_slot + key < end)
+            place = kv_cache.place_of(first_slot, capacity, SLIDING_WINDOW) + key
+            offset, _ = kv_cache.locate(block_table, cache_head, place, is_needed, KV_HEADS, PAGE_SIZE, PLACE_STRIDE)
+            threads.prefetch(keys + offset + line, is_needed & (line < HEAD_DIM))
+            threads.prefetch(values + offset + line, is_needed & (line < HEAD_DIM))
+        threads.await_inputs(OVERLAP)
+
+    query_offset = (row * HEADS + head) * HEAD_DIM + feature
+    block_queries = tl.load(queries + query_offset, mask, 0.0)
+    if key_scales is not None and block_queries.dtype == tl.bfloat16:
+        query_scales = kv_cache.scale_for(tl.max(tl.abs(block_queries.to(tl.float32)), 1, keep_dims=True))
+        block_queries = (block_queries * kv_cache.reciprocal(query_scales)).to(tl.float16)
+        scale *= query_scales
+    tile_inputs = (block_queries, scale, context_len, start, end)
+    if FIXED_SPLITS is None:
+        total = _attend_split(
+            tile_inputs, split, cycle, keys, values, key_scales, value_scales, block_table, cache_head, softcap,
+            KV_HEADS, HEAD_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8,
+        )  # fmt: skip
+    else:
+        total = (
+            tl.full([BLOCK_QUERIES, 1], NO_SCORE, tl.float32),
+            tl.zeros([BLOCK_QUERIES, 1], tl.float32),
+            tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32),
+        )
+        end_split = tl.where(num_splits > 1, split + 1, tl.minimum(tl.cdiv(end, BLOCK_KEYS), FIXED_SPLITS))
+        for each_split in range(split, end_split):
+            softmax = _attend_split(
+                tile_inputs, each_split, cycle, keys, values, key_scales, value_scales, block_table, cache_head,
+                softcap, KV_HEADS, HEAD_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8,
+            )  # fmt: skip
+            total = splits.merge(total, softmax)
+
+    if num_splits == 1:
+        gate_offset = row * gate_stride + head * GATE_HEAD_STRIDE + feature * GATE_FEATURE_STRIDE
+        # A tile's spare queries have heads that exist, so their sinks can be read.
+        tl.store(out + query_offset, splits.finish(total, sinks, head, gate, gate_offset, mask), mask)
+    elif partial_outputs is not None:
+        entry = (first_entry + token * num_splits + split).to(tl.int64) * HEADS + head
+        tl.store(softmax_stats + 2 * entry, total[0], query_exists)
+        tl.store(softmax_stats + 2 * entry + 1, total[1], query_exists)
+        tl.store(partial_outputs + entry * HEAD_DIM + feature, total[2], mask)
+
+
+@triton.jit
+def _first_slot(start: tl.tensor, split: tl.tensor, cycle: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
+    """Where a split's first block begins, of those that are not wholly before slot `start`."""
+    first_block = start // BLOCK_KEYS
+    return (first_block + (split + cycle - first_block % cycle) % cycle) * BLOCK_KEYS
+
+
+@triton.jit
+def _attend_split(
+    tile_inputs: tl.tuple,  # the queries, their scale and context lengths, and the range of slots that any of them sees
+    split: tl.tensor,
+    cycle: tl.tensor,  # the split has one block in so many
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    block_table: tl.tensor,
+    cache_head: tl.tuple,  # as `kv_cache.locate` takes it
+    softcap: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PLACE_STRIDE: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+) -> tl.tuple:
+    """The softmax over one split, as `splits.merge` takes it. A block that a query does not see changes no bit."""
+    queries, scale, context_len, start, end = tile_inputs
+    feature = tl.arange(0, queries.shape[1])[None, :]
+    max_score = tl.full([queries.shape[0]], NO_SCORE, tl.float32)
+    denominator = tl.zeros([queries.shape[0]], tl.float32)
+    PARTS: tl.constexpr = 1 if key_scales is None else 2  # of the values' features
+    accumulators = ()
+    for _ in tl.static_range(PARTS):
+        accumulators += (tl.zeros([queries.shape[0], queries.shape[1] // PARTS], tl.float32),)
+    for first_slot in range(_first_slot(start, split, cycle, BLOCK_KEYS), end, cycle * BLOCK_KEYS):
         slot = first_slot + tl.arange(0, BLOCK_KEYS)
-        place = _place(first_slot, capacity, SLIDING_WINDOW) + tl.arange(0, BLOCK_KEYS)
-        cache_offset = place[:, None] * HEAD_DIM + feature
-        is_needed = slot < max_context_len  # other places may hold NaN
+        is_needed = slot < end  # other places may hold NaN
         if SLIDING_WINDOW is not None:
-            is_needed &= slot >= window_start
+            is_needed &= slot >= start
+        place = kv_cache.place_of(first_slot, cache_head[2], SLIDING_WINDOW) + tl.arange(0, BLOCK_KEYS)
+        offset, scale_offset = kv_cache.locate(
+            block_table, cache_head, place, is_needed, KV_HEADS, PAGE_SIZE, PLACE_STRIDE
+        )
         cache_mask = is_needed[:, None] & (feature < HEAD_DIM)
-        block_keys = tl.load(keys + cache_offset, cache_mask, 0.0)
-        block_values = tl.load(values + cache_offset, cache_mask, 0.0)
-        scores = tl.dot(block_queries, tl.trans(block_keys))
-        if softcap is None:
-            scores *= scale * LOG2_E
+        block_keys = tl.load(keys + offset[:, None] + feature, cache_mask, 0)
+        if key_scales is None:
+            block_values = (tl.load(values + offset[:, None] + feature, cache_mask, 0),)
         else:
-            scores = functions.soft_cap(scores * scale, softcap) * LOG2_E
-        scores = tl.where(slot[None, :] < context_len[:, None], scores, float("-inf"))
+            block_keys = kv_cache.decode(block_keys, HAS_FP8).to(queries.dtype)
+            block_values = _load_fp8_values(values, offset, is_needed, HEAD_DIM, queries.shape[1], HAS_FP8)
+            key_scale = tl.load(key_scales + scale_offset, is_needed, 0.0)[None, :]
+            value_scale = tl.load(value_scales + scale_offset, is_needed, 0.0)[None, :]
+
+        scores = tl.dot(queries, tl.trans(block_keys))
+        if key_scales is not None:
+            scores *= key_scale
+        if softcap is None:
+            factor = scale * LOG2_E
+        else:
+            scores = functions.soft_cap(scores * scale, softcap)
+            factor = LOG2_E
+        scores = scores * factor if key_scales is None else tl.fma(scores, factor, kv_cache.exponent(value_scale))
+        scores = tl.where(slot[None, :] < context_len, scores, float("-inf"))
         if SLIDING_WINDOW is not None:
-            scores = tl.where(slot[None, :] >= context_len[:, None] - SLIDING_WINDOW, scores, float("-inf"))
+            scores = tl.where(slot[None, :] >= context_len - SLIDING_WINDOW, scores, float("-inf"))
+
         new_max_score = tl.maximum(max_score, tl.max(scores, 1))
         probs = tl.exp2(scores - new_max_score[:, None])
         rescale = tl.exp2(max_score - new_max_score)
-        accumulator = tl.dot(probs.to(block_values.dtype), block_values, accumulator * rescale[:, None])
-        denominator = denominator * rescale + tl.sum(probs, 1)
+        weights = probs.to(queries.dtype)
+        updated = ()
+        for part in tl.static_range(PARTS):
+            updated += (tl.dot(weights, block_values[part].to(queries.dtype), accumulators[part] * rescale[:, None]),)
+        accumulators = updated
+        if key_scales is not None:
+            probs *= kv_cache.reciprocal(value_scale)
+        denominator = tl.fma(denominator, rescale, tl.sum(probs, 1))
         max_score = new_max_score
-
-    if softmax_stats is None:
-        gate_offset = (row * gate_stride + head * GATE_HEAD_STRIDE)[:, None] + feature * GATE_FEATURE_STRIDE
-        # A tile's spare queries have heads that exist, so their sinks can be read.
-        output = _finish(
-            accumulator, max_score[:, None], denominator[:, None], sinks, head[:, None], gate, gate_offset, mask
-        )
-        tl.store(out + query_offset, output, mask)
-    elif split_start < max_context_len:
-        entry = (tl.program_id(0) * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + split
-        tl.store(out + entry[:, None] * HEAD_DIM + feature, accumulator, mask)
-        tl.store(softmax_stats + 2 * entry, max_score, query_exists)
-        tl.store(softmax_stats + 2 * entry + 1, denominator, query_exists)
+    accumulator = accumulators[0] if PARTS == 1 else tl.interleave(accumulators[0], accumulators[1])
+    return max_score[:, None], denominator[:, None], accumulator
 
 
-@triton.jit(
-    do_not_specialize=["gate_stride", "first_row", "num_splits"], do_not_specialize_on_alignment=["context_lens"]
-)
-def combine_splits(
-    partial_outputs: tl.tensor,
-    softmax_stats: tl.tensor,
-    context_lens: tl.tensor,
-    out: tl.tensor,
-    sinks: tl.tensor,
-    gate: tl.tensor,
-    gate_stride: tl.tensor,
-    first_row: tl.tensor,
-    num_splits: tl.tensor,
-    HEADS: tl.constexpr,
+@triton.jit
+def _load_fp8_values(
+    values: tl.tensor,
+    offset: tl.tensor,
+    is_needed: tl.tensor,
     HEAD_DIM: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    SLIDING_WINDOW: tl.constexpr,
-    GATE_HEAD_STRIDE: tl.constexpr,
-    GATE_FEATURE_STRIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """For one token and head: rescale the splits of `attend` to a common maximum, add them up, and normalize."""
-    threads.start_next_launch(OVERLAP)
-    row = (first_row + tl.program_id(0)).to(tl.int64)
-    head = tl.program_id(1)
-    first_entry = (tl.program_id(0) * HEADS + head) * num_splits
-    feature = tl.arange(0, BLOCK_DIM)
-    context_len = tl.load(context_lens + row).to(tl.int32)
-    num_blocks = tl.cdiv(context_len, BLOCK_KEYS) - _window_start(context_len, SLIDING_WINDOW) // BLOCK_KEYS
-    num_written = tl.minimum(num_blocks, num_splits)  # a split with no block wrote no entry
-    threads.await_inputs(OVERLAP)
+    HAS_FP8: tl.constexpr,
+) -> tl.tuple:
+    """A block's even features and its odd ones, as float16.
 
-    # A thread takes one feature of every split, so no thread waits for another.
-    splits = ()
-    max_score = NO_SCORE
-    for split in tl.static_range(MAX_SPLITS):
-        is_written = split < num_written
-        entry = first_entry + split
-        split_max = tl.load(softmax_stats + 2 * entry, is_written, NO_SCORE)
-        split_denominator = tl.load(softmax_stats + 2 * entry + 1, is_written, 0.0)
-        output_mask = feature < tl.where(is_written, HEAD_DIM, 0)
-        split_output = tl.load(partial_outputs + entry * HEAD_DIM + feature, output_mask, 0.0)
-        splits += ((split_max, split_denominator, split_output),)
-        max_score = tl.maximum(max_score, split_max)
-
-    denominator = 0.0
-    accumulator = tl.zeros([BLOCK_DIM], tl.float32)
-    for split in tl.static_range(MAX_SPLITS):
-        split_max, split_denominator, split_output = splits[split]
-        rescale = tl.exp2(split_max - max_score)
-        denominator += split_denominator * rescale
-        accumulator += split_output * rescale
-    gate_offset = row * gate_stride + head * GATE_HEAD_STRIDE + feature * GATE_FEATURE_STRIDE
-    output = _finish(accumulator, max_score, denominator, sinks, head, gate, gate_offset, feature < HEAD_DIM)
-    tl.store(out + (row * HEADS + head) * HEAD_DIM + feature, output, feature < HEAD_DIM)
-
-
-@triton.jit
-def _window_start(context_len: tl.tensor, SLIDING_WINDOW: tl.constexpr) -> tl.tensor:
-    """The first slot that a token sees."""
-    start = 0
-    if SLIDING_WINDOW is not None:
-        start = tl.maximum(context_len - SLIDING_WINDOW, 0)
-    return start
-
-
-@triton.jit
-def _place(slot: tl.tensor, capacity: tl.tensor, SLIDING_WINDOW: tl.constexpr) -> tl.tensor:
-    """Where the cache holds a slot. Only a cache under a window wraps, so the others are spared the division."""
-    if SLIDING_WINDOW is not None:
-        slot %= capacity
-    return slot
-
-
-@triton.jit
-def _finish(
-    accumulator: tl.tensor,
-    max_score: tl.tensor,
-    denominator: tl.tensor,
-    sinks: tl.tensor,  # or None
-    head: tl.tensor,
-    gate: tl.tensor,  # or None
-    gate_offset: tl.tensor,
-    mask: tl.tensor,
-) -> tl.tensor:
-    """Divide the weighted sum of values by the softmax's denominator, with its sink, and apply the output gate."""
-    # The denominator is at least 1, unless the query saw no key. Then the output is 0.
-    denominator = tl.maximum(denominator, 1.0)
-    if sinks is not None:
-        denominator += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - max_score)
-    output = accumulator / denominator
-    if gate is not None:
-        output *= tl.sigmoid(tl.load(gate + gate_offset, mask, 0.0).to(tl.float32))
-    return output
+    The tensor cores take values transposed, which shared memory does quickly only for elements of 16 bits.
+    """
+    pair = tl.arange(0, BLOCK_DIM // 2)[None, :]
+    pairs = values.to(tl.pointer_type(tl.uint16)) + (offset >> 1)[:, None] + pair
+    codes = tl.load(pairs, is_needed[:, None] & (pair < HEAD_DIM // 2), 0)
+    return kv_cache.decode_byte(codes, 0, HAS_FP8), kv_cache.decode_byte(codes, 1, HAS_FP8)

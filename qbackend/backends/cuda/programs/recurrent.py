@@ -1,29 +1,31 @@
 """The mixers whose state has a fixed size: the causal convolution, and the gated delta rule of `GatedDeltaNet`.
 
-    qkv        [sequences * new_tokens, 2 * key_heads * key_dim + value_heads * value_dim]
-    gates      [sequences * new_tokens, value_heads * value_dim + 2 * value_heads]      z, b and a, in strided rows
-    state      [sequences, value_heads, key_dim, value_dim]                             float32
-    readouts   [sequences * new_tokens, value_heads, value_dim]                         float32
+    qkv        [tokens, 2 * key_heads * key_dim + value_heads * value_dim]
+    gates      [tokens, value_heads * value_dim + 2 * value_heads]      z, b and a, in strided rows
+    state      [sequences, value_heads, key_dim, value_dim]             float32
+    readouts   [tokens, value_heads, value_dim]                         float32
 
 The columns of a delta rule's state never meet. So a program is one warp, which holds a few columns of one head in
 registers, and goes through a sequence's tokens in order. A prompt and a single token run the same instructions, and
 so give the same bits. The norm is over all of a head's columns, so `gated_norm` follows as a kernel of its own.
+`chunked_delta` is faster for many tokens, and gives other bits.
 
 A token's time goes in sums over the key's features, and most of that in passing values between threads. So the
 warp's part of the state is a tuple of `[columns, features]` chunks, so narrow that only four threads share a column.
 
-The previous step wrote the states, so like activations they are read only after `await_inputs`.
+The previous step wrote the states, so like activations they are read only after `await_inputs`. The
+`TokenBatch` is read before it, which is safe for the reason that `attention` gives.
 """
 
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import functions, threads
+from qbackend.backends.cuda.programs import functions, ragged, threads
 
 UNIT_LENGTH_EPS = tl.constexpr(1e-6)
 
 
-@triton.jit(do_not_specialize=["new_tokens"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["num_sequences"], do_not_specialize_on_alignment=["slots", "starts"])
 def convolve(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -31,12 +33,13 @@ def convolve(
     bias: tl.tensor,  # or None
     state: tl.tensor,  # `[sequences, TAPS - 1, CHANNELS]`, oldest first
     slots: tl.tensor,
+    starts: tl.tensor,
+    num_sequences: tl.tensor,
     out: tl.tensor,
-    new_tokens: tl.tensor,  # in each sequence
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,  # all the new tokens, or at least `TAPS - 1`, so only the first tile reads the state
+    TILE_TOKENS: tl.constexpr,  # 1 if no sequence has more, or at least `TAPS - 1`, so only one tile reads the state
     BLOCK_TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -44,14 +47,16 @@ def convolve(
     """Convolve a tile of one sequence's tokens, for a block of channels. The first tile also writes the new state."""
     threads.start_next_launch(OVERLAP)
     KEPT: tl.constexpr = TAPS - 1
-    tiles_per_sequence = tl.cdiv(new_tokens, TILE_TOKENS)
-    sequence = (tl.program_id(0) // tiles_per_sequence).to(tl.int64)
-    tile = tl.program_id(0) % tiles_per_sequence
+    if TILE_TOKENS == 1:
+        sequence = tl.program_id(0)
+        tile = 0
+    else:
+        sequence, tile = ragged.find_sequence(starts, num_sequences, tl.program_id(0), TILE_TOKENS)
+    first_row, new_tokens = ragged.span(starts, sequence)
     token = tile * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     channel_mask = channel < CHANNELS
-    first_row = sequence * new_tokens
-    state_end = state + (sequence + 1) * (KEPT * CHANNELS) + channel
+    state_end = state + (sequence.to(tl.int64) + 1) * (KEPT * CHANNELS) + channel
     sources = (x + first_row * x_stride + channel, state_end, slots + first_row)
     tap_weights = ()
     for tap in tl.static_range(TAPS):
@@ -90,7 +95,7 @@ def _load_history(
     return tl.where(tl.load(slots + token, is_new, -1) >= 0, new, old)
 
 
-@triton.jit(do_not_specialize=["gates_stride", "new_tokens"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["gates_stride"], do_not_specialize_on_alignment=["slots", "starts"])
 def delta_rule(
     qkv: tl.tensor,
     gates: tl.tensor,
@@ -99,12 +104,13 @@ def delta_rule(
     decay_bias: tl.tensor,
     state: tl.tensor,
     slots: tl.tensor,
+    starts: tl.tensor,
     readouts: tl.tensor,
-    new_tokens: tl.tensor,  # in each sequence
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    MAX_TOKENS: tl.constexpr,  # longer sequences are left to `chunked_delta`; or None
     CHUNK: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -117,7 +123,7 @@ def delta_rule(
     BLOCKS: tl.constexpr = (VALUE_DIM + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     CHUNKS: tl.constexpr = (KEY_DIM + CHUNK - 1) // CHUNK
     sequence = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    first_row = sequence * new_tokens
+    first_row, new_tokens = ragged.span(starts, sequence)
     first_column = tl.program_id(0) % BLOCKS * BLOCK_COLUMNS
     head = tl.program_id(1)
     column = first_column + tl.arange(0, BLOCK_COLUMNS)[:, None]
@@ -128,15 +134,18 @@ def delta_rule(
     query_offset = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + tl.broadcast_to(feature, BLOCK_COLUMNS, CHUNK)
     sources = (qkv + query_offset, qkv + 2 * KEY_WIDTH + value_offset, gates + VALUE_WIDTH + head, slots)
     state_rows = state + ((sequence * VALUE_HEADS + head) * KEY_DIM + feature) * VALUE_DIM
-    decay_rate = tl.exp(tl.load(log_decay + head).to(tl.float32))
-    bias = tl.load(decay_bias + head).to(tl.float32)
+    decay_parameters = load_decay_parameters(log_decay, decay_bias, head)
     chunk_masks = ()
     for chunk in tl.static_range(CHUNKS):
         chunk_masks += (chunk * CHUNK + feature < KEY_DIM,)
         if OVERLAP:  # L2 is coherent, so this cannot fetch a stale state
             threads.prefetch(state_rows + chunk * CHUNK * VALUE_DIM + first_column, chunk_masks[chunk])
 
+    if MAX_TOKENS is not None:
+        new_tokens = tl.where(new_tokens > MAX_TOKENS, 0, new_tokens)
     threads.await_inputs(OVERLAP)
+    if new_tokens == 0:
+        return
     upcoming = _load_token(
         sources, first_row, gates_stride, chunk_masks, column_mask, QKV_WIDTH, KEY_WIDTH, VALUE_HEADS
     )
@@ -152,10 +161,9 @@ def delta_rule(
             upcoming = _load_token(
                 sources, row + 1, gates_stride, chunk_masks, column_mask, QKV_WIDTH, KEY_WIDTH, VALUE_HEADS
             )
-        query_scale = tl.rsqrt((_dot(query, query) + UNIT_LENGTH_EPS) * KEY_DIM)
-        key_scale = tl.rsqrt(_dot(key, key) + UNIT_LENGTH_EPS)
-        decay = tl.exp(-decay_rate * _softplus(a.to(tl.float32) + bias))
-        strength = tl.where(slot >= 0, tl.sigmoid(b.to(tl.float32)), 0.0)  # padding writes nothing
+        query_scale, key_scale = unit_scales(_dot(query, query), _dot(key, key), KEY_DIM)
+        token_log_decay, strength = log_decay_and_strength(b, a, slot, decay_parameters)
+        decay = tl.exp(token_log_decay)
 
         # The scalars are applied after the sums, which then need not wait for them.
         recalled = _dot(key, memory) * (decay * key_scale)
@@ -201,6 +209,26 @@ def _dot(left: tl.tuple, right: tl.tuple) -> tl.tensor:
     for chunk in tl.static_range(len(left)):
         products = tl.fma(left[chunk].to(tl.float32), right[chunk].to(tl.float32), products)
     return tl.sum(products, 1, keep_dims=True)
+
+
+@triton.jit
+def unit_scales(query_square: tl.tensor, key_square: tl.tensor, KEY_DIM: tl.constexpr) -> tl.tuple:
+    """What a query and a key are multiplied by, from their squared lengths."""
+    return tl.rsqrt((query_square + UNIT_LENGTH_EPS) * KEY_DIM), tl.rsqrt(key_square + UNIT_LENGTH_EPS)
+
+
+@triton.jit
+def load_decay_parameters(log_decay: tl.tensor, decay_bias: tl.tensor, head: tl.tensor) -> tl.tuple:
+    """A head's rate of decay, and its bias."""
+    return tl.exp(tl.load(log_decay + head).to(tl.float32)), tl.load(decay_bias + head).to(tl.float32)
+
+
+@triton.jit
+def log_decay_and_strength(b: tl.tensor, a: tl.tensor, slot: tl.tensor, decay_parameters: tl.tuple) -> tl.tuple:
+    """How much a token forgets, and how much it writes. Padding does neither."""
+    rate, bias = decay_parameters
+    log_decay = -rate * _softplus(a.to(tl.float32) + bias)
+    return tl.where(slot >= 0, log_decay, 0.0), tl.where(slot >= 0, tl.sigmoid(b.to(tl.float32)), 0.0)
 
 
 @triton.jit

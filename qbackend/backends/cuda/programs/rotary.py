@@ -8,19 +8,19 @@ eight features, of which four are rotated:
     interleaved   (0, 1)  (2, 3)  (4, 5)  (6, 7)
                   -- rotated ---
 
-Positions and slots are read before `await_inputs`, which is safe for the reason that `attention` gives.
+The batch and the block table are read before `await_inputs`, which is safe for the reason that `attention` gives.
 """
 
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import functions, threads
+from qbackend.backends.cuda.programs import functions, kv_cache, threads
 
 
 # A single token's views can have any strides, and a stride's alignment would decide the order of a norm's sum.
 @triton.jit(
-    do_not_specialize=["query_stride", "key_stride", "value_stride", "new_tokens", "capacity"],
-    do_not_specialize_on_alignment=["positions", "slots"],
+    do_not_specialize=["query_stride", "key_stride", "value_stride", "capacity"],
+    do_not_specialize_on_alignment=["block_table", "positions", "slots", "sequences"],
 )
 def rope_and_cache(
     query: tl.tensor,
@@ -41,18 +41,25 @@ def rope_and_cache(
     value_weight: tl.tensor,
     value_weight_offset: tl.tensor,
     value_eps: tl.tensor,
-    queries: tl.tensor,  # this and the next two are written, in the layouts that `attention` gives
+    queries: tl.tensor,  # this and the cache are written, and are as `attention.attend` takes them
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    block_table: tl.tensor,
+    capacity: tl.tensor,
+    page_stride: tl.tensor,
+    head_stride: tl.tensor,
     table: tl.tensor,  # as `Rotary` describes it, or None
     positions: tl.tensor,
     slots: tl.tensor,  # -1 for padding
+    sequences: tl.tensor,
     clip: tl.tensor,  # or None
-    new_tokens: tl.tensor,  # in each sequence
-    capacity: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PLACE_STRIDE: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     HAS_TEMPERATURE: tl.constexpr,
@@ -73,8 +80,8 @@ def rope_and_cache(
     query_mask = mask & (member < GROUP)
 
     slot = tl.load(slots + row).to(tl.int32)
-    cache_mask = pair < tl.where(slot >= 0, HEAD_DIM // 2, 0)
-    entry = ((row // new_tokens * KV_HEADS + kv_head) * capacity + slot % capacity) * HEAD_DIM
+    cache_head = (tl.load(sequences + row), kv_head, capacity, page_stride, head_stride)
+    entry = kv_cache.locate(block_table, cache_head, slot % capacity, slot >= 0, KV_HEADS, PAGE_SIZE, PLACE_STRIDE)
     cos = tl.full(pair.shape, 1.0, tl.float32)
     sin = tl.zeros(pair.shape, tl.float32)
     temperature = 1.0
@@ -96,8 +103,8 @@ def rope_and_cache(
         value_pairs = _load_pairs(value + row * value_stride + kv_head * value_head_stride, features, mask, clip)
         key_pairs = _normalize_and_rotate(key_pairs, key_gains, key_eps, cos, sin, HEAD_DIM, NORM_AFTER_ROTARY)
         value_pairs = _normalize(value_pairs, value_gains, value_eps, HEAD_DIM)
-        _store_pairs(keys + entry, features, key_pairs, cache_mask)
-        _store_pairs(values + entry, features, value_pairs, cache_mask)
+        _store_in_cache(keys, key_scales, entry, features, key_pairs, slot >= 0, HEAD_DIM)
+        _store_in_cache(values, value_scales, entry, features, value_pairs, slot >= 0, HEAD_DIM)
     low, high = _normalize_and_rotate(query_pairs, query_gains, query_eps, cos, sin, HEAD_DIM, NORM_AFTER_ROTARY)
     target = queries + (row * (KV_HEADS * GROUP) + head) * HEAD_DIM
     _store_pairs(target, features, (low * temperature, high * temperature), query_mask)
@@ -142,6 +149,29 @@ def _load_pairs(heads: tl.tensor, features: tl.tuple, mask: tl.tensor, clip: tl.
 def _store_pairs(heads: tl.tensor, features: tl.tuple, pairs: tl.tuple, mask: tl.tensor) -> None:
     tl.store(heads + features[0], pairs[0], mask)
     tl.store(heads + features[1], pairs[1], mask)
+
+
+@triton.jit
+def _store_in_cache(
+    cache: tl.tensor,
+    scales: tl.tensor,  # None unless the cache is FP8
+    entry: tl.tuple,  # from `kv_cache.locate`
+    features: tl.tuple,
+    pairs: tl.tuple,
+    is_real: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    offset, scale_offset = entry
+    low, high = pairs
+    if scales is not None:
+        # Magnitudes are in the same order as their bits, and among those NaN is the largest.
+        magnitudes = tl.maximum(tl.abs(low).to(tl.int32, bitcast=True), tl.abs(high).to(tl.int32, bitcast=True))
+        scale = kv_cache.scale_for(tl.max(magnitudes).to(tl.float32, bitcast=True))
+        tl.store(scales + scale_offset, scale, is_real)
+        low = kv_cache.encode(low * kv_cache.reciprocal(scale))
+        high = kv_cache.encode(high * kv_cache.reciprocal(scale))
+    mask = tl.arange(0, low.shape[1])[None, :] < tl.where(is_real, HEAD_DIM // 2, 0)
+    _store_pairs(cache + offset, features, (low, high), mask)
 
 
 @triton.jit
