@@ -1,4 +1,4 @@
-"""How matmuls and attention are divided among programs. There is no autotuning, so results repeat exactly."""
+"""How matmuls are divided among programs. There is no autotuning, so results repeat exactly."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,11 @@ from triton import next_power_of_2
 
 from qbackend.backends.cuda.launch import Card
 from qbackend.backends.cuda.layout import K_TILE
-from qbackend.plugin import Attention, ceil_div
+from qbackend.plugin import ceil_div
 
 MAX_SKINNY_TOKENS = 16
 TILED_FEATURES = 64  # output features to a program
 WARPGROUP_FEATURES = 128
-MAX_ATTENTION_SPLITS = 16
-# The most elements in attention's blocks. Its shared memory then fits in the 99 KB that the smallest GPUs allow.
-MAX_KEY_BLOCK = 64 * 128
-MAX_QUERY_BLOCK = 64 * 256
 
 
 class SkinnyTiling(NamedTuple):
@@ -34,18 +30,6 @@ class Tiling(NamedTuple):
     features: int
     depth: int  # k-tiles that are fetched ahead
     splits: int  # of the k-tiles (split-K), so that the GPU is full
-
-
-class AttentionTiling(NamedTuple):
-    """The blocks of `attend`, and how it is launched."""
-
-    tokens: int  # of one sequence, in a program
-    queries: int  # room for those tokens' heads that share a KV head
-    keys: int
-    features: int
-    splits: int  # programs that share one token's KV head
-    stages: int  # of each program's pipeline
-    warps: int
 
 
 def _has_large_shared_memory(gpu: Card) -> bool:
@@ -156,37 +140,3 @@ def invariant_warpgroup(num_tokens: int, out_features: int, in_features: int, ch
     while tile_tokens > 32 and leaves_half_idle(tile_tokens):
         tile_tokens //= 2
     return Tiling(tokens=tile_tokens, features=WARPGROUP_FEATURES, depth=4 if tile_tokens <= 64 else 2, splits=1)
-
-
-def attention_in_tiles(attention: Attention) -> AttentionTiling:
-    """Tile attention so that a program takes several tokens, and all their keys."""
-    group = attention.heads // attention.kv_heads
-    features = max(16, next_power_of_2(attention.head_size))  # `tl.dot` takes no fewer
-    queries = max(min(64, MAX_QUERY_BLOCK // features), next_power_of_2(group))
-    return AttentionTiling(
-        tokens=queries // group,
-        queries=queries,
-        keys=min(64, MAX_KEY_BLOCK // features),
-        features=features,
-        splits=1,
-        stages=2,
-        warps=4 if features <= 256 else 8,
-    )
-
-
-def attention_in_splits(attention: Attention, num_tokens: int, batch_invariant: bool, gpu: Card) -> AttentionTiling:
-    """Tile attention so that a program takes one token, and a split of its keys."""
-    queries = max(16, next_power_of_2(attention.heads // attention.kv_heads))
-    tiling = attention_in_tiles(attention)._replace(tokens=1, queries=queries)
-    if batch_invariant:  # the splits decide the order of the sums
-        return tiling._replace(splits=MAX_ATTENTION_SPLITS)
-    total_kv_heads = num_tokens * attention.kv_heads
-    splits = max(1, min(8 * gpu.multiprocessors // total_kv_heads, MAX_ATTENTION_SPLITS))
-    # Stages hide the wait for keys where no other program can. Elsewhere their shared memory costs more than that.
-    if total_kv_heads * splits > gpu.multiprocessors:
-        stages = 2
-    elif _has_large_shared_memory(gpu):
-        stages = 4
-    else:
-        stages = 3 if queries * tiling.features <= MAX_QUERY_BLOCK // 2 else 2
-    return tiling._replace(splits=splits, stages=stages)
