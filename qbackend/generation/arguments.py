@@ -53,6 +53,11 @@ def cache_in(arguments: Arguments) -> Cache | None:
     return arguments.get("past_key_values") if cache is None else cache
 
 
+def is_batching_step(arguments: Arguments) -> bool:
+    """Whether a forward is one that transformers' continuous batching makes when it runs the modules."""
+    return type(cache_in(arguments)).__module__.startswith("transformers.generation.continuous_batching")
+
+
 def config_refusal(config: PretrainedConfig) -> str | None:
     """Why the config sends every call to the modules, if it does."""
     for name in EXTRA_OUTPUTS:

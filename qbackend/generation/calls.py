@@ -9,16 +9,18 @@ from qbackend.errors import SlowPathWarning
 Path = Literal["fused", "static", "stock"]
 
 OTHER_SEARCH = "searches with beams or an assistant run in transformers' own loop"
+STOCK_MANAGER = "the continuous batching manager did not come from the model's init_continuous_batching"
 
 
 class CallLog:
-    """A `generate()` in qbackend's own loop is one call. In transformers' loop, each forward is one."""
+    """A `generate()` in qbackend's own loop is one call. In transformers' loops, each step is one."""
 
     def __init__(self, warns: bool = True) -> None:
         self.warns = warns
         self._lock = threading.Lock()
         self._counts: dict[str, int] = {"fused": 0, "static": 0, "stock": 0}
         self.last_fallback: str | None = None
+        self.batching_refusal = STOCK_MANAGER  # why the latest manager that runs the modules does so
         self._warned: set[str] = set()
 
     def count(self, path: Path) -> None:

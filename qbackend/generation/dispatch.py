@@ -1,5 +1,6 @@
 """Sends each `model(...)` and `generate()` call down the fastest path that covers it, and records which."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,7 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qbackend.core.fused_ops import NotCoveredError
-from qbackend.generation.arguments import Arguments
+from qbackend.errors import first_line
+from qbackend.generation.arguments import Arguments, is_batching_step
 from qbackend.generation.calls import OTHER_SEARCH
 from qbackend.generation.edits import TRAINING
 from qbackend.generation.engine import Engine
@@ -18,6 +20,7 @@ from qbackend.generation.families import family_of, in_family
 from qbackend.generation.forward import forward
 from qbackend.generation.loop import Request, plan_generation
 from qbackend.generation.multimodal import HAS_MEDIA
+from qbackend.utils import compat
 
 StockCall = Callable[[], Any]  # the same call on transformers' own code
 
@@ -72,6 +75,8 @@ def dispatch_forward(model: PreTrainedModel, engine: Engine, arguments: Argument
 
 
 def _fused_forward(model: PreTrainedModel, engine: Engine, arguments: Arguments) -> Any:
+    if is_batching_step(arguments):  # first, since a CUDA graph may be capturing it
+        raise NotCoveredError(engine.calls.batching_refusal)
     family_of(model)
     paths = engine.paths_for(model)
     if paths.step is None:
@@ -108,3 +113,25 @@ def dispatch_loop(model: PreTrainedModel, engine: Engine, request: Request, stoc
         return output
     engine.calls.note_fallback(reason, warn=_is_decoder_only(model))
     return stock()
+
+
+def dispatch_batching(model: PreTrainedModel, engine: Engine, arguments: Arguments, stock: StockCall) -> Any:
+    """Give `init_continuous_batching` a manager that runs the fused step if that covers it, or else its own."""
+    try:
+        return _fused_manager(model, engine, arguments)
+    except NotCoveredError as refusal:
+        reason = str(refusal)
+    engine.calls.batching_refusal = reason
+    engine.calls.note_fallback(reason, warn=True)
+    return stock()
+
+
+def _fused_manager(model: PreTrainedModel, engine: Engine, arguments: Arguments) -> Any:
+    try:
+        from qbackend.generation.batching.manager import fused_manager
+
+        inspect.signature(fused_manager).bind(model, engine, **arguments)
+    except (ImportError, TypeError) as error:
+        unknown = f"the continuous batching of transformers {compat.VERSION} is not of a kind that qbackend knows"
+        raise NotCoveredError(f"{unknown}: {first_line(error)}") from error
+    return fused_manager(model, engine, **arguments)

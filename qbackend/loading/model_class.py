@@ -15,7 +15,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from qbackend.checkpoints.save import save
 from qbackend.errors import OptionError
 from qbackend.generation.arguments import cache_in
-from qbackend.generation.dispatch import dispatch_forward, dispatch_generate, dispatch_loop
+from qbackend.generation.dispatch import dispatch_batching, dispatch_forward, dispatch_generate, dispatch_loop
 from qbackend.generation.engine import Engine
 from qbackend.generation.loop import Request
 from qbackend.nn.linear import QuantizedLinear
@@ -44,8 +44,16 @@ def _engine_of(model: nn.Module) -> Engine | None:
 
 
 @functools.cache
-def _positional_names(forward: Callable[..., object]) -> list[str]:
-    return list(inspect.signature(forward).parameters)[1:]
+def _positional_names(method: Callable[..., object]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
+
+
+def _by_name(method: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """A call's arguments, or None if the stock method should raise its TypeError for them."""
+    by_position = dict(zip(_positional_names(method), args, strict=False))
+    if len(by_position) < len(args) or by_position.keys() & kwargs.keys():
+        return None
+    return by_position | kwargs
 
 
 # The overrides. Each takes the model's original class first, and `stock` is the call that it would have made.
@@ -58,11 +66,9 @@ def _forward(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any
         return base.forward(model, *args, **kwargs)
     if model.training:
         refuse_untrainable_copies(model)
-    by_position = dict(zip(_positional_names(base.forward), args, strict=False))
+    arguments = _by_name(base.forward, args, kwargs)
     stock = partial(base.forward, model, *args, **kwargs)
-    if len(by_position) < len(args) or by_position.keys() & kwargs.keys():
-        return stock()  # for its TypeError
-    return dispatch_forward(model, engine, by_position | kwargs, stock)
+    return stock() if arguments is None else dispatch_forward(model, engine, arguments, stock)
 
 
 def _generate(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +98,15 @@ def _sample(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any)
         arguments={name: value for name, value in kwargs.items() if name not in (*LOOP_ARGUMENTS, "streamer")},
     )
     return dispatch_loop(model, engine, request, stock)
+
+
+def _init_continuous_batching(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    """`generate_batch`, the context manager and `transformers serve` all come through here."""
+    method = cast(Any, base).init_continuous_batching
+    engine = _engine_of(model)
+    arguments = _by_name(method, args, kwargs)
+    stock = partial(method, model, *args, **kwargs)
+    return stock() if engine is None or arguments is None else dispatch_batching(model, engine, arguments, stock)
 
 
 def _apply(
@@ -145,6 +160,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "forward": _forward,
     "generate": _generate,
     compat.SAMPLE_METHOD: _sample,
+    "init_continuous_batching": _init_continuous_batching,
     "_apply": _apply,
     "save_pretrained": _save_pretrained,
     "num_parameters": _num_parameters,
