@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qbackend.core.fused_ops import NotCoveredError
-from qbackend.errors import first_line
 from qbackend.generation.arguments import Arguments, is_batching_step
 from qbackend.generation.calls import OTHER_SEARCH
 from qbackend.generation.edits import TRAINING
@@ -127,11 +126,12 @@ def dispatch_batching(model: PreTrainedModel, engine: Engine, arguments: Argumen
 
 
 def _fused_manager(model: PreTrainedModel, engine: Engine, arguments: Arguments) -> Any:
+    """Its modules are imported here, since they need a transformers that has what they name."""
     try:
-        from qbackend.generation.batching.manager import fused_manager
+        from qbackend.generation.batching_manager import fused_manager
 
         inspect.signature(fused_manager).bind(model, engine, **arguments)
     except (ImportError, TypeError) as error:
-        unknown = f"the continuous batching of transformers {compat.VERSION} is not of a kind that qbackend knows"
-        raise NotCoveredError(f"{unknown}: {first_line(error)}") from error
+        reason = f"qbackend does not support the continuous batching of transformers {compat.VERSION}"
+        raise NotCoveredError(reason) from error
     return fused_manager(model, engine, **arguments)

@@ -1,6 +1,6 @@
 """What qbackend knows of the insides of transformers' continuous batching, to run a `Worker` beneath its scheduler.
 
-It needs transformers 5, so import it only on use. `generation.batching.verify` holds it to what is assumed here.
+It needs transformers 5, so import it only on use. `generation.verify_batching` holds it to what is assumed here.
 """
 
 import copy
@@ -26,6 +26,8 @@ from transformers.generation.continuous_batching.requests import (
 )
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING
 from transformers.generation.continuous_batching.utils import WorkloadHints
+
+from qbackend.utils.compat import ATTENTION_SETTING
 
 __all__ = ["RequestState", "WorkloadHints"]
 
@@ -100,7 +102,7 @@ class _Cache(PagedAttentionCache):
     def __init__(self, manager: "Manager", config: ContinuousBatchingConfig, shape: CacheShape) -> None:
         # With flash attention named, no dense masks are made. Nothing ever calls it.
         layout = PretrainedConfig()
-        layout._attn_implementation = "flash_attention_2"
+        setattr(layout, ATTENTION_SETTING, "flash_attention_2")
         vars(layout).update(num_hidden_layers=shape.layers, num_attention_heads=1, head_dim=shape.width)
         vars(layout).update(hidden_size=0, vocab_size=0)
         keys = (torch.Size((1, 1, 1, shape.width)), shape.dtype, shape.device)
