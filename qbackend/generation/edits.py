@@ -122,11 +122,14 @@ class EditTracker:
             ]
         )
         self._config = model.config
+        self._own_names = set(vars(model))
         self._own_settings = copy.deepcopy(_settings_of(model))
+        self._own_types = set(map(type, self._own_settings.values()))  # a tensor could not be compared
         self._addresses = self._read_addresses(model)
         self._rotaries = [module for module in self._modules if in_family(model) and "rope_type" in vars(module)]
         self._scaled_embeddings = [module for module in self._modules if "embed_scale" in module._buffers]
         self._constants = self._read_constants()
+        self._read_early: list[object] | None = None
 
         # The snapshot keeps these alive, so no other object can take one's id.
         functions = [function for namespace in namespaces for function in _functions_in(namespace)]
@@ -150,14 +153,29 @@ class EditTracker:
         scales = [module.get_buffer("embed_scale") for module in self._scaled_embeddings]
         return [tensor.tolist() for tensor in (*frequencies, *scales)]
 
+    def read_constants_now(self) -> None:
+        """Read for the next `is_current` what it would otherwise have to wait for the device to give it."""
+        self._read_early = self._read_constants()
+
+    def _latest_constants(self) -> list[object]:
+        constants, self._read_early = self._read_early, None
+        return self._read_constants() if constants is None else constants
+
+    def _has_own_settings(self, model: PreTrainedModel) -> bool:
+        attributes = vars(model)
+        if attributes.keys() != self._own_names:
+            return False
+        current = {name: attributes[name] for name in self._own_settings}
+        return set(map(type, current.values())) <= self._own_types and current == self._own_settings
+
     def is_current(self, model: PreTrainedModel) -> bool:
         """Whether the model is certainly as it was when this was made."""
         return (
             model.config is self._config
             and self._snapshot.is_current()
-            and _settings_of(model) == self._own_settings
+            and self._has_own_settings(model)
             and self._read_addresses(model) == self._addresses
-            and self._read_constants() == self._constants
+            and self._latest_constants() == self._constants
         )
 
     def reason_to_call_modules(self) -> str | None:

@@ -77,7 +77,7 @@ class PartReader:
         if tensor.dtype != self.embedding.weight.dtype or not tensor.is_contiguous():
             raise NotCoveredError(f"{where} is not contiguous, or has another dtype than the embedding")
         self.visited.add(module)
-        return tensor
+        return tensor.detach()  # keeps the memory that a recorded step reads, even if `tensor.data` is replaced
 
     def bias(self, module: Module, width: int) -> Tensor | None:
         return None if getattr(module, "bias", None) is None else self.tensor(module, "bias", (width,))
@@ -103,7 +103,8 @@ class PartReader:
         if module.dtype != self.embedding.weight.dtype:
             raise NotCoveredError(f"{name} has another dtype than the embedding")
         self.visited.add(module)
-        return PackedLinear(name, module.choice.kernel, module.packed, module.spec, bias, adapters)
+        packed = {key: tensor.detach() for key, tensor in module.packed.items()}
+        return PackedLinear(name, module.choice.kernel, packed, module.spec, bias, adapters)
 
     def norm(self, module: Module, width: int | None = None) -> Norm | None:
         if module is None:
