@@ -27,6 +27,7 @@ from qbackend.generation.batches import read_batch
 from qbackend.generation.cache_bridge import require_usable_cache
 from qbackend.generation.calls import Path
 from qbackend.generation.continuation import continuing, limit_with_room
+from qbackend.generation.drafts import DraftingSession, PromptLookup
 from qbackend.generation.engine import Engine, FastPaths
 from qbackend.generation.families import family_of
 from qbackend.generation.fused_step import FusedStep
@@ -121,9 +122,21 @@ def _plan_fused(
     def run() -> Generated:
         with continuing(engine.sessions, step, cache, batch.mask[:, :past], prompt_length, planned) as lease:
             logits = lease.session.prefill(batch, planned, recomputes)
-            return _decode_fused(lease.session, logits, request, limit)
+            drafter = _drafter(step, request)
+            if drafter is None:
+                return _decode_fused(lease.session, logits, request, limit)
+            drafting = DraftingSession(lease.session, drafter, batch, limit)
+            return _with_cache(_decode(drafting, logits, request, limit, False, drafting.commit), request)
 
     return run
+
+
+def _drafter(step: FusedStep, request: Request) -> PromptLookup | None:
+    """The one that the request asks for, if the step can roll back. Without it the tokens are the same."""
+    config = request.config
+    if not config.prompt_lookup_num_tokens or step.is_recurrent or step.spec.rope_switch is not None:
+        return None
+    return PromptLookup(request.ids[0].tolist(), config.max_matching_ngram_size or 2, config.prompt_lookup_num_tokens)
 
 
 def _planned_length(request: Request, limit: int) -> int:
@@ -160,9 +173,13 @@ def _decode_fused(session: Session, next_logits: Tensor, request: Request, limit
     cache = request.returned_cache
     # A step run ahead would leave one token too many in a recurrent state.
     may_run_ahead = cache is None or not (session.step.is_recurrent or session.step.spec.rope_switch)
-    output = _decode(session, next_logits, request, limit, may_run_ahead, session.commit)
-    if cache is not None:
-        output[compat.CACHE] = cache
+    return _with_cache(_decode(session, next_logits, request, limit, may_run_ahead, session.commit), request)
+
+
+def _with_cache(output: GenerateDecoderOnlyOutput, request: Request) -> Generated:
+    """What `generate()` returns."""
+    if request.returned_cache is not None:
+        output[compat.CACHE] = request.returned_cache
     return output if request.config.return_dict_in_generate else output.sequences
 
 

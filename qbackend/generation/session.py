@@ -54,7 +54,7 @@ class Session:
         self._counters = self._latest[POSITIONS : CONTEXT_LENS + 1]
         self._length = 0  # tokens so far in a generation, of which the states may not yet count the last
         self._span = 0  # positions so far
-        self._limit = 0  # the length past which no room is planned
+        self.limit = 0  # the length past which no room is planned
         self._rotary: TablesByDevice = {}
         self._rotary_covers = (0, False)  # how many positions, and whether with the long frequencies
         self._prompt: PaddedBatch | None = None  # set if it may have to be run again, with `_later_steps`
@@ -86,7 +86,7 @@ class Session:
         """Make room in the states for `length` tokens, and in the rotary tables for as many as the states can hold."""
         if length > self.states.room:
             self._recordings = {}
-            self.states.grow(self._room_for(length, self._limit))
+            self.states.grow(self._room_for(length, self.limit))
         positions = self._span + self.states.room - length
         is_long = self.step.is_long(self._span)
         if positions > self._rotary_covers[0] or is_long != self._rotary_covers[1]:
@@ -112,7 +112,7 @@ class Session:
     def _plan(self, batch: PaddedBatch, limit: int) -> None:
         self._length = batch.past + batch.count
         self._span = batch.span
-        self._limit = limit
+        self.limit = limit
         self._prompt = None
         self._reserve(self._length)
 
@@ -220,4 +220,4 @@ class Session:
         later = torch.cat(self._later_steps, dim=2).numpy(force=True)
         mask = np.pad(prompt.mask, ((0, 0), (0, later.shape[2])), constant_values=True)
         self.states.clear()
-        return self.prefill(PaddedBatch(np.concatenate([prompt.fields, later], axis=2), mask, self._span), self._limit)
+        return self.prefill(PaddedBatch(np.concatenate([prompt.fields, later], axis=2), mask, self._span), self.limit)
