@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qbackend.checks.blocks import worst_token_error
 from qbackend.checks.fp8_cache import Fp8CacheReference
+from qbackend.checks.fp8_inputs import following_inputs, noting_inputs
 from qbackend.checks.kernels import KernelChecker
 from qbackend.checks.tolerances import tolerance
 from qbackend.conformance.case import NotRunError, require
@@ -37,6 +38,7 @@ from qbackend.core.model_spec import (
     Sublayer,
 )
 from qbackend.core.registry import registry
+from qbackend.core.weights import QuantizedWeight
 from qbackend.generation.fused_step import backend_operations
 from qbackend.generation.states import LayerState, new_state, poison
 from qbackend.generation.sublayers import (
@@ -86,11 +88,18 @@ class Parts:
     def linear(self, out_features: int, in_features: int = HIDDEN, has_bias: bool = False) -> PackedLinear:
         """An NF4 layer whose outputs are about as large as its inputs."""
         weight = random_weight(ENCODINGS["nf4"](out_features, in_features))
-        weight = replace(weight, scales=weight.scales * (18 / in_features**0.5))
+        return self._packed(replace(weight, scales=weight.scales * (18 / in_features**0.5)), has_bias)
+
+    def fp8_linear(self, out_features: int, in_features: int = HIDDEN, has_bias: bool = False) -> PackedLinear:
+        """A layer that rounds its inputs to FP8, with a scale for each row."""
+        spec = replace(ENCODINGS["fp8-channel"](out_features, in_features), fp8_inputs=True)
+        weight = random_weight(spec)
+        return self._packed(replace(weight, scales=weight.scales * (45 / in_features**0.5)), has_bias)
+
+    def _packed(self, weight: QuantizedWeight, has_bias: bool) -> PackedLinear:
         choice, packed = KernelChecker(None).select_kernel("layer", weight, None, self.device, self.dtype)
-        return PackedLinear(
-            "layer", choice.kernel, packed, weight.spec, self.normal(out_features) if has_bias else None
-        )
+        bias = self.normal(weight.spec.rows) if has_bias else None
+        return PackedLinear("layer", choice.kernel, packed, weight.spec, bias)
 
     def adapted(self, layer: Linear, dtype: torch.dtype, *ranks: int) -> Linear:
         """The layer with an adapter of each rank, whose outputs are about as large as the layer's."""
@@ -106,6 +115,12 @@ class Parts:
         first = (self.adapted(self.linear(192), dtype, *gate), self.adapted(self.linear(192), dtype, *up))
         dense = DenseLinear("layer", self.normal(HIDDEN, 192) / 14, self.normal(HIDDEN))
         return Sublayer(self.norm(), MLP(first, self.adapted(dense, dtype, down), "silu", gated=True))
+
+    def fp8_mlp(self, *ranks: int) -> Sublayer:
+        """With FP8 inputs, and with adapters of these ranks, whose own inputs are not rounded."""
+        layers = self.fp8_linear(192), self.fp8_linear(192), self.fp8_linear(HIDDEN, 192, has_bias=True)
+        gate, up, down = (self.adapted(layer, torch.float32, *ranks) for layer in layers)
+        return Sublayer(self.norm(), MLP((gate, up), down, "silu", gated=True))
 
     def rotary(self, size: int, **fields: Any) -> Rotary:
         return Rotary(1000 ** -torch.linspace(0, 1, size // 2), **fields)
@@ -206,7 +221,12 @@ OTHER_CACHES: dict[str, tuple[str, set[str]]] = {
     "attention_head_256_fp8": ("attention_head_256", {FP8}),
     "attention_sliding_paged_fp8": ("attention_sliding", {PAGED, FP8}),
 }
-NAMES = (*SUBLAYERS, *OTHER_CACHES)
+# Cases in which rounding can tip an input to the next FP8 value, so that the reference must follow the backend.
+FP8_INPUTS: dict[str, Callable[[Parts], Sublayer]] = {
+    "mlp_fp8_inputs": lambda p: p.fp8_mlp(),
+    "mlp_fp8_inputs_and_adapters": lambda p: p.fp8_mlp(8),
+}
+NAMES = (*SUBLAYERS, *OTHER_CACHES, *FP8_INPUTS)
 
 
 class _Run:
@@ -300,7 +320,7 @@ def _operations(device: torch.device, dtype: torch.dtype, batch_invariant: bool)
 
 def _prepare(name: str, ops: Operations, parts: Parts) -> _Run:
     name, cache_features = OTHER_CACHES.get(name, (name, set()))
-    sublayer = SUBLAYERS[name](parts)
+    sublayer = (SUBLAYERS | FP8_INPUTS)[name](parts)
     if reason := sublayer_refusal(ops, sublayer, cache_features):
         raise NotRunError(reason)
     return _Run(sublayer, parts, cache_features)
@@ -311,7 +331,14 @@ def matches_portable(name: str, device: torch.device, dtype: torch.dtype) -> Non
     with registry().backend(device.type).guard(device):
         run = _prepare(name, ops, Parts(device, dtype))
         actual = run.outputs(ops).cpu()
-        expected = run.outputs(ops, Fp8CacheReference()) if run.is_fp8 else run.outputs(PortableOperations())
+        if run.is_fp8:
+            expected = run.outputs(ops, Fp8CacheReference())
+        elif name in FP8_INPUTS:
+            inputs: dict[PackedLinear, Tensor] = {}
+            reference = following_inputs(PortableOperations(), inputs.__getitem__)
+            expected = run.outputs(noting_inputs(ops, inputs), reference)
+        else:
+            expected = run.outputs(PortableOperations())
     require(actual.isfinite().all(), "an output is not finite")
     is_real = run.context_lens > 0
     error = worst_token_error(actual[is_real], expected.cpu()[is_real])

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from qbackend.checks.blocks import BlockCall, BlockTrace
+from qbackend.checks.fp8_inputs import following_inputs
 from qbackend.checks.tolerances import output_error, tolerance, worst_token_error
 from qbackend.core.fused_ops import TokenBatch
-from qbackend.core.model_spec import DenseLinear, Layer, MoE, features_of
+from qbackend.core.model_spec import DenseLinear, Layer, MoE, PackedLinear, features_of
 from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError
 from qbackend.generation.batch_states import BatchStates
@@ -23,6 +24,30 @@ from qbackend.generation.verify_common import require_close
 # Each block runs on all but the probe's last token as a prefill, and then on that token as a decode step.
 PREFILL = slice(None, -1)
 DECODE = slice(-1, None)
+
+
+class _TracedInputs:
+    """What the modules' FP8 layers were given. Rounding may tip the step's own inputs to other FP8 values."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Tensor] = {}
+
+    def follow(self, call: BlockCall, tokens: slice) -> None:
+        """Turn to these tokens of this block."""
+        self._by_name = {
+            f"{call.name}.{path}": x.reshape(*call.given.shape[:2], -1)[:, tokens].flatten(0, 1)
+            for path, x in call.layer_inputs.items()
+        }
+
+    def followed_by(self, step: FusedStep) -> FusedStep:
+        """The same step, but for rounding the traced inputs wherever its own agree with them."""
+        operations = {segment.device: following_inputs(segment.operations, self._input_of) for segment in step.segments}
+        return FusedStep(step.spec, operations.__getitem__)
+
+    def _input_of(self, layer: PackedLinear) -> Tensor:
+        # With adapters, the name is that of a wrapper around the traced layer.
+        (x,) = (x for name, x in self._by_name.items() if f"{name}.".startswith(f"{layer.name}."))
+        return x
 
 
 def _slice(batch: PaddedBatch, tokens: slice, device: torch.device) -> TokenBatch:
@@ -46,9 +71,11 @@ def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
     for state in states:
         poison(state)
     per_layer_inputs = step.per_layer_inputs(whole, embedded)
+    traced = _TracedInputs()
+    following = traced.followed_by(step) if any(call.layer_inputs for call in calls) else step
     for layer, call, state, per_layer_input in zip(step.spec.layers, calls, states, per_layer_inputs, strict=True):
         with step.segment_of(layer).guard():
-            errors.append(_check_layer(step, layer, call, batch, state, per_layer_input))
+            errors.append(_check_layer(following, layer, call, batch, state, per_layer_input, traced))
     logits = step.last_logits(calls[-1].output.flatten(0, 1).to(step.device), batch_size, 1)
     errors.append(require_close("The fused output head", logits, trace.output[:, -1:], step.dtype))
     return max(errors)
@@ -78,6 +105,7 @@ def _check_layer(
     batch: PaddedBatch,
     state: LayerState,
     per_layer_input: Tensor | None,
+    traced: _TracedInputs,
 ) -> float:
     """The error of a fused layer on the inputs that its module was given."""
     batch_size, seq_len = batch.num_sequences, batch.count
@@ -91,6 +119,7 @@ def _check_layer(
             own_input = per_layer_input.unflatten(0, (batch_size, seq_len))[:, tokens].flatten(0, 1)
         reroute = partial(_route_as_traced, step, layer, call, tokens)
         inputs = StepInputs(_slice(batch, tokens, device), rotary, state, own_input, reroute)
+        traced.follow(call, tokens)
         outputs.append(step.run_layer(layer, x.flatten(0, 1).contiguous(), inputs).view_as(x))
     output = torch.cat(outputs, dim=1)
     error = worst_token_error(output, call.output, call.given)
