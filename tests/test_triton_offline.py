@@ -1,6 +1,7 @@
 """With no GPU: every CUDA program compiles for Ampere and Hopper, and the plain ones give right answers interpreted."""
 
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -29,7 +30,9 @@ from ragged_steps import check_attention, check_delta_rule, check_fp8_writes, fi
 from qbackend.backends.cuda import attention, attention_tiling, matmul, operations, precompile
 
 CAPABILITIES = [80, 90]
+MOST_SHARED_MEMORY = {86: 99 * 1024, 90: 227 * 1024}
 HOST = torch.device("cpu")
+HOPPER = Card(multiprocessors=132, generation=9, shared_memory=228 * 1024)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -103,17 +106,28 @@ def sublayer_outputs(ops, sublayer, parts, steps, padding=3):
     return torch.cat(outputs)[padding:]
 
 
-@pytest.mark.parametrize(("capability", "most_shared_memory"), [(86, 99 * 1024), (90, 227 * 1024)])
-@pytest.mark.parametrize("name", SUBLAYERS)
-def test_every_sublayer_compiles_and_fits(name, capability, most_shared_memory):
+# These differ from other attention in nothing that depends on the GPU, so they are compiled for only one.
+PLAIN_VARIANTS = (
+    "attention_without_rotary",
+    "attention_interleaved",
+    "attention_norm_after_rotary",
+    "attention_shared_kv",
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [(name, 90) for name in SUBLAYERS] + [(name, 86) for name in SUBLAYERS if name not in PLAIN_VARIANTS],
+)
+def test_every_sublayer_compiles_and_fits(name, capability):
     parts = CudaParts(HOST, torch.bfloat16)
     sublayer = SUBLAYERS[name](parts)
     with compiling_for(capability) as programs:
         ops = operations.CudaOperations(HOST, parts.dtype, batch_invariant=False)
         assert sublayer_refusal(ops, sublayer) is None
-        sublayer_outputs(ops, sublayer, parts, [40 if name.startswith("delta_net") else 20, 1])
+        sublayer_outputs(ops, sublayer, parts, [40 if name == "delta_net" else 20, 1])
     for program in programs:
-        assert program.metadata.shared <= most_shared_memory, program.name
+        assert program.metadata.shared <= MOST_SHARED_MEMORY[capability], program.name
         if program.name != "tiled_matmul":
             assert ("griddepcontrol.wait" in program.asm["ptx"]) == (capability >= 90), program.name
 
@@ -138,7 +152,7 @@ def test_attention_compiles_and_fits_with_every_kind_of_cache(capability, counts
             Projections(*heads, None), mixer, cache, None, batch
         )
     assert ("plan_splits" in {program.name for program in programs}) == (len(counts) > 1)
-    assert max(program.metadata.shared for program in programs) <= {86: 99, 90: 227}[capability] * 1024
+    assert max(program.metadata.shared for program in programs) <= MOST_SHARED_MEMORY[capability]
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -148,12 +162,19 @@ def test_attention_needs_little_scratch_memory_however_wide_the_block_table(coun
     pages = torch.empty(1, 8, 32, 128)
     cache = KVCache(pages, pages, torch.empty((len(counts), 4096), dtype=torch.int32))
     batch = token_batch([0] * len(counts), counts, HOST)
-    gpu = Card(multiprocessors=132, generation=9, shared_memory=228 * 1024)
-    tiling = attention_tiling.tile(mixer, cache, batch, invariant, gpu)
-    splitting = attention_tiling.split(mixer, cache, batch, tiling, invariant, gpu)
+    tiling = attention_tiling.tile(mixer, cache, batch, invariant, HOPPER)
+    splitting = attention_tiling.split(mixer, cache, batch, tiling, invariant, HOPPER)
     assert splitting.entries * 32 * 128 * 4 <= 72 * 2**20
-    assert splitting.programs <= sum(counts) // 16 + len(counts) + 600
+    assert math.prod(splitting.grid) // 8 <= sum(counts) // 16 + len(counts) + 600
     assert splitting.max_splits >= 16 or max(counts) > 32
+
+
+@pytest.mark.parametrize("head_size", [16, 64, 128, 512])
+def test_no_block_of_keys_wraps_part_way_round_a_ring(head_size):
+    mixer = Attention((), None, heads=4, kv_heads=2, head_size=head_size, scale=1.0, rotary=None, sliding_window=59)
+    cache = new_state(mixer, 1, 1000, 1, torch.empty(0), is_fp8=True).kv_cache
+    tiling = attention_tiling.tile(mixer, cache, token_batch([500], [1], HOST), False, HOPPER)
+    assert cache.capacity % tiling.keys == 0
 
 
 @pytest.mark.parametrize("invariant", [False, True])

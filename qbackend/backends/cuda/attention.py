@@ -13,7 +13,7 @@ from qbackend.backends.cuda.programs import splits
 from qbackend.plugin import Attention, KVCache, Projections, TokenBatch, ceil_div
 
 MAX_HEAD_SIZE = 512
-COMBINED_SPLITS = 16
+COMBINED_SPLITS = 16  # that are loaded together
 
 
 def refusal(attention: Attention) -> str | None:
@@ -88,20 +88,23 @@ def attend(
     tiling = attention_tiling.tile(attention, cache, batch, batch_invariant, gpu)
     splitting = attention_tiling.split(attention, cache, batch, tiling, batch_invariant, gpu)
     split_constants = {
+        "MIN_BLOCKS": splitting.min_blocks,
         "BLOCK_KEYS": tiling.keys,
         "SLIDING_WINDOW": attention.sliding_window,
         "FIXED_SPLITS": attention_tiling.FIXED_SPLITS if batch_invariant else None,
         "OVERLAP": overlap,
     }
-    plan = None
+    limits = (batch.num_sequences, len(queries), splitting.max_splits)
+    plan = block_sequences = None
     if splitting.budget is not None:
         plan = queries.new_empty((3, batch.num_sequences), dtype=torch.int32)
+        block_sequences = max(256, next_power_of_2(batch.num_sequences))
         launch(
             splits.plan_splits, (1,),
-            batch.starts, batch.context_lens, plan, batch.num_sequences,
-            splitting.budget, splitting.min_blocks, splitting.max_splits,
+            batch.starts, batch.context_lens, plan, *limits, splitting.budget,
             TILE_TOKENS=tiling.queries // (attention.heads // attention.kv_heads),
-            BLOCK_SEQUENCES=max(256, next_power_of_2(batch.num_sequences)), **split_constants,
+            TOKENS_PER_SHARE=attention_tiling.tokens_per_share(attention),
+            BLOCK_SEQUENCES=block_sequences, **split_constants,
         )  # fmt: skip
 
     out = queries.new_empty((len(queries), attention.heads * attention.head_size))
@@ -112,7 +115,7 @@ def attend(
         softmax_stats = queries.new_empty((*entries, 2), dtype=torch.float32)
     gate, gate_stride, gate_head_stride = _strided(gate)
     shared = (
-        batch.starts, batch.context_lens, plan, batch.num_sequences, splitting.min_blocks, splitting.max_splits,
+        batch.starts, batch.context_lens, plan, *limits,
         partial_outputs, softmax_stats, out, attention.sinks, gate, gate_stride,
     )  # fmt: skip
     constants = {
@@ -124,15 +127,15 @@ def attend(
     }
     softcap = None if attention.softcap is None else float(attention.softcap)
     launch(
-        kernels.attend, (splitting.programs * attention.kv_heads,),
+        kernels.attend, splitting.grid,
         queries, *_cache_arguments(cache), float(attention.scale), softcap, *shared,
         **_cache_constants(attention, cache), **constants, BLOCK_QUERIES=tiling.queries,
-        PREFETCH_BLOCKS=tiling.prefetch_blocks, HAS_FP8=gpu.generation >= 9,
+        BLOCK_SEQUENCES=block_sequences, HAS_FP8=gpu.generation >= 9,
         num_stages=tiling.stages, num_warps=tiling.warps,
     )  # fmt: skip
     if splitting.entries:
         # Most of a large step's tokens have no splits, and then programs only cost time.
-        head_programs = min(attention.heads, ceil_div(16 * gpu.multiprocessors, len(queries)))
+        head_programs = min(attention.heads, ceil_div(8 * gpu.multiprocessors, len(queries)))
         launch(
             splits.combine_splits, (len(queries), head_programs), batch.sequences, *shared,
             HEADS=attention.heads, BLOCK_SPLITS=COMBINED_SPLITS, **constants, num_warps=ceil_div(tiling.features, 32),

@@ -11,8 +11,11 @@ from qbackend.plugin import Attention, KVCache, TokenBatch, ceil_div
 MAX_KEY_BLOCK = 64 * 128
 MAX_QUERY_BLOCK = 64 * 256
 MIN_BLOCK = 16  # `tl.dot` takes no fewer rows or columns
+MAX_RING_KEYS = 128  # divides the capacity of any cache that wraps
+
+FIXED_SPLITS = 16  # for batch invariance
 MAX_SPLITS = 32
-FIXED_SPLITS = 16
+MIN_SPLIT_BLOCKS = 4  # unless a few tokens have the GPU to themselves
 MAX_UNPLANNED_SEQUENCES = 16
 
 
@@ -24,13 +27,13 @@ class AttentionTiling(NamedTuple):
     features: int
     stages: int  # of each program's pipeline
     warps: int
-    prefetch_blocks: int
+    programs_at_once: int  # that it takes to keep the GPU busy
 
 
 class Splitting(NamedTuple):
     """How the keys are shared among programs. The counts are bounds, which hold whatever the lengths are."""
 
-    programs: int  # for each KV head
+    grid: tuple[int, ...]
     entries: int  # of partial outputs
     min_blocks: int
     max_splits: int
@@ -42,25 +45,47 @@ def block_features(attention: Attention) -> int:
     return max(2 * MIN_BLOCK, next_power_of_2(attention.head_size))
 
 
+def tokens_per_share(attention: Attention) -> int:
+    """How many tokens' partial outputs are cheap beside one block of keys."""
+    return max(1, MIN_BLOCK * attention.kv_heads // attention.heads)
+
+
 def tile(attention: Attention, cache: KVCache, batch: TokenBatch, batch_invariant: bool, gpu: Card) -> AttentionTiling:
     """Choose the blocks. They decide the order of the sums, so for batch invariance only the stages may vary."""
     group = attention.heads // attention.kv_heads
     features = block_features(attention)
-    fewest_queries = max(MIN_BLOCK, next_power_of_2(group))
     accumulators = 2 if batch_invariant else 1
-    queries = max(min(64, MAX_QUERY_BLOCK // (accumulators * features)), fewest_queries)
+    queries = min(64, MAX_QUERY_BLOCK // (accumulators * features))
+    if not batch_invariant:
+        queries = min(queries, next_power_of_2(batch.longest * group))
+    queries = max(queries, MIN_BLOCK, next_power_of_2(group))
     keys = min(64, MAX_KEY_BLOCK // features)
-    is_decoding = batch.longest * group <= fewest_queries
+    warps = 4 if features <= 256 else 8
+    programs_at_once = 2 * gpu.multiprocessors
+
+    is_decoding = batch.longest * group <= 32
+    has_few_programs = batch.num_sequences * attention.kv_heads * FIXED_SPLITS <= gpu.multiprocessors
+    has_large_shared_memory = gpu.shared_memory > 200 * 1024
     if is_decoding and not batch_invariant:
-        queries = fewest_queries
-        if cache.scales is not None:
+        if cache.scales is not None:  # as many bytes
             keys *= 2
-    # Stages hide the wait for keys where no other program can. Elsewhere their shared memory costs more than that.
-    has_few_programs = is_decoding and batch.num_sequences * attention.kv_heads * FIXED_SPLITS <= gpu.multiprocessors
-    stages = 3 if has_few_programs and gpu.shared_memory > 128 * 1024 else 2
+        # With a multiprocessor to itself, a program takes twice as much at a time. Small heads lose by that.
+        if has_few_programs and has_large_shared_memory and queries == MIN_BLOCK and features >= 128:
+            keys *= 2
+            warps = 8
+            programs_at_once = gpu.multiprocessors
+    if attention.sliding_window is not None:
+        keys = min(keys, MAX_RING_KEYS)
+
+    # A third stage hides the wait for keys where no other program can, or where it leaves room for as many programs.
+    if is_decoding:
+        has_third_stage = has_few_programs and (has_large_shared_memory or queries * features <= MAX_KEY_BLOCK // 2)
+    else:
+        has_third_stage = has_large_shared_memory and features <= 128
+    stages = 3 if has_third_stage else 2
     if cache.block_table is not None:  # looking up a page takes as many stages as reading it
         stages = 2 * stages - 1
-    return AttentionTiling(queries, keys, features, stages, warps=4 if features <= 256 else 8, prefetch_blocks=1)
+    return AttentionTiling(queries, keys, features, stages, warps, programs_at_once)
 
 
 def split(
@@ -69,26 +94,34 @@ def split(
     """Split the keys, as far as that helps to fill the GPU."""
     num_tokens = len(batch.tokens)
     tile_tokens = min(tiling.queries // (attention.heads // attention.kv_heads), batch.longest)
-    is_decoding = batch.longest == 1 or tiling.queries == MIN_BLOCK
-    budget = ceil_div((8 if is_decoding else 2) * gpu.multiprocessors, attention.kv_heads)
-    min_blocks = 1 if is_decoding else 2  # many tokens' partial outputs cost as much as a block of keys
     max_splits = FIXED_SPLITS if batch_invariant else MAX_SPLITS
-    even_tiles = batch.num_sequences * ceil_div(batch.longest, tile_tokens)
+    tiles_per_sequence = ceil_div(batch.longest, tile_tokens)
+    even_tiles = batch.num_sequences * tiles_per_sequence
     ragged_tiles = min(even_tiles, num_tokens // tile_tokens + batch.num_sequences)
+    budget = ceil_div(8 * gpu.multiprocessors, attention.kv_heads)
 
     if batch.num_sequences > MAX_UNPLANNED_SEQUENCES or even_tiles > 2 * ragged_tiles:
         split_programs = budget
         if batch_invariant:  # two shares of the work are enough for a tile to get every split
             budget = ceil_div(budget, 2)
             split_programs = budget // 2 * FIXED_SPLITS
-        entries = min(split_programs * tile_tokens, num_tokens * max_splits)
-        return Splitting(ragged_tiles + split_programs, entries, min_blocks, max_splits, budget)
+        entries = min(split_programs * min(tile_tokens, tokens_per_share(attention)), num_tokens * max_splits)
+        programs = (ragged_tiles + split_programs) * attention.kv_heads
+        return Splitting((programs,), entries, MIN_SPLIT_BLOCKS, max_splits, budget)
 
+    min_blocks = 1
+    if tile_tokens > tokens_per_share(attention):  # partial outputs then cost as much as several blocks of keys
+        min_blocks = MIN_SPLIT_BLOCKS
+        budget //= 4
     if not batch_invariant:
-        max_splits = max(1, min(budget // even_tiles, max_splits))
+        # More splits than are merged at once pay only while the GPU has room.
+        worthwhile = max(FIXED_SPLITS, tiling.programs_at_once // (even_tiles * attention.kv_heads))
+        max_splits = max(1, min(budget // even_tiles, worthwhile, max_splits))
     elif 2 * even_tiles > budget:
         max_splits = 1
     if attention.sliding_window is None:  # no sequence could get more
-        max_splits = min(max_splits, ceil_div(cache.capacity, tiling.keys))
+        most_blocks = ceil_div(cache.capacity, tiling.keys)
+        max_splits = min(max_splits, most_blocks) if most_blocks >= 2 * min_blocks else 1
     entries = num_tokens * max_splits if max_splits > 1 else 0
-    return Splitting(even_tiles * max_splits, entries, min_blocks, max_splits, budget=None)
+    grid = (tiles_per_sequence * attention.kv_heads, batch.num_sequences, max_splits)
+    return Splitting(grid, entries, min_blocks, max_splits, budget=None)

@@ -10,17 +10,15 @@ from qbackend.backends.cuda.programs import chunked_delta
 from qbackend.backends.cuda.programs import recurrent as kernels
 from qbackend.plugin import Convolution, GatedDeltaNet, TokenBatch, ceil_div
 
-# A chunk of the delta rule's state, in which each of a warp's threads has eight features of one column.
+# A chunk of the state in `programs.recurrent`, in which each of a warp's threads has eight features of one column.
 CHUNK_FEATURES = 32
 CHUNK_COLUMNS = 8
 MAX_KEY_SIZE = 256  # for the state to fit in registers
 
-MIN_CHUNKED_TOKENS = 32  # fewer of one sequence are faster a token at a time
+# For `programs.chunked_delta`, whose chunks are of tokens.
+MIN_CHUNKED_TOKENS = 32  # fewer of one sequence are as fast a token at a time
 CHUNK_TOKENS = 32
-SCAN_COLUMNS = 32
-SCAN_WARPS = 4
-SCAN_STAGES = 2
-PREPARE_WARPS = 2
+SCAN_COLUMNS = 16
 MAX_SCAN_SEQUENCES = 16  # in the grid, since most of a large step's sequences are short, and would only be skipped
 
 
@@ -111,10 +109,10 @@ def _run_chunks(
     launch(
         chunked_delta.prepare_chunks, (_count_tiles(batch, CHUNK_TOKENS), heads),
         gates, gates.stride(0), mixer.log_decay, mixer.decay_bias, batch.slots, *shared,
-        **constants, num_warps=PREPARE_WARPS,
+        **constants, num_warps=2,
     )  # fmt: skip
     grid = (ceil_div(mixer.value_size, SCAN_COLUMNS), heads, min(batch.num_sequences, MAX_SCAN_SEQUENCES))
     launch(
         chunked_delta.scan_chunks, grid, state, readouts, *shared,
-        **constants, BLOCK_COLUMNS=SCAN_COLUMNS, num_warps=SCAN_WARPS, num_stages=SCAN_STAGES,
+        **constants, BLOCK_COLUMNS=SCAN_COLUMNS, num_warps=4, num_stages=2,
     )  # fmt: skip

@@ -21,12 +21,12 @@ inputs of the matmul that made the queries, and a matmul lets the next kernel be
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import functions, kv_cache, ragged, splits, threads
+from qbackend.backends.cuda.programs import functions, kv_cache, splits, threads
 from qbackend.backends.cuda.programs.splits import LOG2_E, NO_SCORE
 
 
 @triton.jit(
-    do_not_specialize=["capacity", "num_sequences", "min_blocks", "max_splits", "gate_stride"],
+    do_not_specialize=["capacity", "num_sequences", "num_rows", "max_splits", "gate_stride"],
     do_not_specialize_on_alignment=["block_table", "starts", "context_lens"],
 )
 def attend(
@@ -45,7 +45,7 @@ def attend(
     context_lens: tl.tensor,
     plan: tl.tensor,  # or None
     num_sequences: tl.tensor,
-    min_blocks: tl.tensor,
+    num_rows: tl.tensor,
     max_splits: tl.tensor,
     partial_outputs: tl.tensor,  # None, like `softmax_stats`, if `max_splits` is 1
     softmax_stats: tl.tensor,
@@ -58,6 +58,8 @@ def attend(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PLACE_STRIDE: tl.constexpr,
+    MIN_BLOCKS: tl.constexpr,
+    BLOCK_SEQUENCES: tl.constexpr,  # None without a plan
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -65,30 +67,35 @@ def attend(
     FIXED_SPLITS: tl.constexpr,
     GATE_HEAD_STRIDE: tl.constexpr,
     GATE_FEATURE_STRIDE: tl.constexpr,
-    PREFETCH_BLOCKS: tl.constexpr,
     HAS_FP8: tl.constexpr,  # whether the GPU converts it
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Attend for one KV head, tile of tokens and split of the keys. The grid is flat, and KV heads vary fastest."""
+    """Attend for one KV head, tile of tokens and split of the keys.
+
+    The grid is (tiles * KV heads, sequences, splits), or with a plan, (its programs * KV heads).
+    """
     threads.start_next_launch(OVERLAP)
     TILE_TOKENS: tl.constexpr = BLOCK_QUERIES // GROUP
     HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     program = tl.program_id(0) // KV_HEADS
     if plan is None:
-        sequence = program % num_sequences
-        program //= num_sequences
+        sequence = tl.program_id(1)
     else:
         threads.await_inputs(OVERLAP)
-        sequence, program = ragged.find_sequence(plan, num_sequences, program, None)
-    limits = (num_sequences, min_blocks, max_splits)
+        sequence, program = splits.find_in_plan(plan, num_sequences, program, BLOCK_SEQUENCES)
+    limits = (num_sequences, num_rows, max_splits)
     first_row, num_tokens, first_entry, num_splits = splits.of_sequence(
-        plan, limits, starts, context_lens, sequence, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS
+        plan, limits, starts, context_lens, sequence, MIN_BLOCKS, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS
     )
-    split = program % num_splits
-    tile = tl.cdiv(num_tokens, TILE_TOKENS) - 1 - program // num_splits  # the last tiles take longest, so go first
-    if tile < 0:
-        if tl.program_id(0) == 0:  # one is enough to keep this kernel from ending before the previous one
+    if plan is None:
+        split = tl.program_id(2)
+    else:
+        split = program % num_splits
+        program //= num_splits
+    tile = tl.cdiv(num_tokens, TILE_TOKENS) - 1 - program  # the last tiles take longest, so they go first
+    if (tile < 0) | (split >= num_splits):
+        if tl.program_id(0) == 0:  # which is enough to keep this kernel from ending before the previous one
             threads.await_inputs(OVERLAP)
         return
 
@@ -105,17 +112,16 @@ def attend(
     end = tl.load(tile_lens + tl.minimum(num_tokens - tile * TILE_TOKENS, TILE_TOKENS) - 1).to(tl.int32)
     cache_head = (sequence, kv_head, capacity, page_stride, head_stride)
     cycle = num_splits if FIXED_SPLITS is None else FIXED_SPLITS
-    if OVERLAP and plan is None:  # bring the first blocks into L2
+    if OVERLAP and plan is None:  # bring the first block into L2, in cache lines of 1,024 bits
         LINE: tl.constexpr = min(1024 // keys.dtype.element_ty.primitive_bitwidth, BLOCK_DIM)
         line = tl.arange(0, BLOCK_DIM // LINE)[None, :] * LINE
-        for block in tl.static_range(PREFETCH_BLOCKS):
-            first_slot = _first_slot(start, split, cycle, BLOCK_KEYS) + block * cycle * BLOCK_KEYS
-            key = tl.arange(0, BLOCK_KEYS)[:, None]
-            is_needed = (first_slot + key >= start) & (first_slot + key < end)
-            place = kv_cache.place_of(first_slot, capacity, SLIDING_WINDOW) + key
-            offset, _ = kv_cache.locate(block_table, cache_head, place, is_needed, KV_HEADS, PAGE_SIZE, PLACE_STRIDE)
-            threads.prefetch(keys + offset + line, is_needed & (line < HEAD_DIM))
-            threads.prefetch(values + offset + line, is_needed & (line < HEAD_DIM))
+        key = tl.arange(0, BLOCK_KEYS)[:, None]
+        first_slot = _first_slot(start, split, cycle, BLOCK_KEYS, SLIDING_WINDOW)
+        is_needed = (first_slot + key >= start) & (first_slot + key < end)
+        place = kv_cache.place_of(first_slot, capacity, SLIDING_WINDOW) + key
+        offset, _ = kv_cache.locate(block_table, cache_head, place, is_needed, KV_HEADS, PAGE_SIZE, PLACE_STRIDE)
+        threads.prefetch(keys + offset + line, is_needed & (line < HEAD_DIM))
+        threads.prefetch(values + offset + line, is_needed & (line < HEAD_DIM))
         threads.await_inputs(OVERLAP)
 
     query_offset = (row * HEADS + head) * HEAD_DIM + feature
@@ -156,10 +162,14 @@ def attend(
 
 
 @triton.jit
-def _first_slot(start: tl.tensor, split: tl.tensor, cycle: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
+def _first_slot(
+    start: tl.tensor, split: tl.tensor, cycle: tl.tensor, BLOCK_KEYS: tl.constexpr, SLIDING_WINDOW: tl.constexpr
+) -> tl.tensor:
     """Where a split's first block begins, of those that are not wholly before slot `start`."""
-    first_block = start // BLOCK_KEYS
-    return (first_block + (split + cycle - first_block % cycle) % cycle) * BLOCK_KEYS
+    block = split
+    if SLIDING_WINDOW is not None:
+        block += tl.cdiv(tl.maximum(start // BLOCK_KEYS - split, 0), cycle) * cycle
+    return block * BLOCK_KEYS
 
 
 @triton.jit
@@ -191,7 +201,7 @@ def _attend_split(
     accumulators = ()
     for _ in tl.static_range(PARTS):
         accumulators += (tl.zeros([queries.shape[0], queries.shape[1] // PARTS], tl.float32),)
-    for first_slot in range(_first_slot(start, split, cycle, BLOCK_KEYS), end, cycle * BLOCK_KEYS):
+    for first_slot in range(_first_slot(start, split, cycle, BLOCK_KEYS, SLIDING_WINDOW), end, cycle * BLOCK_KEYS):
         slot = first_slot + tl.arange(0, BLOCK_KEYS)
         is_needed = slot < end  # other places may hold NaN
         if SLIDING_WINDOW is not None:
@@ -207,8 +217,9 @@ def _attend_split(
         else:
             block_keys = kv_cache.decode(block_keys, HAS_FP8).to(queries.dtype)
             block_values = _load_fp8_values(values, offset, is_needed, HEAD_DIM, queries.shape[1], HAS_FP8)
-            key_scale = tl.load(key_scales + scale_offset, is_needed, 0.0)[None, :]
-            value_scale = tl.load(value_scales + scale_offset, is_needed, 0.0)[None, :]
+            # Triton would have every thread load all the scales that it needs, if there were fewer than threads.
+            scales = tl.where(tl.arange(0, 2)[None, :] == 0, key_scales, value_scales) + scale_offset[:, None]
+            key_scale, value_scale = tl.split(tl.load(scales, is_needed[:, None], 0.0)[None, :, :])
 
         scores = tl.dot(queries, tl.trans(block_keys))
         if key_scales is not None:

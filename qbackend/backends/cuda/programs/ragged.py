@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def find_sequence(starts: tl.tensor, num_sequences: tl.tensor, index: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tuple:
-    """The sequence that has a tile, and which of its tiles that is. With no `TILE_TOKENS`, `starts` counts tiles."""
+    """The sequence that has a tile, and which of its tiles that is."""
     low = 0
     high = num_sequences
     while high - low > 1:
@@ -23,10 +23,7 @@ def find_sequence(starts: tl.tensor, num_sequences: tl.tensor, index: tl.tensor,
 
 @triton.jit
 def _first_tile(starts: tl.tensor, sequence: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tensor:
-    first = tl.load(starts + sequence).to(tl.int32)
-    if TILE_TOKENS is not None:
-        first = first // TILE_TOKENS + sequence
-    return first
+    return tl.load(starts + sequence).to(tl.int32) // TILE_TOKENS + sequence
 
 
 @triton.jit

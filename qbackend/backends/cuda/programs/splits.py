@@ -28,7 +28,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)  # scores are multiplied by this, for 
 
 
 @triton.jit(
-    do_not_specialize=["num_sequences", "budget", "min_blocks", "max_splits"],
+    do_not_specialize=["num_sequences", "num_rows", "budget", "max_splits"],
     do_not_specialize_on_alignment=["starts", "context_lens"],
 )
 def plan_splits(
@@ -36,10 +36,12 @@ def plan_splits(
     context_lens: tl.tensor,
     plan: tl.tensor,
     num_sequences: tl.tensor,
-    budget: tl.tensor,  # a split has at least one part in so many of the step's work
-    min_blocks: tl.tensor,  # in a split
+    num_rows: tl.tensor,
     max_splits: tl.tensor,
+    budget: tl.tensor,  # a split has at least one share of the step's work, of so many
     TILE_TOKENS: tl.constexpr,
+    TOKENS_PER_SHARE: tl.constexpr,  # a split of more tokens has more shares, which bounds the partial outputs
+    MIN_BLOCKS: tl.constexpr,  # in a split
     BLOCK_KEYS: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
     FIXED_SPLITS: tl.constexpr,
@@ -50,11 +52,12 @@ def plan_splits(
     threads.start_next_launch(OVERLAP)
     sequence = tl.arange(0, BLOCK_SEQUENCES)
     exists = sequence < num_sequences
-    _, num_tokens, context_len = _extent(starts, context_lens, tl.where(exists, sequence, 0))
+    _, num_tokens, context_len = _extent(starts, context_lens, num_rows, tl.where(exists, sequence, 0))
     num_tiles = tl.where(exists, tl.cdiv(num_tokens, TILE_TOKENS), 0)
     work = tl.sum(num_tiles.to(tl.int64) * _count_blocks(context_len, BLOCK_KEYS, SLIDING_WINDOW))
-    share = tl.maximum(tl.cdiv(work, budget).to(tl.int32), min_blocks)
-    num_splits = _count_splits(context_len, share, max_splits, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS)
+    num_shares = tl.cdiv(tl.minimum(num_tokens, TILE_TOKENS), TOKENS_PER_SHARE)
+    min_blocks = tl.maximum(num_shares * tl.cdiv(work, budget).to(tl.int32), MIN_BLOCKS)
+    num_splits = _count_splits(context_len, min_blocks, max_splits, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS)
     num_programs = num_tiles * num_splits
     num_entries = tl.where(num_splits > 1, num_tokens * num_splits, 0)
     first_program = tl.cumsum(num_programs, 0) - num_programs
@@ -66,10 +69,25 @@ def plan_splits(
 
 
 @triton.jit
-def _extent(starts: tl.tensor, context_lens: tl.tensor, sequence: tl.tensor) -> tl.tuple:
+def find_in_plan(
+    plan: tl.tensor, num_sequences: tl.tensor, program: tl.tensor, BLOCK_SEQUENCES: tl.constexpr
+) -> tl.tuple:
+    """The sequence that has a program, and which of its programs that is. The last one has all those to spare."""
+    sequence = tl.arange(0, BLOCK_SEQUENCES)
+    first_programs = tl.load(plan + sequence, sequence < num_sequences, program + 1)
+    found = tl.sum((first_programs <= program).to(tl.int32)) - 1
+    return found, program - tl.load(plan + found)
+
+
+@triton.jit
+def _extent(starts: tl.tensor, context_lens: tl.tensor, num_rows: tl.tensor, sequence: tl.tensor) -> tl.tuple:
     """A sequence's first row, its number of tokens, and the context length of the last."""
     first_row, num_tokens = ragged.span(starts, sequence)
-    return first_row, num_tokens, tl.load(context_lens + first_row + num_tokens - 1, num_tokens > 0, 0).to(tl.int32)
+    last_row = first_row + num_tokens - 1
+    # In decoding, a sequence's row is usually its index. Then no load has to wait for another.
+    likely = tl.load(context_lens + sequence, sequence < num_rows, 0)
+    context_len = tl.load(context_lens + last_row, (num_tokens > 0) & (last_row != sequence), likely)
+    return first_row, num_tokens, context_len.to(tl.int32)
 
 
 @triton.jit
@@ -96,20 +114,21 @@ def _count_splits(
 @triton.jit
 def of_sequence(
     plan: tl.tensor,  # or None
-    limits: tl.tuple,  # `num_sequences`, `min_blocks` and `max_splits`
+    limits: tl.tuple,  # `num_sequences`, `num_rows` and `max_splits`
     starts: tl.tensor,
     context_lens: tl.tensor,
     sequence: tl.tensor,
+    MIN_BLOCKS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
     FIXED_SPLITS: tl.constexpr,
 ) -> tl.tuple:
     """A sequence's first row, its number of tokens, its first entry and its number of splits."""
-    num_sequences, min_blocks, max_splits = limits
-    first_row, num_tokens, context_len = _extent(starts, context_lens, sequence)
+    num_sequences, num_rows, max_splits = limits
+    first_row, num_tokens, context_len = _extent(starts, context_lens, num_rows, sequence)
     if plan is None:
         first_entry = first_row.to(tl.int32) * max_splits
-        num_splits = _count_splits(context_len, min_blocks, max_splits, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS)
+        num_splits = _count_splits(context_len, MIN_BLOCKS, max_splits, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS)
     else:
         first_entry = tl.load(plan + num_sequences + sequence)
         num_splits = tl.load(plan + 2 * num_sequences + sequence)
@@ -126,7 +145,7 @@ def window_start(context_len: tl.tensor, SLIDING_WINDOW: tl.constexpr) -> tl.ten
 
 
 @triton.jit(
-    do_not_specialize=["num_sequences", "min_blocks", "max_splits", "gate_stride"],
+    do_not_specialize=["num_sequences", "num_rows", "max_splits", "gate_stride"],
     do_not_specialize_on_alignment=["starts", "context_lens", "sequences"],
 )
 def combine_splits(
@@ -135,7 +154,7 @@ def combine_splits(
     context_lens: tl.tensor,
     plan: tl.tensor,
     num_sequences: tl.tensor,
-    min_blocks: tl.tensor,
+    num_rows: tl.tensor,
     max_splits: tl.tensor,
     partial_outputs: tl.tensor,
     softmax_stats: tl.tensor,
@@ -145,6 +164,7 @@ def combine_splits(
     gate_stride: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    MIN_BLOCKS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,  # that are loaded together
@@ -161,9 +181,9 @@ def combine_splits(
     is_filler = row >= tl.load(starts + num_sequences)
     sequence = tl.where(is_filler, 0, tl.load(sequences + row))
     threads.await_inputs(OVERLAP and plan is not None)
-    limits = (num_sequences, min_blocks, max_splits)
+    limits = (num_sequences, num_rows, max_splits)
     first_row, _, first_entry, num_splits = of_sequence(
-        plan, limits, starts, context_lens, sequence, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS
+        plan, limits, starts, context_lens, sequence, MIN_BLOCKS, BLOCK_KEYS, SLIDING_WINDOW, FIXED_SPLITS
     )
     first_entry += (row - first_row).to(tl.int32) * num_splits
     end_head = tl.where(is_filler | (num_splits == 1), 0, HEADS)
@@ -176,7 +196,7 @@ def combine_splits(
             entry = (first_entry + first_split).to(tl.int64) * HEADS + head
             stats = softmax_stats + 2 * entry
             outputs = partial_outputs + entry * HEAD_DIM + feature
-            loaded = ()
+            loaded: tl.tuple = ()
             for split in tl.static_range(BLOCK_SPLITS):
                 exists = split < num_splits - first_split
                 split_max = tl.load(stats + split * 2 * HEADS, exists, NO_SCORE)
