@@ -1,6 +1,7 @@
 """Makes the manager that `init_continuous_batching` returns, and sizes its paged cache."""
 
 import copy
+import gc
 import math
 import warnings
 from functools import partial
@@ -97,7 +98,8 @@ def _reused(model: PreTrainedModel, engine: Engine, manager: Manager, hints: Wor
         needs_more = _wanted_pages(manager, step, hints) > _wanted_pages(manager, step, manager.hints)
         if processor.worker.step is step and (has_chosen_size(manager.continuous_batching_config) or not needs_more):
             return manager
-    manager.batch_processor = None
+    manager.batch_processor = processor = None
+    gc.collect()  # so that the old cache and the new one never take memory together
     manager.warmed_up = False
     manager.hints = hints
     return manager
