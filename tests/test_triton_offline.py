@@ -268,7 +268,7 @@ def interpret_sublayers():
             continue
         sublayer = make(parts)
         steps = [70, 70, 1] if name == "attention_sliding" else [2, 18, 1, 1]  # the first wraps the ring
-        if name == "delta_net":  # which has many programs
+        if name.startswith("delta_net"):  # which has many programs
             steps = [5, 1]
         actual = sublayer_outputs(ops, sublayer, parts, steps)
         expected = sublayer_outputs(PortableOperations(), sublayer, parts, steps)
