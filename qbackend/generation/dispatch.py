@@ -16,7 +16,7 @@ from qbackend.generation.calls import OTHER_SEARCH
 from qbackend.generation.edits import TRAINING
 from qbackend.generation.engine import Engine
 from qbackend.generation.families import family_of, in_family
-from qbackend.generation.forward import forward
+from qbackend.generation.forward import forward, forward_before_checks
 from qbackend.generation.loop import Request, plan_generation
 from qbackend.generation.multimodal import HAS_MEDIA
 from qbackend.utils import compat
@@ -76,6 +76,8 @@ def dispatch_forward(model: PreTrainedModel, engine: Engine, arguments: Argument
 def _fused_forward(model: PreTrainedModel, engine: Engine, arguments: Arguments) -> Any:
     if is_batching_step(arguments):  # first, since a CUDA graph may be capturing it
         raise NotCoveredError(engine.calls.batching_refusal)
+    if (output := forward_before_checks(model, engine, arguments)) is not None:
+        return output
     family_of(model)
     paths = engine.paths_for(model)
     if paths.step is None:

@@ -109,6 +109,11 @@ class Engine:
                 return FastPaths.off(reason)
             return self._find(tracker.fingerprint) or self._plan(model, tracker)
 
+    def read_constants_now(self) -> None:
+        """Read from the device what the next look for edits needs, so that it will not wait behind a step."""
+        if (tracker := self._tracker) is not None:
+            tracker.read_constants_now()
+
     def _track(self, model: PreTrainedModel) -> EditTracker:
         """The tracker of the model's present state. What was built for other modules or tensors is dropped."""
         if self._tracker is not None and self._tracker.is_current(model):

@@ -49,6 +49,10 @@ class SessionPool:
             self._epoch += 1
         return links
 
+    def session_behind(self, link: CacheLink | None) -> DecodeSession | None:
+        """The idle session that holds a link's tokens, if there is one."""
+        return next((lease.session for lease in self.idle if link is not None and lease.link is link), None)
+
     @contextmanager
     def lease(
         self, key: Hashable, make: Callable[[], AnySession], link: CacheLink | None = None
