@@ -17,6 +17,8 @@ from tiny_configs import tiny_stock_model
 
 import qbackend
 from qbackend.generation.cache_bridge import CacheBridge
+from qbackend.generation.engine import Engine
+from qbackend.generation.session import Session
 from qbackend.generation.session_pool import KEPT_CONVERSATIONS
 from qbackend.utils import compat
 
@@ -123,14 +125,57 @@ def test_drafts_are_verified_and_rolled_back_in_place(kind, drafter, copies):
     assert calls(model)["stock"] == 0
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 4}, {"prompt_lookup_num_tokens": 4}], ids=["beams", "lookup"])
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 4}, {"prompt_lookup_num_tokens": 4, "do_sample": True, "top_k": 1}],
+    ids=["beams", "lookup"],
+)
 def test_searches_give_the_tokens_of_a_run_that_copies_the_cache(device, options, monkeypatch):
     model = qbackend.load(tiny_model("llama"), "nf4", device, dtype="bfloat16", batch_invariant=True)
     ids = tokens(1, 6).repeat(1, 4).to(device)
-    text = model.generate(ids, max_new_tokens=150, **options, **GREEDY)
+    torch.manual_seed(1)
+    text = model.generate(ids, max_new_tokens=150, **GREEDY | options)
     model.register_forward_hook(lambda _, __, output: list(output[compat.CACHE]) and None)
-    assert torch.equal(model.generate(ids, max_new_tokens=150, **options, **GREEDY), text)
+    torch.manual_seed(1)
+    assert torch.equal(model.generate(ids, max_new_tokens=150, **GREEDY | options), text)
     assert calls(model)["stock"] == 0
+
+
+@pytest.mark.skipif(not compat.IS_V5, reason="transformers 4 makes its drafter before it calls the loop")
+@pytest.mark.parametrize("seed", range(3))
+def test_prompt_lookup_saves_steps_and_changes_nothing_else(device, seed):
+    model = qbackend.load(tiny_model("llama"), "nf4", device, dtype="bfloat16", batch_invariant=True)
+    ids = torch.randint(4, 9, (1, 40), generator=torch.Generator().manual_seed(seed)).to(device)
+    options = {"max_new_tokens": 60, "return_dict_in_generate": True, "output_scores": True, **GREEDY}
+    options["suppress_tokens"] = list(range(4, model.config.vocab_size))  # so that the text repeats itself
+    plain = model.generate(ids, **options)
+    with mock.patch.object(Session, "extend", autospec=True, side_effect=Session.extend) as extend:
+        drafted = model.generate(ids, prompt_lookup_num_tokens=2 + 4 * seed, **options)
+    assert 1 < extend.call_count < 55
+    assert torch.equal(torch.stack(drafted.scores), torch.stack(plain.scores))
+    assert torch.equal(*(result[compat.CACHE].layers[-1].keys for result in (drafted, plain)))
+    assert calls(model) == {"fused": 2, "static": 0, "stock": 0, "last_fallback": None}
+
+
+def test_a_step_that_started_before_an_edit_was_noticed_is_taken_back(plugins, monkeypatch):
+    monkeypatch.setattr(plugins.backends["cpu"], "runs_ahead", True)
+    pair = load_pair("LlamaForCausalLM")
+    caches = [compat.new_cache(model.config) for model in pair]
+    edits = [
+        lambda model: None,
+        lambda model: model.model.rotary_emb.inv_freq.data.mul_(3),
+        lambda model: setattr(model.model.norm.weight, "data", model.model.norm.weight.data * -2),
+        lambda model: model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 3),
+    ]
+    with (
+        mock.patch.object(Engine, "read_constants_now", autospec=True, side_effect=Engine.read_constants_now) as early,
+        pytest.warns(qbackend.SlowPathWarning, match="hooks"),
+    ):
+        for edit, ids in zip(edits, tokens(1, 12).split(3, dim=1), strict=True):
+            list(map(edit, pair))
+            for token in ids.split(1, dim=1):
+                assert relative_error(*map(step, pair, [token] * 2, caches)) < SAME
+    assert early.call_count == 9
 
 
 def test_an_own_loop_copies_its_cache_once(pair, copies):

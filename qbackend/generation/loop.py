@@ -37,6 +37,8 @@ from qbackend.generation.session import DecodeSession, Session
 from qbackend.generation.static_graph import StaticSession
 from qbackend.utils import compat
 
+OTHER_DRAFT_SETTINGS = ("assistant_early_exit", "assistant_ensemble_weight")
+
 Generated = Tensor | GenerateDecoderOnlyOutput
 
 
@@ -56,6 +58,15 @@ class Request:
         """The cache that the caller will see afterwards, if any."""
         cache = cache_in(self.arguments)
         return cache if self.config.return_dict_in_generate or compat.is_users_cache(cache) else None
+
+    @property
+    def is_greedy_prompt_lookup(self) -> bool:
+        """Whether it asks for drafts from the prompt and nothing more. Sampling draws differently with them."""
+        config = self.config
+        sizes = (config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
+        others = (getattr(config, name, None) for name in OTHER_DRAFT_SETTINGS)
+        is_valid = len(self.ids) == 1 and config.use_cache and all(type(size) is int and size > 0 for size in sizes)
+        return bool(is_valid) and not config.do_sample and all(setting is None for setting in others)
 
 
 def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) -> tuple[Path, Callable[[], Generated]]:
@@ -134,7 +145,7 @@ def _plan_fused(
 def _drafter(step: FusedStep, request: Request) -> PromptLookup | None:
     """The one that the request asks for, if the step can roll back. Without it the tokens are the same."""
     config = request.config
-    if not config.prompt_lookup_num_tokens or step.is_recurrent or step.spec.rope_switch is not None:
+    if not request.is_greedy_prompt_lookup or step.is_recurrent or step.spec.rope_switch is not None:
         return None
     return PromptLookup(request.ids[0].tolist(), config.max_matching_ngram_size or 2, config.prompt_lookup_num_tokens)
 

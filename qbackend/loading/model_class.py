@@ -23,7 +23,7 @@ from qbackend.nn.peft_copies import dequantize_trainable_copies, refuse_untraina
 from qbackend.nn.state import STOCK_CLASS_ATTRIBUTE, state_of, stock_class
 from qbackend.nn.tree import quantized_layers
 from qbackend.parallel.device_map import disconnect_if_whole
-from qbackend.utils import compat
+from qbackend.utils import cache_compat, compat
 
 ModelClass = type[PreTrainedModel]
 
@@ -83,20 +83,34 @@ def _generate(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: An
         return stock() if engine is None else dispatch_generate(model, engine, stock)
 
 
-def _sample(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    engine = _engine_of(model)
-    stock = partial(getattr(base, compat.SAMPLE_METHOD), model, *args, **kwargs)
-    # Called in any other way than is known, transformers' own loop runs, and the load check notices.
-    if engine is None or len(args) != 1 or not kwargs.keys() >= set(LOOP_ARGUMENTS):
-        return stock()
-    request = Request(
+def _read_request(args: tuple[Any, ...], kwargs: dict[str, Any], unused: tuple[str, ...] = ()) -> Request | None:
+    """None if a loop is called in an unknown way. Then transformers' own loop runs, and the load check notices."""
+    if len(args) != 1 or not kwargs.keys() >= set(LOOP_ARGUMENTS):
+        return None
+    not_for_forward = (*LOOP_ARGUMENTS, "streamer", *unused)
+    return Request(
         ids=args[0],
         processors=kwargs["logits_processor"],
         criteria=kwargs["stopping_criteria"],
         config=kwargs["generation_config"],
         streamer=kwargs.get("streamer"),
-        arguments={name: value for name, value in kwargs.items() if name not in (*LOOP_ARGUMENTS, "streamer")},
+        arguments={name: value for name, value in kwargs.items() if name not in not_for_forward},
     )
+
+
+def _sample(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    engine = _engine_of(model)
+    stock = partial(getattr(base, compat.SAMPLE_METHOD), model, *args, **kwargs)
+    request = _read_request(args, kwargs)
+    return stock() if engine is None or request is None else dispatch_loop(model, engine, request, stock)
+
+
+def _assisted_decoding(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    engine = _engine_of(model)
+    stock = partial(getattr(base, cache_compat.ASSISTED_METHOD), model, *args, **kwargs)
+    request = _read_request(args, kwargs, unused=("inputs_tensor",))
+    if engine is None or request is None or not request.is_greedy_prompt_lookup:
+        return stock()
     return dispatch_loop(model, engine, request, stock)
 
 
@@ -160,6 +174,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "forward": _forward,
     "generate": _generate,
     compat.SAMPLE_METHOD: _sample,
+    cache_compat.ASSISTED_METHOD: _assisted_decoding,
     "init_continuous_batching": _init_continuous_batching,
     "_apply": _apply,
     "save_pretrained": _save_pretrained,

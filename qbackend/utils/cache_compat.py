@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+ASSISTED_METHOD = "_assisted_decoding"
 LAYER_SETTINGS = ("is_initialized", "record_past", "sliding_window")  # attributes that more tokens do not change
 # A subclass with this set to None is not registered as the class for a type of layer.
 LAYER_TYPE_ATTRIBUTE = "_layer_type"
