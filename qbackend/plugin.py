@@ -7,7 +7,7 @@ A plugin is a module with `qbackend_api = 1` and hooks, marked with `hookimpl`, 
 from qbackend.core.backend import Backend, DeviceInfo
 from qbackend.core.bitsandbytes_scales import BitsAndBytesScales
 from qbackend.core.format import SCALE_DTYPES, Config, Format, LayerTensors, StoredWeight, Written
-from qbackend.core.fused_ops import Operations, Projections, TokenBatch
+from qbackend.core.fused_ops import Operations, Projections, SharedOutput, TokenBatch
 from qbackend.core.kernel import Kernel, Packed, Stack
 from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import (
@@ -15,9 +15,12 @@ from qbackend.core.model_spec import (
     Activation,
     Adapter,
     Attention,
+    Clamp,
     Convolution,
     DenseLinear,
+    ExpertGroups,
     GatedDeltaNet,
+    Latent,
     Linear,
     MoE,
     Norm,
@@ -50,15 +53,18 @@ __all__ = [
     "BackendUnavailableError",
     "BitsAndBytesScales",
     "CheckpointError",
+    "Clamp",
     "Config",
     "Convolution",
     "DenseLinear",
     "DeviceInfo",
+    "ExpertGroups",
     "Format",
     "GatedDeltaNet",
     "Hessian",
     "KVCache",
     "Kernel",
+    "Latent",
     "LayerTensors",
     "Linear",
     "MoE",
@@ -74,6 +80,7 @@ __all__ = [
     "QuantizedWeight",
     "Quantizer",
     "Rotary",
+    "SharedOutput",
     "ShortConvolution",
     "Stack",
     "StoredWeight",

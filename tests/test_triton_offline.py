@@ -264,11 +264,9 @@ def interpret_sublayers():
     ops = operations.CudaOperations(HOST, torch.float32, batch_invariant=False)
     parts = DenseParts(HOST, torch.float32)
     for name, make in SUBLAYERS.items():
-        if name.startswith("moe"):  # experts are never dense
-            continue
-        sublayer = make(parts)
+        sublayer = make(CudaParts(HOST, parts.dtype) if name.startswith("moe") else parts)  # experts are never dense
         steps = [70, 70, 1] if name == "attention_sliding" else [2, 18, 1, 1]  # the first wraps the ring
-        if name.startswith("delta_net"):  # which has many programs
+        if name.startswith(("attention_latent", "delta_net", "moe")):  # which have many programs
             steps = [5, 1]
         actual = sublayer_outputs(ops, sublayer, parts, steps)
         expected = sublayer_outputs(PortableOperations(), sublayer, parts, steps)

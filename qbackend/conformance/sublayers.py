@@ -25,9 +25,12 @@ from qbackend.core.model_spec import (
     Activation,
     Adapter,
     Attention,
+    Clamp,
     Convolution,
     DenseLinear,
+    ExpertGroups,
     GatedDeltaNet,
+    Latent,
     Linear,
     MoE,
     Norm,
@@ -135,15 +138,46 @@ class Parts:
         up = (self.linear(192), self.linear(192)) if gated else (self.linear(192, has_bias=True),)
         return Sublayer(**{"norm": self.norm(), **fields}, mixer=MLP(up, self.linear(HIDDEN, 192), activation, gated))
 
-    def moe(self, normalizes: bool, **fields: Any) -> Sublayer:
+    def latent_attention(self, heads: int, rank: int, sizes: tuple[int, int, int], has_query_latent: bool) -> Sublayer:
+        """`sizes` are those of a key without its rotary features, of those, and of a value."""
+        key_size, rotary_size, value_size = sizes
+        latent = Latent(self.norm(rank), self.normal(heads, key_size + value_size, rank) / rank**0.5, key_size)
+        query_width = heads * (key_size + rotary_size)
+        if has_query_latent:
+            latent = replace(latent, query_norm=self.norm(64), query_up=self.linear(query_width, 64))
+        mixer = Attention(
+            qkv=(self.linear(64 if has_query_latent else query_width), self.linear(rank + rotary_size)),
+            out=self.linear(HIDDEN, heads * value_size),
+            heads=heads,
+            kv_heads=1,
+            head_size=rotary_size + rank,
+            scale=(key_size + rotary_size) ** -0.5,
+            rotary=self.rotary(rotary_size, interleaved=not has_query_latent),
+            latent=latent,
+        )
+        return Sublayer(self.norm(), mixer)
+
+    def moe(self, num_experts: int = 4, **fields: Any) -> MoE:
+        """Unless `fields` say otherwise, every expert is chosen, so that rounding cannot tip the router."""
+
         def stack(out_features: int, in_features: int) -> Stack:
-            layers = [self.linear(out_features, in_features) for _ in range(4)]
+            layers = [self.linear(out_features, in_features) for _ in range(num_experts)]
             packed = {name: torch.stack([layer.packed[name] for layer in layers]) for name in layers[0].packed}
             return Stack(layers[0].kernel, packed, layers[0].spec)
 
-        # Every expert is chosen, so that rounding cannot tip the router.
         stacks = stack(64, HIDDEN), stack(64, HIDDEN), stack(HIDDEN, 64)
-        return Sublayer(self.norm(), MoE(self.linear(4), *stacks, top_k=4, normalizes=normalizes), **fields)
+        return replace(MoE(self.linear(num_experts), *stacks, top_k=num_experts, normalizes=True), **fields)
+
+    def grouped_moe(self, router_dtype: torch.dtype, groups: ExpertGroups, **fields: Any) -> Sublayer:
+        """Few experts are chosen. With no norm and float32 logits, nothing is rounded that could tip the router."""
+        num_experts = 5 * groups.size
+        weight = torch.randn(num_experts, HIDDEN) / HIDDEN**0.5
+        router = DenseLinear("router", weight.to(self.device, router_dtype), None)
+        mixer = self.moe(num_experts, router=router, float32_logits=True, top_k=3, groups=groups, **fields)
+        return Sublayer(None, mixer)
+
+    def shared_expert(self) -> MLP:
+        return MLP((self.linear(192), self.linear(192)), self.linear(HIDDEN, 192), "silu", gated=True)
 
     def delta_net(self, key_heads: int, value_heads: int, key_size: int, value_size: int) -> Sublayer:
         value_width = value_heads * value_size
@@ -194,6 +228,8 @@ SUBLAYERS: dict[str, Callable[[Parts], Sublayer]] = {
         full_query_norm=p.norm(256), full_key_norm=p.norm(128), out_norm=p.norm(256)
     ),
     "attention_shared_kv": lambda p: p.attention(shares_kv_of=0, sliding_window=37, query_norm=p.norm(64)),
+    "attention_latent": lambda p: p.latent_attention(16, 512, (32, 64, 16), has_query_latent=False),
+    "attention_latent_odd_sizes": lambda p: p.latent_attention(40, 72, (20, 12, 8), has_query_latent=True),
     "mlp_swiglu": lambda p: p.mlp("silu", True),
     "mlp_geglu": lambda p: p.mlp(
         "gelu_tanh", True, post_norm=p.norm(weight_offset=1.0), output_scale=p.normal(1) / 4 + 2
@@ -203,8 +239,34 @@ SUBLAYERS: dict[str, Callable[[Parts], Sublayer]] = {
     "mlp_relu2": lambda p: p.mlp("relu2", True, norm=None, post_norm=p.norm(centered=True)),
     "mlp_adapters": lambda p: p.adapted_mlp(torch.float32, gate=(16,), up=(16,), down=16),
     "mlp_adapters_of_odd_ranks": lambda p: p.adapted_mlp(torch.bfloat16, gate=(), up=(1, 70), down=3),
-    "moe": lambda p: p.moe(True),
-    "moe_scaled": lambda p: p.moe(False, branch_scale=2.0),
+    "moe": lambda p: Sublayer(p.norm(), p.moe()),
+    "moe_scaled": lambda p: Sublayer(p.norm(), p.moe(normalizes=False), branch_scale=2.0),
+    "moe_gated_shared": lambda p: Sublayer(p.norm(), p.moe(shared=p.shared_expert(), shared_gate=p.linear(1))),
+    "moe_clamped": lambda p: Sublayer(
+        p.norm(), p.moe(clamp=Clamp(1.2, 1.7), gate_up_bias=p.normal(4, 64, 2), down_bias=p.normal(4, HIDDEN))
+    ),
+    "moe_with_norms": lambda p: Sublayer(
+        None,
+        p.moe(
+            logit_scale=0.3,
+            expert_scales=p.normal(4) + 2,
+            activation="relu2",
+            shared=p.shared_expert(),
+            router_norm=p.norm(),
+            routed_norms=(p.norm(), p.norm()),
+            shared_norms=(p.norm(), p.norm()),
+        ),
+        p.norm(),
+    ),
+    "moe_grouped_softmax": lambda p: p.grouped_moe(p.dtype, ExpertGroups(2, 2, 1), normalizes=False, weight_scale=6.0),
+    "moe_grouped_sigmoid": lambda p: p.grouped_moe(
+        torch.float32,
+        ExpertGroups(3, 2, 2),
+        scoring="sigmoid",
+        selection_bias=p.normal(15).float() / 4,
+        weight_scale=2.5,
+        shared=p.shared_expert(),
+    ),
     "delta_net": lambda p: p.delta_net(1, 2, 128, 128),
     "delta_net_odd_sizes": lambda p: p.delta_net(4, 4, 24, 48),
     "short_convolution": lambda p: p.short_convolution(),
@@ -216,6 +278,7 @@ SUBLAYERS: dict[str, Callable[[Parts], Sublayer]] = {
 OTHER_CACHES: dict[str, tuple[str, set[str]]] = {
     "attention_paged": ("attention", {PAGED}),
     "attention_sliding_paged": ("attention_sliding", {PAGED}),
+    "attention_latent_paged": ("attention_latent_odd_sizes", {PAGED}),
     "attention_fp8": ("attention", {FP8}),
     "attention_odd_sizes_fp8": ("attention_odd_sizes", {FP8}),
     "attention_head_256_fp8": ("attention_head_256", {FP8}),
@@ -250,7 +313,7 @@ class _Run:
         is_shared = getattr(mixer, "shares_kv_of", None) is not None
         state = new_state(mixer, sequences, LENGTH, LENGTH if is_shared else chunk, self.x, self.is_fp8)
         if state.kv_cache is not None and is_paged:
-            state = LayerState(_paged(state.kv_cache))
+            state = replace(state, kv_cache=_paged(state.kv_cache))
         poison(state)
         if state.kv_cache is not None and is_shared:
             every_sequence = torch.arange(sequences, device=self.device)[:, None]

@@ -11,6 +11,7 @@ from qbackend.core.model_spec import (
     Activation,
     Attention,
     Convolution,
+    DenseLinear,
     GatedDeltaNet,
     Linear,
     MoE,
@@ -54,6 +55,13 @@ class Projections(NamedTuple):
     key: Tensor | None  # None, like `value`, if the layer reads another's KV cache
     value: Tensor | None  # it may be the very memory of `key`
     gate: Tensor | None  # with one feature for a per-head gate
+
+
+class SharedOutput(NamedTuple):
+    """A shared expert's output, which is still to be multiplied by the sigmoid of its gate."""
+
+    values: Tensor
+    gate: Tensor  # `[tokens, 1]`, with strided rows
 
 
 class Operations(ABC):
@@ -137,6 +145,15 @@ class Operations(ABC):
         """
         raise NotImplementedError
 
+    def attend_latent(
+        self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor, batch: TokenBatch
+    ) -> Tensor:
+        """As `attend`, for attention with a `Latent`. The result is `[tokens, heads * value_size]`.
+
+        `inputs.key` is the rotary key, and `inputs.value` the latent. Only `cache.keys` is used, which is never FP8.
+        """
+        raise NotImplementedError
+
     def convolve(self, x: Tensor, conv: Convolution, state: Tensor, batch: TokenBatch) -> Tensor:
         """Convolve each sequence's tokens, which follow those in `state`, and leave the latest ones there.
 
@@ -153,10 +170,19 @@ class Operations(ABC):
         """
         raise NotImplementedError
 
-    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
-        """`[tokens, top_k]` of int64 experts, the best first and in range even for NaN, and of float32 weights."""
+    def float32_linear(self, x: Tensor, layer: DenseLinear) -> Tensor:
+        """`x @ layer.weight.T` in float32, for the router that `MoE.float32_logits` describes."""
         raise NotImplementedError
 
-    def experts(self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None) -> Tensor:
-        """The weighted sum of each token's chosen experts, plus `add`."""
+    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
+        """`[tokens, top_k]` of int64 experts, the best first and in range even for NaN, and of float32 weights.
+
+        With a `shared_gate`, the rows of `logits` may be strided.
+        """
+        raise NotImplementedError
+
+    def experts(
+        self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None, shared: SharedOutput | None
+    ) -> Tensor:
+        """The weighted sum of each token's chosen experts, plus `add`, and with a `shared_gate`, plus `shared`."""
         raise NotImplementedError

@@ -34,7 +34,7 @@ class KVCache:
 
     # `[pages, kv_heads, page_size, head_size]`, with equal strides. Only the last axis is sure to be contiguous.
     keys: Tensor
-    values: Tensor
+    values: Tensor  # for latent attention, the very same tensor
     # Contiguous int32 `[sequences, most pages]`: a place is in page `block_table[sequence, place // page_size]`.
     # Entries past a sequence's last token hold anything. Without a table, page i is the whole ring of sequence i.
     block_table: Tensor | None = None

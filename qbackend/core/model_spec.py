@@ -10,7 +10,7 @@ Fields marked `BY_STEP` are the exception: the step applies them itself, through
 
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -109,6 +109,37 @@ class Rotary:
 
 
 @dataclass(frozen=True, eq=False)
+class Latent:
+    """Multi-head latent attention, in which all heads make their keys and values from one latent for each token:
+
+        key, value = expansion[head] @ norm(latent), and the token's one rotary key is appended to the key
+
+    Neither is ever made. A query is multiplied by the keys' half of `expansion` instead, and the values' half is
+    applied after the softmax. So the `Attention` has one KV head, which is the rotary key and then the normalized
+    latent. Its `qkv` layers give the queries, each with its rotary features last, the latent and the rotary key.
+    """
+
+    norm: Norm  # an RMS norm with no bias
+    expansion: Tensor  # contiguous `[heads, key_size + value_size, rank]`
+    key_size: int  # without the rotary features
+    # The layer whose weight `expansion` is, which is a copy if that is quantized.
+    source: Linear | None = field(default=None, metadata=BY_STEP)
+    # With these two, `qkv` gives the queries' own latent, and they are `query_up(query_norm(latent))`.
+    query_norm: Norm | None = field(default=None, metadata=BY_STEP)
+    query_up: Linear | None = field(default=None, metadata=BY_STEP)
+    # Whether transformers' cache holds the first feature of each rotary pair, and then the second of each.
+    caches_halves: bool = field(default=False, metadata=BY_STEP)
+
+    @property
+    def rank(self) -> int:
+        return self.expansion.shape[2]
+
+    @property
+    def value_size(self) -> int:
+        return self.expansion.shape[1] - self.key_size
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
     """Causal grouped-query attention. In order: clip, per-head norms, rotation, softmax, gate."""
 
@@ -129,6 +160,7 @@ class Attention:
     sinks: Tensor | None = None  # for each head, the score of one more key, whose value is zero
     gate: Literal["per_feature", "per_head"] | None = None  # the output is multiplied by a projection's sigmoid
     shares_kv_of: int | None = None  # the layer whose KV cache it reads; then it projects only queries
+    latent: Latent | None = None  # then it has a `rotary`, and every other field is at its default
     # "blocks" is all queries, all keys, all values. "per_head" is one head's query, key and value, then the next's.
     # A per-feature gate follows each head's query, and a per-head gate follows the values.
     layout: Literal["blocks", "per_head"] = field(default="blocks", metadata=BY_STEP)
@@ -149,16 +181,53 @@ class MLP:
     inner_norm: Norm | None = field(default=None, metadata=BY_STEP)  # just before `down`
 
 
+class ExpertGroups(NamedTuple):
+    """Consecutive experts form groups, and a token may choose only within its `top_k` best groups."""
+
+    size: int
+    top_k: int
+    summed: int  # a group's score is the sum of so many of its highest selection scores
+
+
+class Clamp(NamedTuple):
+    """GPT-OSS's gating: `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`, for `g = min(gate, limit)`."""
+
+    limit: float
+    alpha: float
+
+
 @dataclass(frozen=True, eq=False)
 class MoE:
-    """SwiGLU experts. Each token goes to the `top_k` with the highest router logits, weighted by a softmax."""
+    """Gated experts. Each token goes to the `top_k` with the highest selection scores:
+
+    scores = scoring(router(x) * logit_scale)
+    selection scores = scores + selection_bias
+    weights = scores of the chosen, normalized, times weight_scale and their expert_scales
+    """
 
     router: Linear
     gate: Stack
     up: Stack
     down: Stack
     top_k: int
-    normalizes: bool  # whether the softmax is over the chosen experts, and not over all
+    normalizes: bool  # whether the chosen experts' scores are divided by their sum
+    float32_logits: bool = False  # then the router has only a dense weight, in float32 or the compute dtype
+    logit_scale: float = 1.0
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: Tensor | None = None  # `[experts]`, in float32 or the compute dtype
+    groups: ExpertGroups | None = None
+    weight_scale: float = 1.0
+    expert_scales: Tensor | None = None  # `[experts]`
+    activation: Activation = "silu"
+    clamp: Clamp | None = None  # in place of the activation
+    gate_up_bias: Tensor | None = None  # contiguous `[experts, features, 2]`: the gate's, then the up projection's
+    down_bias: Tensor | None = None  # contiguous `[experts, features]`
+    shared: MLP | None = field(default=None, metadata=BY_STEP)  # an expert for every token, whose output is added
+    shared_gate: Linear | None = None  # the sigmoid of its one output multiplies the shared expert's
+    # Gemma 4 has a norm before the router, and on either side of the routed experts and of the shared one.
+    router_norm: Norm | None = field(default=None, metadata=BY_STEP)
+    routed_norms: tuple[Norm, Norm] | None = field(default=None, metadata=BY_STEP)
+    shared_norms: tuple[Norm, Norm] | None = field(default=None, metadata=BY_STEP)
 
     @property
     def stacks(self) -> tuple[Stack, Stack, Stack]:
@@ -298,7 +367,7 @@ def features_of(part: object) -> set[str]:
             value = getattr(inner, member.name)
             if member.name == "activation":
                 features.add(value)
-            elif member.default is not MISSING and member.metadata != BY_STEP:
+            if member.default is not MISSING and member.metadata != BY_STEP:
                 is_default = not isinstance(value, Tensor) and value == member.default
                 if not is_default:
                     features.add(f"{kind}.{member.name}")

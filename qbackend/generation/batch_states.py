@@ -82,7 +82,7 @@ class BatchStates:
                 target[:, :, :, :, : old.capacity] = source
         self._stacks[indices] = stack
         for index, cache in zip(indices, stack.caches, strict=True):
-            self.layers[index] = LayerState(cache)
+            self.layers[index] = LayerState(cache, latent=spec.latent)
         for index, source_index in self._sources.items():
             self.layers[index] = self.layers[source_index]
 

@@ -1,6 +1,7 @@
 """What each layer remembers of a batch of sequences: a KV cache, or a recurrent state."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,26 @@ from qbackend.core.model_spec import Attention, Convolution, GatedDeltaNet, Mixe
 from qbackend.core.weights import ceil_div
 
 
+class LatentLayout(NamedTuple):
+    """How transformers caches latent attention: with the latents as its keys, and the rotary keys as its values."""
+
+    rank: int
+    caches_halves: bool  # as in `Latent`
+
+    def split(self, entries: Tensor) -> tuple[Tensor, Tensor]:
+        """transformers' keys and values, from the heads that a `KVCache` holds."""
+        rotary_keys = entries[..., : -self.rank]
+        if self.caches_halves:
+            rotary_keys = rotary_keys.unflatten(-1, (-1, 2)).mT.flatten(-2)
+        return entries[..., -self.rank :], rotary_keys
+
+    def join(self, latents: Tensor, rotary_keys: Tensor) -> Tensor:
+        """The inverse of `split`."""
+        if self.caches_halves:
+            rotary_keys = rotary_keys.unflatten(-1, (2, -1)).mT.flatten(-2)
+        return torch.cat([rotary_keys, latents], dim=-1)
+
+
 @dataclass(frozen=True)
 class LayerState:
     """In the layouts that `Operations` describes."""
@@ -17,6 +38,7 @@ class LayerState:
     kv_cache: KVCache | None = None
     conv: Tensor | None = None
     recurrent: Tensor | None = None
+    latent: LatentLayout | None = None  # if the KV cache is that of latent attention
 
     def running_tensors(self) -> list[Tensor]:
         """Those that each token changes, and that start at zero. A KV cache is only added to."""
@@ -27,6 +49,8 @@ class LayerState:
         cache = self.kv_cache
         if cache is None:
             return []
+        if self.latent is not None:
+            return [cache.keys]
         return [tensor for tensor in (cache.keys, cache.values, cache.scales) if tensor is not None]
 
 
@@ -40,10 +64,20 @@ class CacheSpec:
     device: torch.device
     dtype: torch.dtype  # that the model computes in
     is_fp8: bool
+    latent: LatentLayout | None = None
 
     @classmethod
     def of(cls, attention: Attention, device: torch.device, dtype: torch.dtype, is_fp8: bool) -> "CacheSpec":
-        return cls(attention.kv_heads, attention.head_size, attention.sliding_window, device, dtype, is_fp8)
+        latent = attention.latent
+        layout = None if latent is None else LatentLayout(latent.rank, latent.caches_halves)
+        return cls(attention.kv_heads, attention.head_size, attention.sliding_window, device, dtype, is_fp8, layout)
+
+    @property
+    def stock_sizes(self) -> tuple[int, int]:
+        """Those of a key and of a value in transformers' cache."""
+        if self.latent is None:
+            return self.head_size, self.head_size
+        return self.latent.rank, self.head_size - self.latent.rank
 
     def capacity(self, length: int, chunk: int) -> int:
         """Places for sequences of up to `length` tokens, that come at most `chunk` at a time."""
@@ -58,10 +92,10 @@ class StackedCaches:
     def __init__(self, spec: CacheSpec, num_layers: int, num_sequences: int, capacity: int) -> None:
         self.spec = spec
         self.capacity = capacity
-        shape = (num_layers, 2, num_sequences, spec.kv_heads, capacity)
+        shape = (num_layers, 2 if spec.latent is None else 1, num_sequences, spec.kv_heads, capacity)
         dtype = torch.float8_e4m3fn if spec.is_fp8 else spec.dtype
         entries = torch.empty((*shape, spec.head_size), dtype=dtype, device=spec.device)
-        self.caches = [KVCache(keys, values) for keys, values in entries]
+        self.caches = [KVCache(keys=own[0], values=own[-1]) for own in entries]
         self.tensors = [entries]  # each starts with the axes of `shape`
         if spec.is_fp8:
             scales = torch.empty(shape, dtype=torch.float32, device=spec.device)
@@ -81,7 +115,7 @@ def new_state(
     if isinstance(mixer, Attention):
         spec = CacheSpec.of(mixer, like.device, like.dtype, is_fp8)
         (cache,) = StackedCaches(spec, 1, num_sequences, spec.capacity(length, chunk)).caches
-        return LayerState(kv_cache=cache)
+        return LayerState(kv_cache=cache, latent=spec.latent)
     if isinstance(mixer, GatedDeltaNet):
         shape = (num_sequences, mixer.value_heads, mixer.key_size, mixer.value_size)
         return LayerState(conv=conv_state(mixer.conv), recurrent=like.new_zeros(shape, dtype=torch.float32))

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qbackend.core.fused_ops import Operations, Projections, TokenBatch
+from qbackend.core.fused_ops import Operations, Projections, SharedOutput, TokenBatch
 from qbackend.core.model_spec import (
     MLP,
     Attention,
     DenseLinear,
     GatedDeltaNet,
+    Latent,
     Mixer,
     MoE,
     PackedLinear,
@@ -24,7 +25,7 @@ from qbackend.core.model_spec import (
 from qbackend.generation.states import LayerState
 
 RotaryTables = Mapping[Rotary, Tensor]
-Reroute = Callable[[MoE, Tensor, Tensor], tuple[Tensor, Tensor]]  # from a router's input and logits to its choices
+Reroute = Callable[[MoE, Tensor, Tensor], tuple[Tensor, Tensor]]  # from an MoE's input and logits to its choices
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,7 @@ def _mix(ops: Operations, mixer: Mixer, x: Tensor, inputs: StepInputs, add: Tens
                 inner = ops.norm(inner, mixer.inner_norm)
             return ops.linear(inner, [mixer.down], add)
         case MoE():
-            logits = ops.linear(x, [mixer.router])
-            chosen, weights = inputs.reroute(mixer, x, logits) if inputs.reroute else ops.route(logits, mixer)
-            return ops.experts(x, mixer, chosen, weights, add)
+            return _mix_experts(ops, mixer, x, inputs, add)
         case GatedDeltaNet():
             assert inputs.state.conv is not None and inputs.state.recurrent is not None
             projected = ops.linear(x, mixer.projections)
@@ -87,9 +86,45 @@ def _mix(ops: Operations, mixer: Mixer, x: Tensor, inputs: StepInputs, add: Tens
             return ops.linear(gated, [mixer.out], add)
 
 
+def _mix_experts(ops: Operations, moe: MoE, x: Tensor, inputs: StepInputs, add: Tensor | None) -> Tensor:
+    logits, shared_gate = _router_outputs(ops, moe, x)
+    chosen, weights = inputs.reroute(moe, x, logits) if inputs.reroute else ops.route(logits, moe)
+    if moe.shared is None:
+        return ops.experts(x, moe, chosen, weights, add, shared=None)
+    if shared_gate is not None:
+        shared_output = SharedOutput(_mix(ops, moe.shared, x, inputs, add=None), shared_gate)
+        return ops.experts(x, moe, chosen, weights, add, shared_output)
+    if moe.shared_norms is None or moe.routed_norms is None:
+        return ops.experts(x, moe, chosen, weights, _mix(ops, moe.shared, x, inputs, add), shared=None)
+
+    before_shared, after_shared = moe.shared_norms
+    before_routed, after_routed = moe.routed_norms
+    shared = _mix(ops, moe.shared, ops.norm(x, before_shared), inputs, add=None)
+    routed = ops.experts(ops.norm(x, before_routed), moe, chosen, weights, add=None, shared=None)
+    total = ops.norm(shared, after_shared) if add is None else ops.residual(add, shared, after_shared, 1.0, None)
+    return ops.residual(total, routed, after_routed, 1.0, None)
+
+
+def _router_outputs(ops: Operations, moe: MoE, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The router's logits, and the shared expert's gate if it has one."""
+    if moe.router_norm is not None:
+        x = ops.norm(x, moe.router_norm)
+    if moe.float32_logits:
+        assert isinstance(moe.router, DenseLinear) and moe.shared_gate is None
+        return ops.float32_linear(x, moe.router), None
+    if moe.shared_gate is None:
+        return ops.linear(x, [moe.router]), None
+    both = ops.linear(x, [moe.router, moe.shared_gate])
+    return both[:, :-1], both[:, -1:]
+
+
 def attention_heads(ops: Operations, attention: Attention, projected: Tensor, inputs: StepInputs) -> Tensor:
     """The input of attention's output layer, from the outputs of its `qkv` layers."""
     assert inputs.state.kv_cache is not None
+    if attention.latent is not None:
+        assert attention.rotary is not None
+        views = latent_projections(ops, attention, attention.latent, projected)
+        return ops.attend_latent(views, attention, inputs.state.kv_cache, inputs.rotary[attention.rotary], inputs.batch)
     views = _split_heads(attention, projected)
     if attention.full_query_norm is not None:
         query = ops.norm(views.query.flatten(1), attention.full_query_norm)
@@ -102,8 +137,21 @@ def attention_heads(ops: Operations, attention: Attention, projected: Tensor, in
     return heads if attention.out_norm is None else ops.norm(heads, attention.out_norm)
 
 
+def latent_projections(ops: Operations, attention: Attention, latent: Latent, projected: Tensor) -> Projections:
+    """The inputs of `Operations.attend_latent`, from the outputs of the `qkv` layers."""
+    query, entry = projected.split([projected.shape[1] - attention.head_size, attention.head_size], dim=1)
+    if latent.query_norm is not None and latent.query_up is not None:
+        query = ops.linear(ops.norm(query, latent.query_norm), [latent.query_up])
+    entry = entry[:, None]
+    heads = query.unflatten(1, (attention.heads, -1))
+    return Projections(heads, key=entry[..., latent.rank :], value=entry[..., : latent.rank], gate=None)
+
+
 def projected_width(attention: Attention) -> int:
     """The number of outputs that attention's `qkv` layers must have together."""
+    if (latent := attention.latent) is not None:
+        query = attention.heads * (latent.key_size + attention.head_size - latent.rank)
+        return attention.head_size + (query if latent.query_up is None else latent.query_up.in_features)
     query = attention.heads * attention.head_size
     gate = {None: 0, "per_feature": query, "per_head": attention.heads}[attention.gate]
     if attention.shares_kv_of is not None:

@@ -5,12 +5,13 @@ and rounds its result once.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.core.fused_ops import Operations, Projections, TokenBatch
+from qbackend.core.fused_ops import Operations, Projections, SharedOutput, TokenBatch
 from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import (
     Activation,
@@ -24,6 +25,7 @@ from qbackend.core.model_spec import (
     Rotary,
 )
 from qbackend.nn.functional import multiply, multiply_groups
+from qbackend.nn.portable_routing import choose_experts, expert_scores, expert_weights, selection_scores
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -110,6 +112,12 @@ def _store(cache: KVCache, entries: Tensor, batch: TokenBatch) -> None:
 
 
 def _attend(query: Tensor, attention: Attention, cache: KVCache, batch: TokenBatch) -> Tensor:
+    """`query` is `[tokens, heads, head_size]`, and so is the result."""
+    grouped = _by_sequence(query, batch, 0).unflatten(2, (attention.kv_heads, -1)).permute(0, 2, 3, 1, 4)
+    return _flat(_attend_groups(grouped, attention, cache, batch).permute(0, 3, 1, 2, 4), batch).flatten(1, 2)
+
+
+def _attend_groups(query: Tensor, attention: Attention, cache: KVCache, batch: TokenBatch) -> Tensor:
     """`query` is `[sequences, kv_heads, group, tokens, head_size]`, and so is the result."""
     context_lens = _by_sequence(batch.context_lens, batch, 0)
     latest = context_lens.amax(1, keepdim=True) - 1
@@ -149,6 +157,21 @@ def _linear(x: Tensor, layer: Linear) -> Tensor:
         low_rank = F.linear(x.float(), adapter.down.float())
         output = output + adapter.scale * F.linear(low_rank, adapter.up.float())
     return output.to(x.dtype)
+
+
+def _gate_experts(gate: Tensor, up: Tensor, moe: MoE, experts: Tensor) -> Tensor:
+    """The input of the down projection, for rows that went to these experts."""
+    gate = gate.float()
+    up = up.float()
+    if moe.gate_up_bias is not None:
+        gate_bias, up_bias = moe.gate_up_bias[experts].unbind(2)
+        gate = gate + gate_bias
+        up = up + up_bias
+    if moe.clamp is None:
+        return ACTIVATIONS[moe.activation](gate) * up
+    limit, alpha = moe.clamp
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
 
 
 def _unit_length(x: Tensor) -> Tensor:
@@ -213,10 +236,27 @@ class PortableOperations(Operations):
             query = query * angles[:, None, -1:]
         if inputs.key is not None:
             _store(cache, new_cache_entries(inputs, attention, rotary, batch), batch)
-        grouped = _by_sequence(query, batch, 0).unflatten(2, (attention.kv_heads, -1)).permute(0, 2, 3, 1, 4)
-        output = _flat(_attend(grouped, attention, cache, batch).permute(0, 3, 1, 2, 4), batch).flatten(1, 2)
+        output = _attend(query, attention, cache, batch)
         if inputs.gate is not None:
             output = output * inputs.gate.float().sigmoid()
+        return output.flatten(1).to(inputs.query.dtype).contiguous()
+
+    def attend_latent(
+        self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor, batch: TokenBatch
+    ) -> Tensor:
+        latent = attention.latent
+        assert latent is not None and inputs.key is not None and inputs.value is not None
+        angles = rotary.index_select(0, batch.positions)
+        cache = replace(cache, values=cache.keys)
+        rotary_key = _prepare_heads(inputs.key, attention, None, angles)
+        entry = torch.cat([rotary_key, _normalize(inputs.value, latent.norm)], dim=-1)
+        _store(cache, torch.stack([entry, entry]), batch)
+
+        to_keys, to_values = latent.expansion.float().split([latent.key_size, latent.value_size], dim=1)
+        absorbed = torch.einsum("thk,hkr->thr", inputs.query[..., : latent.key_size].float(), to_keys)
+        rotary_query = _prepare_heads(inputs.query[..., latent.key_size :], attention, None, angles)
+        mixed = _attend(torch.cat([rotary_query, absorbed], dim=-1), attention, cache, batch)
+        output = torch.einsum("thr,hvr->thv", mixed[..., -latent.rank :], to_values)
         return output.flatten(1).to(inputs.query.dtype).contiguous()
 
     def convolve(self, x: Tensor, conv: Convolution, state: Tensor, batch: TokenBatch) -> Tensor:
@@ -261,15 +301,25 @@ class PortableOperations(Operations):
         output = _normalize(torch.stack(outputs, dim=1), mixer.norm) * F.silu(by_head(z, mixer.value_size))
         return _flat(output, batch).flatten(1).to(qkv.dtype)
 
-    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
-        best, chosen = logits.float().topk(moe.top_k)
-        weights = best.softmax(-1) if moe.normalizes else logits.float().softmax(-1).gather(1, chosen)
-        return chosen, weights
+    def float32_linear(self, x: Tensor, layer: DenseLinear) -> Tensor:
+        return F.linear(x.float(), layer.weight.float())
 
-    def experts(self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None) -> Tensor:
+    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
+        scores = expert_scores(logits, moe)
+        chosen = choose_experts(selection_scores(scores, moe), moe)
+        return chosen, expert_weights(scores, chosen, moe)
+
+    def experts(
+        self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None, shared: SharedOutput | None
+    ) -> Tensor:
         groups = chosen.flatten()
         copies = x.repeat_interleave(moe.top_k, dim=0)
-        inner = self.gate(multiply_groups(moe.up, copies, groups), multiply_groups(moe.gate, copies, groups), "silu")
-        outputs = multiply_groups(moe.down, inner, groups).unflatten(0, chosen.shape)
+        gate, up = (multiply_groups(stack, copies, groups) for stack in (moe.gate, moe.up))
+        inner = _gate_experts(gate, up, moe, groups).to(x.dtype)
+        outputs = multiply_groups(moe.down, inner, groups).float().unflatten(0, chosen.shape)
+        if moe.down_bias is not None:
+            outputs = outputs + moe.down_bias[chosen]
         total = (outputs * weights[:, :, None]).sum(1)
+        if shared is not None:
+            total = total + shared.values * shared.gate.float().sigmoid()
         return (total if add is None else total + add).to(x.dtype)

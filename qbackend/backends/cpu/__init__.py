@@ -1,7 +1,7 @@
 """The CPU backend: SIMD kernels that are generated as LLVM IR and compiled for the host on first use.
 
     kernel.py, operations.py   turn matmuls and the fused step's operations into tasks
-    adapters.py, attention.py, recurrent.py
+    adapters.py, attention.py, dense.py, experts.py, recurrent.py
                                do so for the larger operations; arguments.py has what they share
     program.py                 runs a list of tasks on torch's threads
     recording.py               keeps a step's programs, to run them again

@@ -1,6 +1,7 @@
 """How attention becomes tasks: `tasks/heads.py` for its inputs, then `tasks/attention.py` and `tasks/partials.py`."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qbackend.backends.cpu.arguments import count_small_items, norm_arguments
+from qbackend.backends.cpu.dense import add_dense_matmul
 from qbackend.backends.cpu.isa import MAX_LANES
 from qbackend.backends.cpu.program import Program, float_argument, get_task
 from qbackend.plugin import Attention, KVCache, Norm, Projections, TokenBatch, ceil_div
@@ -16,6 +18,7 @@ SEGMENT = 256  # slots that have a softmax of their own. Unlike the other sizes 
 KEY_BLOCK = 32  # the most keys or values in a panel
 TILE_ROWS = 64  # queries that read a panel, unless `MIN_TILE_TOKENS` makes them more
 MIN_TILE_TOKENS = 8
+ABSORBED_TOKENS = 4  # whose latent queries are summed in registers together
 SCORE_ROW_BYTES = 4 * (SEGMENT + MAX_LANES)  # a token's last vector of scores can stick out
 
 
@@ -87,6 +90,51 @@ def add_attention(
     batch: TokenBatch,
 ) -> Tensor:
     """Append all of `Operations.attend`, and return the tensor that it fills. `table` is the rotary table."""
+    queries = _add_prepare(program, inputs, attention, kv_cache, table, batch)
+    return _add_softmax(program, queries, inputs.gate, attention, kv_cache, batch)
+
+
+def add_latent_attention(
+    program: Program, inputs: Projections, attention: Attention, kv_cache: KVCache, table: Tensor, batch: TokenBatch
+) -> Tensor:
+    """As `add_attention`, for `Operations.attend_latent`."""
+    latent = attention.latent
+    assert latent is not None
+    address = program.address
+    query = inputs.query
+    num_tokens, heads, _ = query.shape
+    rotary_size = attention.head_size - latent.rank
+    absorbed = query.new_empty((num_tokens, heads, attention.head_size))
+    program.add(
+        get_task("latent.absorb", query.dtype, latent.rank), heads,
+        num_tokens, heads, latent.key_size, rotary_size, address(query), *query.stride()[:2],
+        address(latent.expansion), latent.expansion.stride(0), address(absorbed),
+        scratch_bytes=4 * ABSORBED_TOKENS * latent.key_size, prefetch=latent.expansion,
+    )  # fmt: skip
+
+    # The rotary key is stored as a key, and the latent as a value just after it. Both are then read as one head.
+    entries = kv_cache.keys
+    as_stored = replace(kv_cache, values=entries[..., rotary_size:])
+    normalizing = replace(attention, value_norm=latent.norm)
+    queries = _add_prepare(program, inputs._replace(query=absorbed), normalizing, as_stored, table, batch)
+    mixed = _add_softmax(program, queries, None, attention, replace(kv_cache, values=entries), batch)
+
+    latents = mixed.view_as(absorbed)[..., rotary_size:]
+    out = query.new_empty((num_tokens, heads, latent.value_size))
+    for head, to_values in enumerate(latent.expansion[:, latent.key_size :]):
+        add_dense_matmul(program, latents[:, head], to_values, out[:, head], concurrent=head > 0)
+    return out.flatten(1)
+
+
+def _add_prepare(
+    program: Program,
+    inputs: Projections,
+    attention: Attention,
+    kv_cache: KVCache,
+    table: Tensor | None,
+    batch: TokenBatch,
+) -> Tensor:
+    """Append the tasks that store the keys and values, and return the queries that they prepare."""
     address = program.address
     dtype = inputs.query.dtype
     key_scales, value_scales = (None, None) if kv_cache.scales is None else kv_cache.scales
@@ -118,7 +166,7 @@ def add_attention(
     if inputs.key is not None and inputs.value is not None:
         add_heads(inputs.key, kv_cache.keys, key_scales, attention.key_norm, rotates=True)
         add_heads(inputs.value, kv_cache.values, value_scales, attention.value_norm, rotates=False)
-    return _add_softmax(program, queries, inputs.gate, attention, kv_cache, batch)
+    return queries
 
 
 def _add_softmax(

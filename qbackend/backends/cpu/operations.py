@@ -13,9 +13,10 @@ from torch import Tensor
 from qbackend.backends.cpu import recording
 from qbackend.backends.cpu.adapters import add_downs, add_ups
 from qbackend.backends.cpu.arguments import count_small_items, norm_arguments
-from qbackend.backends.cpu.attention import add_attention
-from qbackend.backends.cpu.isa import MAX_LANES
-from qbackend.backends.cpu.kernel import VectorKernel, add_matmul, add_sort_by_expert, count_items
+from qbackend.backends.cpu.attention import add_attention, add_latent_attention
+from qbackend.backends.cpu.dense import add_dense_matmul
+from qbackend.backends.cpu.experts import add_experts, add_route
+from qbackend.backends.cpu.kernel import VectorKernel, add_matmul
 from qbackend.backends.cpu.layout import K_STEP
 from qbackend.backends.cpu.program import Program, float_argument, get_task
 from qbackend.backends.cpu.recording import current_program
@@ -33,9 +34,9 @@ from qbackend.plugin import (
     Operations,
     PackedLinear,
     Projections,
+    SharedOutput,
     Sublayer,
     TokenBatch,
-    ceil_div,
 )
 
 SUBJECT = "the cpu backend's fused step"
@@ -46,9 +47,12 @@ FEATURES = frozenset({
     "Rotary", "Rotary.interleaved", "Rotary.query_temperature",
     "Attention", "Attention.rotary", "Attention.sliding_window", "Attention.shares_kv_of",
     "Attention.query_norm", "Attention.key_norm", "Attention.value_norm", "Attention.norm_after_rotary",
-    "Attention.clip", "Attention.softcap", "Attention.sinks", "Attention.gate",
+    "Attention.clip", "Attention.softcap", "Attention.sinks", "Attention.gate", "Attention.latent", "Latent",
     "KVCache.block_table", "KVCache.scales", "Adapter",
-    "MLP", "MoE", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
+    "MoE", "MoE.float32_logits", "MoE.logit_scale", "MoE.scoring", "MoE.selection_bias", "MoE.groups",
+    "MoE.weight_scale", "MoE.expert_scales", "MoE.activation", "MoE.clamp", "MoE.gate_up_bias", "MoE.down_bias",
+    "MoE.shared_gate",
+    "MLP", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
     "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity",
     "scale_logits",
 })  # fmt: skip
@@ -165,7 +169,15 @@ class CpuOperations(Operations):
                         concurrent=concurrent,
                     )
                 else:
-                    self._add_dense_matmul(program, x, layer, outputs[index], residuals[index], concurrent)
+                    add_dense_matmul(
+                        program,
+                        x,
+                        layer.weight,
+                        outputs[index],
+                        bias=layer.bias,
+                        residual=residuals[index],
+                        concurrent=concurrent,
+                    )
             if low_ranks:
                 add_ups(program, layers, low_ranks, outputs)
         return out
@@ -177,20 +189,6 @@ class CpuOperations(Operations):
             return x
         return self._add_rowwise(program, "elementwise.reorder", x.shape, program.address(x), program.address(order))
 
-    def _add_dense_matmul(
-        self, program: Program, x: Tensor, layer: DenseLinear, out: Tensor, residual: Tensor | None, concurrent: bool
-    ) -> None:
-        address = program.address
-        num_tokens = x.shape[0]
-        weight = layer.weight
-        num_items = count_items(program, ceil_div(layer.out_features, MAX_LANES), work=num_tokens * weight.numel())
-        program.add(
-            get_task("dense.matmul", self.dtype, layer.in_features), num_items,
-            address(x), num_tokens, address(weight), layer.out_features,
-            address(layer.bias), address(residual), address(out), out.stride(0),
-            scratch_bytes=4 * MAX_LANES, concurrent=concurrent, prefetch=weight,
-        )  # fmt: skip
-
     def activated(self, x: Tensor, layers: Sequence[Linear], activation: Activation, gated: bool) -> Tensor:
         up = self.linear(x, layers)
         if not gated:
@@ -200,36 +198,21 @@ class CpuOperations(Operations):
 
     # Experts
 
-    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
-        num_tokens, num_experts = logits.shape
-        expert_ids = logits.new_empty((num_tokens, moe.top_k), dtype=torch.int64)
-        weights = logits.new_empty((num_tokens, moe.top_k), dtype=torch.float32)
+    def float32_linear(self, x: Tensor, layer: DenseLinear) -> Tensor:
+        out = x.new_empty((len(x), layer.out_features), dtype=torch.float32)
         with current_program() as program:
-            address = program.address
-            task = get_task("experts.route", self.dtype, num_experts, moe.top_k, moe.normalizes)
-            program.add(
-                task, count_small_items(program, logits.numel()),
-                num_tokens, address(logits), address(expert_ids), address(weights),
-                scratch_bytes=4 * num_experts,
-            )  # fmt: skip
-        return expert_ids, weights
+            add_dense_matmul(program, x, layer.weight, out)
+        return out
 
-    def experts(self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None) -> Tensor:
-        gate, up, down = moe.stacks
-        num_rows = chosen.numel()  # one for each expert of each token
-        gate_out = x.new_empty((num_rows, gate.spec.rows))
-        up_out = torch.empty_like(gate_out)
-        expert_outputs = x.new_empty((num_rows, x.shape[1]))
+    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
         with current_program() as program:
-            grouping = add_sort_by_expert(program, chosen, up.count)
-            add_matmul(program, x, gate.packed, gate.spec, gate_out, grouping=grouping)
-            add_matmul(program, x, up.packed, up.spec, up_out, grouping=grouping, concurrent=True)
-        hidden = self.gate(up_out, gate_out, "silu")
+            return add_route(program, logits, moe, self.dtype)
+
+    def experts(
+        self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None, shared: SharedOutput | None
+    ) -> Tensor:
         with current_program() as program:
-            address = program.address
-            add_matmul(program, hidden, down.packed, down.spec, expert_outputs, grouping=grouping)
-            arguments = (address(expert_outputs), address(weights), moe.top_k, address(add))
-            return self._add_rowwise(program, "experts.combine", x.shape, *arguments)
+            return add_experts(program, x, moe, chosen, weights, add, shared)
 
     # Attention
 
@@ -238,6 +221,12 @@ class CpuOperations(Operations):
     ) -> Tensor:
         with current_program() as program:
             return add_attention(program, inputs, attention, cache, rotary, batch)
+
+    def attend_latent(
+        self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor, batch: TokenBatch
+    ) -> Tensor:
+        with current_program() as program:
+            return add_latent_attention(program, inputs, attention, cache, rotary, batch)
 
     # Recurrent layers
 

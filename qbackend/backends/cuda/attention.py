@@ -80,6 +80,7 @@ def attend(
     cache: KVCache,
     batch: TokenBatch,
     *,
+    rotary_queries: Tensor | None = None,
     batch_invariant: bool,
     overlap: bool,
 ) -> Tensor:
@@ -125,11 +126,13 @@ def attend(
         "GATE_FEATURE_STRIDE": int(attention.gate == "per_feature"),
         **split_constants,
     }
+    rotary_size = 0 if rotary_queries is None else rotary_queries.shape[2]
     softcap = None if attention.softcap is None else float(attention.softcap)
     launch(
         kernels.attend, splitting.grid,
-        queries, *_cache_arguments(cache), float(attention.scale), softcap, *shared,
+        queries, rotary_queries, *_cache_arguments(cache), float(attention.scale), softcap, *shared,
         **_cache_constants(attention, cache), **constants, BLOCK_QUERIES=tiling.queries,
+        ROTARY_DIM=rotary_size, BLOCK_ROTARY=max(attention_tiling.MIN_BLOCK, next_power_of_2(rotary_size)),
         BLOCK_SEQUENCES=block_sequences, HAS_FP8=gpu.generation >= 9,
         num_stages=tiling.stages, num_warps=tiling.warps,
     )  # fmt: skip

@@ -19,10 +19,8 @@ class Grouping(NamedTuple):
 
     tile_table: Tensor
     num_rows: int
-
-    @property
-    def tile_tokens(self) -> int:
-        return self.tile_table.shape[1] - 1
+    tile_tokens: int
+    is_written: bool = False  # whether an earlier matmul has waited for the table, so that this one need not
 
 
 def group_by_expert(
@@ -46,6 +44,8 @@ def group_by_expert(
         tile_tokens = max(8, min(average_rows, max_tile_tokens))
     else:
         tile_tokens = 32  # what the tiled matmul uses for encodings that gather
+    if expert_ids.ndim == 2 and len(expert_ids) == 1:  # one token's choices
+        return Grouping(expert_ids.flatten(), num_rows, tile_tokens)
     compact_tiles = num_rows // tile_tokens + num_experts
     compact = compact_tiles < num_rows
     num_tiles = compact_tiles if compact else num_rows
@@ -56,4 +56,4 @@ def group_by_expert(
         TILE_TOKENS=tile_tokens, BLOCK=128 if tile_tokens == 8 else 1024, OVERLAP=overlap,
         num_warps=1 if tile_tokens == 8 else 4,
     )  # fmt: skip
-    return Grouping(tile_table, num_rows)
+    return Grouping(tile_table, num_rows, tile_tokens)

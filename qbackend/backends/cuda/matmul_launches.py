@@ -106,7 +106,8 @@ def run_skinny(
         x, _layer_pointers(layers, x), layer_widths, code_values, residual, out, len(out), out.stride(0),
         tiles.tile_table, tiles.expert_strides, tiles.top_k, adapters,
         RANK=rank, IN_FEATURES=in_features, ACTIVATION=activation, GATED=gated, OCTETS=octets, STRIPS=tiling.strips,
-        WARPS=tiling.warps, UNROLL=tiling.unroll, PREFETCH_INPUTS=tiling.prefetch_inputs, OVERLAP=overlap,
+        WARPS=tiling.warps, UNROLL=tiling.unroll, PREFETCH_INPUTS=tiling.prefetch_inputs,
+        AWAIT_TABLE=grouping is not None and not grouping.is_written, OVERLAP=overlap,
         num_warps=tiling.warps, maxnreg=tiling.max_registers, **_fragment_constants(layers[0], dequantize_ptx),
     )  # fmt: skip
 

@@ -5,22 +5,21 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from qbackend.backends.cuda import attention as attention_launches
-from qbackend.backends.cuda import matmul, norms, recurrent
+from qbackend.backends.cuda import experts, latent, norms, recurrent
 from qbackend.backends.cuda.activations import activate
 from qbackend.backends.cuda.graphs import capture
-from qbackend.backends.cuda.grouping import group_by_expert
 from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
 from qbackend.backends.cuda.launch import card, launch
 from qbackend.backends.cuda.linear import apply_layers, layer_operand
-from qbackend.backends.cuda.operands import Operand, operand, suits_fragments
-from qbackend.backends.cuda.programs import experts, rowwise
+from qbackend.backends.cuda.operands import Operand, suits_fragments
+from qbackend.backends.cuda.programs import rowwise
 from qbackend.plugin import (
     Activation,
     Attention,
     Convolution,
+    DenseLinear,
     GatedDeltaNet,
     KVCache,
     Linear,
@@ -29,6 +28,7 @@ from qbackend.plugin import (
     Operations,
     PackedLinear,
     Projections,
+    SharedOutput,
     Stack,
     Sublayer,
     TokenBatch,
@@ -41,17 +41,15 @@ FEATURES = frozenset({
     "Rotary", "Rotary.interleaved", "Rotary.query_temperature",
     "Attention", "Attention.rotary", "Attention.sliding_window", "Attention.query_norm", "Attention.key_norm",
     "Attention.value_norm", "Attention.norm_after_rotary", "Attention.clip", "Attention.softcap", "Attention.sinks",
-    "Attention.gate", "Attention.shares_kv_of",
+    "Attention.gate", "Attention.shares_kv_of", "Attention.latent", "Latent",
     "KVCache.block_table", "KVCache.scales",
-    "MLP", "MoE", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
+    "MoE", "MoE.float32_logits", "MoE.logit_scale", "MoE.scoring", "MoE.selection_bias", "MoE.groups",
+    "MoE.weight_scale", "MoE.expert_scales", "MoE.activation", "MoE.clamp", "MoE.gate_up_bias", "MoE.down_bias",
+    "MoE.shared_gate",
+    "MLP", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
     "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity",
     "Adapter", "fp8_inputs", "scale_logits",
 })  # fmt: skip
-
-
-def _stack_operand(stack: Stack) -> tuple[Operand, int]:
-    """The operand for a stack of experts, and its in_features."""
-    return operand(stack.packed, stack.spec, None), stack.spec.columns
 
 
 class CudaOperations(Operations):
@@ -71,6 +69,8 @@ class CudaOperations(Operations):
         if reason := super().refusal(sublayer):
             return reason
         mixer = sublayer.mixer
+        if isinstance(mixer, Attention) and mixer.latent is not None:
+            return latent.refusal(mixer, mixer.latent)
         if isinstance(mixer, Attention):
             return attention_launches.refusal(mixer)
         if isinstance(mixer, GatedDeltaNet):
@@ -94,7 +94,7 @@ class CudaOperations(Operations):
             return f"the fused step needs the experts to run on the {TritonKernel.name!r} kernel"
         if stack.spec.fp8_inputs:
             return "the fused step on CUDA does not round experts' inputs to FP8"
-        return self._invariance_refusal(*_stack_operand(stack))
+        return self._invariance_refusal(*experts.stack_operand(stack))
 
     def _invariance_refusal(self, weight: Operand, in_features: int) -> str | None:
         if self.batch_invariant and not suits_fragments(weight, in_features, self.dtype):
@@ -142,6 +142,13 @@ class CudaOperations(Operations):
             queries, inputs.gate, attention, cache, batch, batch_invariant=self.batch_invariant, overlap=self._overlap
         )
 
+    def attend_latent(
+        self, inputs: Projections, attention: Attention, cache: KVCache, rotary: Tensor, batch: TokenBatch
+    ) -> Tensor:
+        return latent.attend(
+            inputs, attention, cache, rotary, batch, batch_invariant=self.batch_invariant, overlap=self._overlap
+        )
+
     def convolve(self, x: Tensor, conv: Convolution, state: Tensor, batch: TokenBatch) -> Tensor:
         return recurrent.convolve(x, conv, state, batch, overlap=self._overlap)
 
@@ -150,34 +157,18 @@ class CudaOperations(Operations):
             qkv, gates, mixer, state, batch, batch_invariant=self.batch_invariant, overlap=self._overlap
         )
 
-    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
-        num_tokens, num_experts = logits.shape
-        expert_ids = logits.new_empty((num_tokens, moe.top_k), dtype=torch.int64)
-        weights = logits.new_empty((num_tokens, moe.top_k), dtype=torch.float32)
-        launch(
-            experts.route, (num_tokens,),
-            logits, expert_ids, weights,
-            EXPERTS=num_experts, TOP_K=moe.top_k, NORMALIZE=moe.normalizes,
-            BLOCK=next_power_of_2(num_experts), OVERLAP=self._overlap, num_warps=1,
-        )  # fmt: skip
-        return expert_ids, weights
+    def float32_linear(self, x: Tensor, layer: DenseLinear) -> Tensor:
+        return experts.float32_logits(x, layer.weight, overlap=self._overlap)
 
-    def experts(self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None) -> Tensor:
-        num_tokens, width = x.shape
-        out = torch.empty_like(x)
-        stacks = [_stack_operand(stack) for stack in moe.stacks]
-        gate, up, down = (stack for stack, _ in stacks)
-        grouping = group_by_expert(
-            chosen, stacks, self.dtype, batch_invariant=self.batch_invariant, overlap=self._overlap
+    def route(self, logits: Tensor, moe: MoE) -> tuple[Tensor, Tensor]:
+        return experts.route(logits, moe, overlap=self._overlap)
+
+    def experts(
+        self, x: Tensor, moe: MoE, chosen: Tensor, weights: Tensor, add: Tensor | None, shared: SharedOutput | None
+    ) -> Tensor:
+        return experts.run_experts(
+            x, moe, chosen, weights, add, shared, batch_invariant=self.batch_invariant, overlap=self._overlap
         )
-        hidden = matmul.multiply(x, [gate, up], activation="silu", gated=True, overlap=self._overlap, grouping=grouping)
-        expert_outputs = matmul.multiply(hidden, [down], overlap=self._overlap, grouping=grouping)
-        launch(
-            experts.weighted_sum, (num_tokens, ceil_div(width, 512)),
-            expert_outputs, weights, add, out,
-            WIDTH=width, TOP_K=moe.top_k, BLOCK=512, OVERLAP=self._overlap,
-        )  # fmt: skip
-        return out
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return capture(self.device, step)

@@ -1,8 +1,8 @@
 """The tasks around the matmuls of a mixture of experts.
 
-    route -> sort_by_expert -> gate and up matmuls -> SwiGLU -> down matmul -> combine
+    route -> sort_by_expert -> gate and up matmuls -> gate -> down matmul -> combine
 
-Between `route` and `combine`, activations have a row for each expert of each token: row
+`route` is in `routing.py`. From there to `combine`, activations have a row for each expert of each token: row
 `token * top_k + choice`. Rows are never moved. `sort_by_expert` only lists them by expert, and cuts that
 list into blocks of one expert and at most `TOKEN_BLOCK` rows, which the grouped matmul in `quantized.py`
 takes as its units of work. For three tokens and `top_k = 2`:
@@ -14,11 +14,11 @@ takes as its units of work. For three tokens and `top_k = 2`:
 All three are int64. This is the counterpart of vLLM's `moe_align_block_size`, without the padding.
 """
 
-import math
-
 from qbackend.backends.cpu.layout import TOKEN_BLOCK
+from qbackend.backends.cpu.tasks.activations import ACTIVATIONS, sigmoid
 from qbackend.backends.cpu.tasks.scheduler import Item
 from qbackend.backends.cpu.vectors import F32, I64, Emitter, Value, Variable
+from qbackend.plugin import Activation
 
 # The fields of a block. They count from 1 because the number of blocks comes first.
 BLOCK_EXPERT = 1
@@ -29,47 +29,6 @@ BLOCK_LENGTH = 3
 def block_field_address(blocks: Value, block: Value, field: int) -> Value:
     """The address of one field of the block numbered `block`."""
     return blocks + (block * 3 + field) * 8
-
-
-def route(e: Emitter, frame: Value, num_experts: int, top_k: int, renormalize: bool) -> None:
-    """Choose each token's `top_k` experts, the best first, and weight them by a softmax of the logits.
-
-    The softmax is over the chosen experts if `renormalize`, and otherwise over all.
-    """
-    item = Item(e, frame)
-    num_tokens, logits, expert_ids, weights = item.next_arguments(4)
-    remaining = item.scratch  # a float32 copy of the token's logits, with -inf for the experts already chosen
-
-    def remaining_logit(expert: Value) -> Value:
-        return e.load(remaining + expert * 4, F32)
-
-    with item.loop_over(num_tokens) as token:
-        with e.loop(0, num_experts) as expert:
-            e.store(remaining + expert * 4, e.read(logits, token * num_experts + expert))
-
-        # An argmax for each choice. Until the softmax, `weights` holds the chosen logits.
-        with e.loop(token * top_k, (token + 1) * top_k) as row:
-            best_expert = Variable(e.integer(0))
-            best_logit = Variable(remaining_logit(best_expert.value))
-            with e.loop(1, num_experts) as expert, e.when(remaining_logit(expert).compare(">", best_logit.value)):
-                logit = remaining_logit(expert)
-                best_expert.value = expert
-                best_logit.value = logit
-            e.store(expert_ids + row * 8, best_expert.value)
-            e.store(weights + row * 4, best_logit.value)
-            e.store(remaining + best_expert.value * 4, best_logit.value.like(-math.inf))
-
-        maximum = e.load(weights + token * (top_k * 4), F32)
-        denominator = Variable(maximum.like(0.0))
-        if not renormalize:
-            with e.loop(0, num_experts) as expert:
-                denominator.value += (remaining_logit(expert) - maximum).exp()
-        with e.loop(token * top_k, (token + 1) * top_k) as row:
-            denominator.value += (e.load(weights + row * 4, F32) - maximum).exp()
-        with e.loop(token * top_k, (token + 1) * top_k) as row:
-            address = weights + row * 4
-            numerator = (e.load(address, F32) - maximum).exp()
-            e.store(address, numerator / denominator.value)
 
 
 def sort_by_expert(e: Emitter, frame: Value) -> None:
@@ -112,15 +71,44 @@ def sort_by_expert(e: Emitter, frame: Value) -> None:
         e.store(order + position * 8, row)
 
 
-def combine(e: Emitter, frame: Value) -> None:
-    """`out[token]` is the weighted sum of the token's `top_k` rows of `expert_outputs`, plus any `residual[token]`."""
+def gate(e: Emitter, frame: Value, activation: Activation, is_clamped: bool, has_bias: bool) -> None:
+    """Make the down projection's input from the outputs of the gate and up projections."""
     item = Item(e, frame)
-    num_tokens, width, out, expert_outputs, weights, top_k, residual = item.next_arguments(7)
+    num_rows, width, out, gate_outputs, up_outputs, expert_ids, bias = item.next_arguments(7)
+    limit, alpha = item.next_floats(2)
+    for row, feature, lanes in item.vectors_of(num_rows, width):
+        index = row * width + feature
+        gates = e.read(gate_outputs, index, lanes)
+        ups = e.read(up_outputs, index, lanes)
+        if has_bias:
+            pairs = e.read(bias, (e.load(expert_ids + row * 8, I64) * width + feature) * 2, 2 * lanes)
+            gates += pairs.shuffle(range(0, 2 * lanes, 2))
+            ups += pairs.shuffle(range(1, 2 * lanes, 2))
+        if is_clamped:
+            gates = gates.at_most(limit)
+            ups = ups.at_least(limit * -1.0).at_most(limit)
+            e.write(out, index, gates * sigmoid(gates * alpha) * (ups + 1.0))
+        else:
+            e.write(out, index, ACTIVATIONS[activation](gates) * ups)
+
+
+def combine(e: Emitter, frame: Value) -> None:
+    """`out[token]` is the weighted sum of the token's `top_k` rows of `expert_outputs`, each with its expert's bias.
+
+    To that go the residual and the gated output of a shared expert. Those and the bias may be null.
+    """
+    item = Item(e, frame)
+    num_tokens, width, top_k, out, expert_outputs, expert_ids, weights, bias, residual = item.next_arguments(9)
+    shared, shared_gate, gate_stride = item.next_arguments(3)
     for token, feature, lanes in item.vectors_of(num_tokens, width):
         total = Variable(e.zeros(lanes))
         with e.loop(token * top_k, (token + 1) * top_k) as row:
             outputs = e.read(expert_outputs, row * width + feature, lanes)
+            outputs += e.read_optional(bias, e.load(expert_ids + row * 8, I64) * width + feature, 0.0, lanes)
             weight = e.load(weights + row * 4, F32)
             total.value = outputs.fma(weight, total.value)
         index = token * width + feature
+        with e.when(shared.compare("!=", 0)):
+            weight = sigmoid(e.read(shared_gate, token * gate_stride))
+            total.value = e.read(shared, index, lanes).fma(weight, total.value)
         e.write(out, index, total.value + e.read_optional(residual, index, 0.0, lanes))

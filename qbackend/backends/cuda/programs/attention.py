@@ -8,6 +8,9 @@ through blocks of keys with an online softmax. A program takes a tile of one seq
 heads that share a KV head, so that they share its reads. As in Flash-Decoding, several programs may share a tile's
 keys, which `splits` describes.
 
+In latent attention, `values` are the latents, which are keys for `queries` too. `keys` are only the rotary keys, which
+meet `rotary_queries`.
+
 Under a window the cache is a ring. Blocks are aligned to slots and divide the capacity, so none wraps part way.
 
 FP8 codes are multiplied as float16, which they convert to fastest. Queries are scaled into its range. A key's scale
@@ -31,6 +34,7 @@ from qbackend.backends.cuda.programs.splits import LOG2_E, NO_SCORE
 )
 def attend(
     queries: tl.tensor,
+    rotary_queries: tl.tensor,  # None, except for latent attention
     keys: tl.tensor,
     values: tl.tensor,
     key_scales: tl.tensor,  # None, like `value_scales`, unless the cache is FP8
@@ -63,6 +67,8 @@ def attend(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,  # of `rotary_queries`, or 0
+    BLOCK_ROTARY: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
     FIXED_SPLITS: tl.constexpr,
     GATE_HEAD_STRIDE: tl.constexpr,
@@ -131,10 +137,14 @@ def attend(
         block_queries = (block_queries * kv_cache.reciprocal(query_scales)).to(tl.float16)
         scale *= query_scales
     tile_inputs = (block_queries, scale, context_len, start, end)
+    if rotary_queries is not None:
+        rotary_feature = tl.arange(0, BLOCK_ROTARY)[None, :]
+        rotary_offset = (row * HEADS + head) * ROTARY_DIM + rotary_feature
+        tile_inputs += (tl.load(rotary_queries + rotary_offset, query_exists & (rotary_feature < ROTARY_DIM), 0.0),)
     if FIXED_SPLITS is None:
         total = _attend_split(
             tile_inputs, split, cycle, keys, values, key_scales, value_scales, block_table, cache_head, softcap,
-            KV_HEADS, HEAD_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8,
+            KV_HEADS, HEAD_DIM, ROTARY_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8,
         )  # fmt: skip
     else:
         total = (
@@ -146,7 +156,7 @@ def attend(
         for each_split in range(split, end_split):
             softmax = _attend_split(
                 tile_inputs, each_split, cycle, keys, values, key_scales, value_scales, block_table, cache_head,
-                softcap, KV_HEADS, HEAD_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8,
+                softcap, KV_HEADS, HEAD_DIM, ROTARY_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8,
             )  # fmt: skip
             total = splits.merge(total, softmax)
 
@@ -186,6 +196,7 @@ def _attend_split(
     softcap: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PLACE_STRIDE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -193,7 +204,7 @@ def _attend_split(
     HAS_FP8: tl.constexpr,
 ) -> tl.tuple:
     """The softmax over one split, as `splits.merge` takes it. A block that a query does not see changes no bit."""
-    queries, scale, context_len, start, end = tile_inputs
+    queries, scale, context_len, start, end = tile_inputs[:5]  # any rotary queries come last
     feature = tl.arange(0, queries.shape[1])[None, :]
     max_score = tl.full([queries.shape[0]], NO_SCORE, tl.float32)
     denominator = tl.zeros([queries.shape[0]], tl.float32)
@@ -211,8 +222,13 @@ def _attend_split(
             block_table, cache_head, place, is_needed, KV_HEADS, PAGE_SIZE, PLACE_STRIDE
         )
         cache_mask = is_needed[:, None] & (feature < HEAD_DIM)
-        block_keys = tl.load(keys + offset[:, None] + feature, cache_mask, 0)
-        if key_scales is None:
+        block_keys = tl.load((values if ROTARY_DIM else keys) + offset[:, None] + feature, cache_mask, 0)
+        if ROTARY_DIM:
+            block_values = (block_keys,)
+            rotary_feature = tl.arange(0, tile_inputs[5].shape[1])[None, :]
+            rotary_mask = is_needed[:, None] & (rotary_feature < ROTARY_DIM)
+            rotary_keys = tl.load(keys + offset[:, None] + rotary_feature, rotary_mask, 0)
+        elif key_scales is None:
             block_values = (tl.load(values + offset[:, None] + feature, cache_mask, 0),)
         else:
             block_keys = kv_cache.decode(block_keys, HAS_FP8).to(queries.dtype)
@@ -222,6 +238,8 @@ def _attend_split(
             key_scale, value_scale = tl.split(tl.load(scales, is_needed[:, None], 0.0)[None, :, :])
 
         scores = tl.dot(queries, tl.trans(block_keys))
+        if ROTARY_DIM:
+            scores = tl.dot(tile_inputs[5], tl.trans(rotary_keys), scores)
         if key_scales is not None:
             scores *= key_scale
         if softcap is None:

@@ -1,7 +1,7 @@
 """The kernels around a mixture of experts' matmuls, and the helpers by which a matmul finds its tokens and weights.
 
-An MoE layer is `route`, `group_by_expert`, two grouped matmuls (gate and up, then down), and `weighted_sum`. Nothing
-is read back by the host, so all of it can be captured in a CUDA graph.
+After `routing`, an MoE layer is `group_by_expert`, two grouped matmuls (gate and up, then down), and `weighted_sum`.
+Nothing is read back by the host, so all of it can be captured in a CUDA graph.
 
 The grouped matmuls have one output row for each token and choice: row `token * top_k + choice`. Activations are
 never sorted. Instead, `group_by_expert` writes a tile table, in which each tile lists rows that have one expert,
@@ -13,6 +13,8 @@ and a matmul runs one program for each tile. With tiles of four rows, and the ex
     2        0   2   3   5      2
     3        6  -1  -1  -1      2
 
+One token's experts all differ, so each row is a tile, and its int64 experts stand in for the table.
+
 A grouped matmul takes three more arguments: the `tile_table`; `expert_strides`, the distance from one expert to the
 next in the codes and in the scales; and `top_k`, by which it divides an output row to find its input row. That is 1
 for the down projection, whose input already has a row for each choice.
@@ -21,39 +23,7 @@ for the down projection, whose input already has a row for each choice.
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import threads
-
-
-@triton.jit
-def route(
-    logits: tl.tensor,
-    expert_ids: tl.tensor,
-    weights: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    NORMALIZE: tl.constexpr,  # take the softmax over the chosen experts, and not over all
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """For one token: write its `TOP_K` experts, the best first, and their softmax weights."""
-    threads.start_next_launch(OVERLAP)
-    token = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, BLOCK)
-    threads.await_inputs(OVERLAP)
-    scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
-    exponentials = tl.exp(scores - tl.max(scores))
-    rank = tl.full([BLOCK], TOP_K, tl.int32)  # `TOP_K` means not chosen
-    # Compare integers that sort like the 16-bit scores, with the expert in their low bits to break ties.
-    # All are distinct, so even NaN makes a valid choice.
-    bits = scores.to(logits.dtype.element_ty).to(tl.int16, bitcast=True).to(tl.int32)
-    sortable_bits = bits ^ (bits >> 15 & 0x7FFF)
-    sort_keys = tl.where(expert < EXPERTS, sortable_bits * 65536 + (65535 - expert), -(2**31))
-    for choice in tl.static_range(TOP_K):
-        best_remaining = tl.max(tl.where(rank == TOP_K, sort_keys, -(2**31)))
-        rank = tl.where(sort_keys == best_remaining, choice, rank)
-    denominator = tl.sum(tl.where(rank < TOP_K, exponentials, 0.0) if NORMALIZE else exponentials)
-    tl.store(expert_ids + token * TOP_K + rank, expert, rank < TOP_K)
-    tl.store(weights + token * TOP_K + rank, exponentials / denominator, rank < TOP_K)
+from qbackend.backends.cuda.programs import functions, threads
 
 
 @triton.jit(do_not_specialize=["num_rows", "compact"], do_not_specialize_on_alignment=["expert_ids"])
@@ -111,7 +81,7 @@ def group_by_expert(
 @triton.jit
 def is_empty_tile(tile_table: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tensor:
     """Whether this program's tile has no rows."""
-    return tl.load(tile_table + tl.program_id(0) * (TILE_TOKENS + 1)) < 0
+    return output_row(tile_table, tl.zeros([], tl.int32), None, TILE_TOKENS) < 0
 
 
 @triton.jit
@@ -120,6 +90,8 @@ def output_row(tile_table: tl.tensor, index: tl.tensor, num_rows: tl.tensor, TIL
     if tile_table is None:
         row = tl.program_id(0) * TILE_TOKENS + index
         row = tl.where(row < num_rows, row, -1)
+    elif tile_table.dtype.element_ty == tl.int64:
+        row = tl.where(index == 0, tl.program_id(0), -1)
     else:
         row = tl.load(tile_table + tl.program_id(0) * (TILE_TOKENS + 1) + index)
     return row
@@ -134,7 +106,8 @@ def select_expert(
     scales = layer[1]
     zeros = layer[2]
     if tile_table is not None:
-        expert = tl.load(tile_table + tl.program_id(0) * (TILE_TOKENS + 1) + TILE_TOKENS).to(tl.int64)
+        ROWS: tl.constexpr = 0 if tile_table.dtype.element_ty == tl.int64 else TILE_TOKENS
+        expert = tl.load(tile_table + tl.program_id(0) * (ROWS + 1) + ROWS).to(tl.int64)
         codes += expert * expert_strides[0]
         scales += expert * expert_strides[1]
         zeros += expert * expert_strides[1]
@@ -142,10 +115,52 @@ def select_expert(
 
 
 @triton.jit
+def gate(
+    outputs: tl.tensor,  # those of the gate projection, and beside them those of the up projection
+    expert_ids: tl.tensor,
+    bias: tl.tensor,  # None, or as `MoE.gate_up_bias`
+    limit: tl.tensor,  # this and `alpha` are None, or a `Clamp`
+    alpha: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """For one row and block of features: make the down projection's input, where the matmul did not."""
+    threads.start_next_launch(OVERLAP)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = column < WIDTH
+    if bias is not None:  # a matmul lets the next kernel begin only when the routing is there
+        pairs = bias + (tl.load(expert_ids + row) * WIDTH + column) * 2
+        gate_bias = tl.load(pairs, mask, 0.0)
+        up_bias = tl.load(pairs + 1, mask, 0.0)
+    threads.await_inputs(OVERLAP)
+    gates = tl.load(outputs + 2 * row * WIDTH + column, mask, 0.0).to(tl.float32)
+    ups = tl.load(outputs + (2 * row + 1) * WIDTH + column, mask, 0.0).to(tl.float32)
+    if bias is not None:
+        gates += gate_bias
+        ups += up_bias
+    if limit is None:
+        result = functions.activate(gates, ACTIVATION) * ups
+    else:
+        gates = tl.minimum(gates, limit, propagate_nan=tl.PropagateNan.ALL)
+        ups = tl.clamp(ups, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+        result = gates * tl.sigmoid(alpha * gates) * (ups + 1)
+    tl.store(out + row * WIDTH + column, result, mask)
+
+
+@triton.jit(do_not_specialize=["gate_stride"])
 def weighted_sum(
     expert_outputs: tl.tensor,
+    expert_ids: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,  # None, or a row for each expert
     residual: tl.tensor,  # or None
+    shared: tl.tensor,  # this and the next two are None, or a `SharedOutput`
+    shared_gate: tl.tensor,
+    gate_stride: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -156,11 +171,20 @@ def weighted_sum(
     threads.start_next_launch(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    threads.await_inputs(OVERLAP)
+    mask = column < WIDTH
     total = tl.zeros([BLOCK], tl.float32)
+    if bias is not None:  # the routing is there already, as for `gate`
+        for choice in tl.static_range(TOP_K):
+            row = token * TOP_K + choice
+            expert_bias = tl.load(bias + tl.load(expert_ids + row) * WIDTH + column, mask, 0.0)
+            total += expert_bias.to(tl.float32) * tl.load(weights + row)
+    threads.await_inputs(OVERLAP)
     if residual is not None:
-        total = tl.load(residual + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+        total += tl.load(residual + token * WIDTH + column, mask, 0.0).to(tl.float32)
+    if shared is not None:
+        shared_weight = tl.sigmoid(tl.load(shared_gate + token * gate_stride).to(tl.float32))
+        total += tl.load(shared + token * WIDTH + column, mask, 0.0).to(tl.float32) * shared_weight
     for choice in tl.static_range(TOP_K):
-        output = tl.load(expert_outputs + (token * TOP_K + choice) * WIDTH + column, column < WIDTH, 0.0)
+        output = tl.load(expert_outputs + (token * TOP_K + choice) * WIDTH + column, mask, 0.0)
         total += output.to(tl.float32) * tl.load(weights + token * TOP_K + choice)
-    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+    tl.store(out + token * WIDTH + column, total, mask)

@@ -75,7 +75,7 @@ def rope_and_cache(
     member = tl.arange(0, BLOCK_GROUP)[:, None]
     head = kv_head * GROUP + member
     pair = tl.arange(0, BLOCK_PAIRS)[None, :]
-    features = _pair_features(pair, HEAD_DIM, ROTARY_DIM, INTERLEAVED)
+    features = pair_features(pair, HEAD_DIM, ROTARY_DIM, INTERLEAVED)
     mask = pair < HEAD_DIM // 2
     query_mask = mask & (member < GROUP)
 
@@ -97,21 +97,21 @@ def rope_and_cache(
 
     # All the loads come before the first store, so that they wait for memory together.
     threads.await_inputs(OVERLAP)
-    query_pairs = _load_pairs(query + row * query_stride + head * query_head_stride, features, query_mask, clip)
+    query_pairs = load_pairs(query + row * query_stride + head * query_head_stride, features, query_mask, clip)
     if key is not None:
-        key_pairs = _load_pairs(key + row * key_stride + kv_head * key_head_stride, features, mask, clip)
-        value_pairs = _load_pairs(value + row * value_stride + kv_head * value_head_stride, features, mask, clip)
+        key_pairs = load_pairs(key + row * key_stride + kv_head * key_head_stride, features, mask, clip)
+        value_pairs = load_pairs(value + row * value_stride + kv_head * value_head_stride, features, mask, clip)
         key_pairs = _normalize_and_rotate(key_pairs, key_gains, key_eps, cos, sin, HEAD_DIM, NORM_AFTER_ROTARY)
         value_pairs = _normalize(value_pairs, value_gains, value_eps, HEAD_DIM)
         _store_in_cache(keys, key_scales, entry, features, key_pairs, slot >= 0, HEAD_DIM)
         _store_in_cache(values, value_scales, entry, features, value_pairs, slot >= 0, HEAD_DIM)
     low, high = _normalize_and_rotate(query_pairs, query_gains, query_eps, cos, sin, HEAD_DIM, NORM_AFTER_ROTARY)
     target = queries + (row * (KV_HEADS * GROUP) + head) * HEAD_DIM
-    _store_pairs(target, features, (low * temperature, high * temperature), query_mask)
+    store_pairs(target, features, (low * temperature, high * temperature), query_mask)
 
 
 @triton.jit
-def _pair_features(
+def pair_features(
     pair: tl.tensor, HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tuple:
     """The low and the high feature of each pair."""
@@ -136,7 +136,7 @@ def _load_gains(weight: tl.tensor, weight_offset: tl.tensor, features: tl.tuple,
 
 
 @triton.jit
-def _load_pairs(heads: tl.tensor, features: tl.tuple, mask: tl.tensor, clip: tl.tensor) -> tl.tuple:
+def load_pairs(heads: tl.tensor, features: tl.tuple, mask: tl.tensor, clip: tl.tensor) -> tl.tuple:
     low = tl.load(heads + features[0], mask, 0.0).to(tl.float32)
     high = tl.load(heads + features[1], mask, 0.0).to(tl.float32)
     if clip is not None:
@@ -146,7 +146,7 @@ def _load_pairs(heads: tl.tensor, features: tl.tuple, mask: tl.tensor, clip: tl.
 
 
 @triton.jit
-def _store_pairs(heads: tl.tensor, features: tl.tuple, pairs: tl.tuple, mask: tl.tensor) -> None:
+def store_pairs(heads: tl.tensor, features: tl.tuple, pairs: tl.tuple, mask: tl.tensor) -> None:
     tl.store(heads + features[0], pairs[0], mask)
     tl.store(heads + features[1], pairs[1], mask)
 
@@ -171,7 +171,7 @@ def _store_in_cache(
         low = kv_cache.encode(low * kv_cache.reciprocal(scale))
         high = kv_cache.encode(high * kv_cache.reciprocal(scale))
     mask = tl.arange(0, low.shape[1])[None, :] < tl.where(is_real, HEAD_DIM // 2, 0)
-    _store_pairs(cache + offset, features, (low, high), mask)
+    store_pairs(cache + offset, features, (low, high), mask)
 
 
 @triton.jit
@@ -182,6 +182,12 @@ def _normalize(pairs: tl.tuple, gains: tl.tuple, eps: tl.tensor, HEAD_DIM: tl.co
         low *= inverse_rms * gains[0]
         high *= inverse_rms * gains[1]
     return low, high
+
+
+@triton.jit
+def rotate(pairs: tl.tuple, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
+    low, high = pairs
+    return tl.fma(low, cos, -high * sin), tl.fma(high, cos, low * sin)
 
 
 @triton.jit
@@ -196,8 +202,7 @@ def _normalize_and_rotate(
 ) -> tl.tuple:
     if not NORM_AFTER_ROTARY:
         pairs = _normalize(pairs, gains, eps, HEAD_DIM)
-    low, high = pairs
-    pairs = (tl.fma(low, cos, -high * sin), tl.fma(high, cos, low * sin))
+    pairs = rotate(pairs, cos, sin)
     if NORM_AFTER_ROTARY:
         pairs = _normalize(pairs, gains, eps, HEAD_DIM)
     return pairs

@@ -55,6 +55,7 @@ def skinny_matmul(
     WARPS: tl.constexpr,
     UNROLL: tl.constexpr,  # k-tiles for each warp in one iteration
     PREFETCH_INPUTS: tl.constexpr,  # load the inputs an iteration early, like the weights
+    AWAIT_TABLE: tl.constexpr,  # the previous kernel may still be writing it
     OVERLAP: tl.constexpr,
 ) -> None:
     """Compute `out = activation(x @ weight.T + bias) + residual` for one tile of tokens and `STRIPS` strips."""
@@ -67,7 +68,7 @@ def skinny_matmul(
     lane = thread % 32
     warp = thread // 32
     if tile_table is not None:
-        threads.await_inputs(OVERLAP)  # which weights to load depends on the table
+        threads.await_inputs(OVERLAP and AWAIT_TABLE)  # which weights to load depends on the table
         if experts.is_empty_tile(tile_table, TILE_TOKENS):
             return
 
