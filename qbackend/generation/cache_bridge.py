@@ -27,12 +27,13 @@ def require_usable_cache(step: FusedStep, cache: Cache, num_sequences: int, past
             continue
         if isinstance(mixer, Attention):
             visible = past if mixer.sliding_window is None else min(past, mixer.sliding_window - 1)
+            stock_sizes = step.cache_spec(layer).stock_sizes
             fits = all(
                 x is not None
                 and (x.dtype, x.device) == (step.dtype, step.segment_of(layer).device)
-                and (x.shape[:2], x.shape[3:]) == ((num_sequences, mixer.kv_heads), (mixer.head_size,))
+                and (x.shape[:2], x.shape[3:]) == ((num_sequences, mixer.kv_heads), (size,))
                 and visible <= x.shape[2] <= past
-                for x in compat.cached_keys_and_values(cache, index)
+                for x, size in zip(compat.cached_keys_and_values(cache, index), stock_sizes, strict=True)
             )
         else:
             conv, recurrent = compat.cached_recurrent_state(cache, index)
@@ -81,6 +82,8 @@ class CacheBridge:
             if state.kv_cache is not None:
                 keys, values = compat.cached_keys_and_values(cache, index)
                 assert keys is not None and values is not None
+                if state.latent is not None:
+                    keys = values = state.latent.join(keys, values)
                 self.fill(state.kv_cache, keys, values)
                 continue
             conv, recurrent = compat.cached_recurrent_state(cache, index)
@@ -108,6 +111,8 @@ class CacheBridge:
             if state.kv_cache is not None:
                 kept = min(count, cache_compat.window_of(cache, index) or count)
                 keys, values = self._entries(state.kv_cache, self._length - kept)
+                if state.latent is not None:
+                    keys, values = state.latent.split(keys)
                 cache.update(keys, values, index)
                 if kept < count:
                     cache_compat.skip_tokens(cache, index, count - kept)

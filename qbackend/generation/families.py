@@ -17,14 +17,19 @@ class Family:
     """How a class's forward differs from Llama's in ways that leave no trace in its modules."""
 
     norm_offset: float = 0.0  # its norms multiply by this plus their weight
-    # How features are paired and turned. "reversed" turns halves the other way.
-    rotation: Literal["halves", "interleaved", "reversed"] = "halves"
+    # How features are paired and turned. "reversed" turns halves the other way. "by_config" interleaves them if
+    # `rope_interleave` says so, and caches them as halves.
+    rotation: Literal["halves", "interleaved", "reversed", "by_config"] = "halves"
     rotates_only_sliding_layers: bool = False  # in a model that has a window
     norm_after_rotary: bool = False
     norms_embedding: bool = False  # with its final norm
     slides_everywhere: bool = False  # `sliding_window` applies to each layer, though it has no `layer_types`
     logits: Literal["plain", "divided", "multiplied", "uncapped"] = "plain"  # the middle two by `logits_scaling`
     recomputes_at_rope_switch: bool = False  # `generate()` fills the cache again when LongRoPE switches
+    # How its routers score experts. With "sigmoid" they have a selection bias, and rank a group by its best two.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    float32_router: bool = False
+    normalizes_experts: bool = True  # for a router that has no `norm_topk_prob`
     text_models: tuple[str, ...] = ()  # for a vision-language wrapper, the classes that it may hold
 
 

@@ -209,10 +209,9 @@ def _become(layer: object, ordinary: object) -> None:
 def _start_attention_layers(cache: Cache, states: BatchStates) -> None:
     """A cache makes its layers, and they take their shapes, when they are first given tokens."""
     for index, spec in states.cache_specs.items():
-        no_tokens = torch.empty(
-            (states.num_sequences, spec.kv_heads, 0, spec.head_size), dtype=spec.dtype, device=spec.device
-        )
-        cache.update(no_tokens, no_tokens, index)
+        shapes = [(states.num_sequences, spec.kv_heads, 0, size) for size in spec.stock_sizes]
+        keys, values = (torch.empty(shape, dtype=spec.dtype, device=spec.device) for shape in shapes)
+        cache.update(keys, values, index)
 
 
 def _synchronize(states: BatchStates) -> None:

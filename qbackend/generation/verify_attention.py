@@ -9,13 +9,13 @@ from transformers import PreTrainedModel
 
 from qbackend.checks.fp8_cache import Fp8CacheReference
 from qbackend.core.fused_ops import Operations
-from qbackend.core.model_spec import Attention, Layer
+from qbackend.core.model_spec import Attention, Latent, Layer
 from qbackend.generation.batches import PaddedBatch
 from qbackend.generation.cache_bridge import CacheBridge
 from qbackend.generation.fused_step import PORTABLE, FusedStep
 from qbackend.generation.segments import kv_source
 from qbackend.generation.states import LayerState, poison
-from qbackend.generation.sublayers import StepInputs, attention_heads, projected_width, rotary_rows
+from qbackend.generation.sublayers import StepInputs, attention_heads, latent_projections, projected_width, rotary_rows
 from qbackend.generation.verify_common import (
     declared_sliding_window,
     first_of_each_kind,
@@ -58,7 +58,9 @@ def check_far_attention(model: PreTrainedModel, step: FusedStep) -> float:
             continue
         projected, keys, values = _random_attention_inputs(step, layer, past)
         fused[index] = _attend(step, layer, projected, _state_after(step, layer, keys, values), past, positions - 1)
-        cache.update(keys, values, index)
+        layout = step.cache_spec(layer).latent
+        stock_keys, stock_values = (keys, values) if layout is None else layout.split(keys)
+        cache.update(stock_keys, stock_values, index)
         projections = projected[None].split([linear.out_features for linear in attention.qkv], dim=-1)
         for linear, projection in zip(attention.qkv, projections, strict=True):
             clone.get_submodule(linear.name).register_forward_hook(lambda *_, output=projection: output.contiguous())
@@ -108,11 +110,22 @@ def _random_attention_inputs(step: FusedStep, layer: Layer, past: int, count: in
     slots = torch.arange(past, device=like.device)
     keys, values = rows[:, :, :, slots % DISTINCT_KEYS]
     values += (4 * slots[:, None] / past - 2).to(like)  # a drift, so that no span equals another
+    if attention.latent is not None:
+        latents = values / max(1.0, _latent_score_size(attention, attention.latent, projected))
+        return projected, latents, latents
     norm = attention.query_norm or attention.full_query_norm
     if norm is None:
         return projected / excess**0.5, keys / excess**0.5, values
     gain = 1.0 if norm.weight is None else (norm.weight.float() + norm.weight_offset).square().mean().sqrt().item()
     return projected, keys / max(1.0, gain * excess), values
+
+
+def _latent_score_size(attention: Attention, latent: Latent, projected: Tensor) -> float:
+    """About how large the scores are against cached features of unit size."""
+    query = latent_projections(PORTABLE, attention, latent, projected).query
+    key_squares = latent.expansion[:, : latent.key_size].float().square().sum().item() / attention.heads
+    rotary_size = attention.head_size - latent.rank
+    return attention.scale * (query.float().square().mean().item() * (key_squares + rotary_size)) ** 0.5
 
 
 def _state_after(step: FusedStep, layer: Layer, keys: Tensor, values: Tensor) -> LayerState:

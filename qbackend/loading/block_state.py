@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig
 
+from qbackend.generation.reader.latent_attention import caches_latents
+from qbackend.generation.reader.parts import child
 from qbackend.generation.session import WINDOWED_CHUNK
 from qbackend.utils import compat
 
@@ -22,6 +24,12 @@ def cached_tokens(block: nn.Module, config: PretrainedConfig, index: int, contex
     if window and layer_type in (None, "sliding_attention") and compat.IS_V5:
         return min(context, window + WINDOWED_CHUNK)
     return context
+
+
+def latent_features(block: nn.Module) -> int:
+    """The numbers that the block caches for a token, if they are latent attention's latent and rotary key, or 0."""
+    layers = [child(module, "kv_a_proj_with_mqa") for module in block.modules() if caches_latents(module)]
+    return sum(layer.out_features for layer in layers)
 
 
 def recurrent_bytes(block: nn.Module, itemsize: int) -> int:

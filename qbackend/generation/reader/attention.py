@@ -12,6 +12,7 @@ from qbackend.core.model_spec import (
     Layer,
     Rotary,
 )
+from qbackend.generation.reader.latent_attention import read_latent_attention
 from qbackend.generation.reader.parts import Module, PartReader, child
 from qbackend.generation.sublayers import projected_width
 from qbackend.utils import compat
@@ -55,6 +56,8 @@ class AttentionReader:
         module = child(outer, "attention") or outer  # GPT-Neo wraps it
         if getattr(module, "is_causal", True) is False or getattr(self.config, "is_causal", True) is False:
             raise NotCoveredError("the fused step supports only causal attention")
+        if child(module, "kv_a_proj_with_mqa") is not None:
+            return read_latent_attention(self.parts, module, self._latent_rotary(module, index))
         size = getattr(module, "head_dim", None) or module.head_size
         out = child(module, "o_proj", "out_proj", "c_proj", "dense")
         heads = out.in_features // size
@@ -101,6 +104,12 @@ class AttentionReader:
             ):
                 raise NotCoveredError(f"{self.parts.names[module]} reads a KV cache of another shape than its own")
         return attention
+
+    def _latent_rotary(self, module: Module, index: int) -> Rotary:
+        rotary = self._rotary(module, index, window=None)
+        if rotary is None or self._sliding_window(module, index) is not None:
+            raise NotCoveredError("the fused step needs latent attention to have a rotary embedding, and no window")
+        return rotary
 
     def _with_head_norms(self, attention: Attention, module: Module) -> Attention:
         size = attention.head_size
@@ -190,13 +199,18 @@ class AttentionReader:
         theta = self.config.layer_rope_theta[index]
         return {module.config.rope_parameters["rope_theta"]: module for module in by_theta}[theta] if theta else None
 
+    def _is_interleaved(self) -> bool:
+        if self.family.rotation == "by_config":
+            return bool(self.config.rope_interleave)
+        return self.family.rotation == "interleaved"
+
     def _read_rotary(self, module: Module, prefix: str) -> Rotary:
         rope_type = rope_types(module)[prefix]
         parameters = getattr(self.config, "rope_parameters", None) or {}
         direction = -1 if self.family.rotation == "reversed" else 1
         rotary = Rotary(
             frequencies=direction * short_frequencies(module, prefix, rope_type).float().cpu(),
-            interleaved=self.family.rotation == "interleaved",
+            interleaved=self._is_interleaved(),
             scale=getattr(module, f"{prefix}attention_scaling"),
         )
         if type(self.body).__name__ == "Ministral3Model":

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -67,14 +68,15 @@ class PartReader:
             if not is_inert and not module._modules and module not in self.visited:
                 raise NotCoveredError(f"the fused step does not support {self.names[module]}")
 
-    def tensor(self, module: Module, name: str, shape: tuple[int, ...]) -> Tensor:
+    def tensor(self, module: Module, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        """It must have this shape, and the compute dtype unless another is given."""
         if is_wrapper(module):
             raise NotCoveredError(f"the fused step does not support an adapter on {self.names[module]}")
         tensor = getattr(module, name)
         where = f"{self.names[module]}.{name}"
         if tensor.shape != shape:
             raise NotCoveredError(f"{where} has the shape {list(tensor.shape)}, and the fused step needs {list(shape)}")
-        if tensor.dtype != self.embedding.weight.dtype or not tensor.is_contiguous():
+        if tensor.dtype != (dtype or self.embedding.weight.dtype) or not tensor.is_contiguous():
             raise NotCoveredError(f"{where} is not contiguous, or has another dtype than the embedding")
         self.visited.add(module)
         return tensor.detach()  # keeps the memory that a recorded step reads, even if `tensor.data` is replaced
