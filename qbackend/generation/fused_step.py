@@ -49,9 +49,16 @@ class FusedStep:
     A sublayer that its backend refuses runs on the portable operations, and `portable` has the reason for each.
     """
 
-    def __init__(self, spec: ModelSpec, operations_on: OperationsOn, has_fp8_cache: bool = False) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        operations_on: OperationsOn,
+        has_fp8_cache: bool = False,
+        portable_operations: Operations = PORTABLE,
+    ) -> None:
         self.spec = spec
         self.has_fp8_cache = has_fp8_cache
+        self._portable_operations = portable_operations
         self.segments = split_into_segments(spec, operations_on)
         self._segment_of = {spec.layers[index]: segment for segment in self.segments for index in segment.layers}
         # Those of the model's two ends.
@@ -64,6 +71,8 @@ class FusedStep:
 
         mixers = [layer.token_mixer for layer in spec.layers]
         attentions = [mixer for mixer in mixers if isinstance(mixer, Attention)]
+        if has_fp8_cache and any(attention.latent for attention in attentions):
+            raise NotCoveredError("the fused step has no FP8 cache for latent attention")
         self.windows = {attention.sliding_window for attention in attentions if attention.sliding_window}
         self.is_recurrent = len(attentions) < len(mixers)
         self._rotaries = list(dict.fromkeys(part for part in parts_of(spec) if isinstance(part, Rotary)))
@@ -185,7 +194,7 @@ class FusedStep:
             if not sublayer.parallel:
                 source = x
             if sublayer in self.portable:
-                x = ops.run_torch(partial(run_sublayer, PORTABLE, sublayer, source, x, inputs))
+                x = ops.run_torch(partial(run_sublayer, self._portable_operations, sublayer, source, x, inputs))
             else:
                 x = run_sublayer(ops, sublayer, source, x, inputs)
         return x

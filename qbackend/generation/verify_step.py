@@ -8,9 +8,9 @@ from torch import Tensor
 
 from qbackend.checks.blocks import BlockCall, BlockTrace
 from qbackend.checks.fp8_inputs import following_inputs
-from qbackend.checks.tolerances import output_error, tolerance, worst_token_error
+from qbackend.checks.tolerances import tolerance, worst_token_error
 from qbackend.core.fused_ops import TokenBatch
-from qbackend.core.model_spec import DenseLinear, Layer, MoE, PackedLinear, features_of
+from qbackend.core.model_spec import Layer, MoE, PackedLinear, features_of
 from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError
 from qbackend.generation.batch_states import BatchStates
@@ -20,6 +20,7 @@ from qbackend.generation.session import Session
 from qbackend.generation.states import LayerState, poison
 from qbackend.generation.sublayers import StepInputs
 from qbackend.generation.verify_common import require_close
+from qbackend.generation.verify_routing import Choices, check_routing
 
 # Each block runs on all but the probe's last token as a prefill, and then on that token as a decode step.
 PREFILL = slice(None, -1)
@@ -42,7 +43,8 @@ class _TracedInputs:
     def followed_by(self, step: FusedStep) -> FusedStep:
         """The same step, but for rounding the traced inputs wherever its own agree with them."""
         operations = {segment.device: following_inputs(segment.operations, self._input_of) for segment in step.segments}
-        return FusedStep(step.spec, operations.__getitem__)
+        portable = following_inputs(PORTABLE, self._input_of)
+        return FusedStep(step.spec, operations.__getitem__, portable_operations=portable)
 
     def _input_of(self, layer: PackedLinear) -> Tensor:
         # With adapters, the name is that of a wrapper around the traced layer.
@@ -133,30 +135,13 @@ def _route_as_traced(
 ) -> tuple[Tensor, Tensor]:
     """Check the step's own routing, and then go on with the module's, which rounding may have tipped another way."""
     batch_size, seq_len = call.given.shape[:2]
-    (route,) = call.routes.values()
-    parts = [tensor.view(batch_size, seq_len, -1)[:, tokens].flatten(0, 1).contiguous() for tensor in route]
-    # Routers give their logits, weights and choices in several orders. The logits come before the weights or last.
-    (traced_experts,) = (part for part in parts if not part.is_floating_point())
-    floats = [part for part in parts if part.is_floating_point()]
-    traced_logits, traced_weights = floats if parts[0] is not traced_experts else reversed(floats)
-    traced_logits = traced_logits.to(step.dtype)
+    (path,) = (path for path in call.routes if f"{moe.router.name}.".startswith(f"{layer.name}.{path}."))
     is_portable = any(sublayer.mixer is moe for sublayer in step.portable)
-    experts, weights = (PORTABLE if is_portable else step.segment_of(layer).operations).route(traced_logits, moe)
-
-    assert isinstance(moe.router, DenseLinear)
-    error = max(_matmul_error(logits, x, moe.router.weight), worst_token_error(weights, traced_weights))
-    # By their logits, since experts that tie may come in either order.
-    chose_best = torch.equal(traced_logits.gather(1, experts), traced_logits.topk(moe.top_k).values)
-    chose_twice = (experts.sort().values.diff() == 0).any()
-    if error > tolerance("kernel", step.dtype) or not chose_best or chose_twice:
-        raise ConsistencyError(f"The fused router of {layer.name!r} does not choose as the module does.")
-    return traced_experts, traced_weights.to(weights)
-
-
-def _matmul_error(output: Tensor, x: Tensor, weight: Tensor) -> float:
-    x = x.cpu().double()
-    weight = weight.cpu().double()
-    return output_error(output, x @ weight.T, x.square() @ weight.square().T, x.norm(dim=1, keepdim=True), None)
+    ops = PORTABLE if is_portable else step.segment_of(layer).operations
+    check_routing(ops, moe, call.block.get_submodule(path), x, logits)
+    traced = Choices.of(call.routes[path])
+    experts, weights = (one.view(batch_size, seq_len, -1)[:, tokens].flatten(0, 1).contiguous() for one in traced)
+    return experts, weights.float()
 
 
 def check_recording(step: FusedStep, tokens: Tensor) -> None:
