@@ -275,11 +275,15 @@ def test_waiting_for_a_shared_device_is_not_taken_for_paging(monkeypatch):
 @pytest.mark.parametrize("kind", ["llama", *["qwen3moe"] * compat.IS_V5])
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_rehearsal_covers_the_row_counts_that_the_check_tries(kind, monkeypatch):
-    right, rehearsed, tried = VectorKernel.multiply, set(), set()
+    right, right_groups, rehearsed, tried = VectorKernel.multiply, VectorKernel.multiply_groups, set(), set()
 
     def multiply(self, x, packed, spec, bias):
         tried.add((spec, len(x)))
         return right(self, x, packed, spec, bias)
+
+    def multiply_groups(self, x, stacked, spec, groups):
+        tried.add((spec, len(x) // len(stacked["codes"])))
+        return right_groups(self, x, stacked, spec, groups)
 
     def rehearse(self, device, work):
         before = set(tried)
@@ -287,6 +291,7 @@ def test_a_rehearsal_covers_the_row_counts_that_the_check_tries(kind, monkeypatc
         rehearsed.update(tried - before)
 
     monkeypatch.setattr(VectorKernel, "multiply", multiply)
+    monkeypatch.setattr(VectorKernel, "multiply_groups", multiply_groups)
     monkeypatch.setattr(CpuBackend, "rehearse", rehearse)
     for layer in quantized_layers(qbackend.load(tiny_model(kind), "nf4", "cpu")).values():
         assert {(layer.spec, rows) for rows in layer.choice.measurement.row_counts} <= rehearsed

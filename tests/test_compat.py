@@ -88,7 +88,8 @@ def test_a_static_cache_writes_where_it_is_told_to():
 def test_fused_experts_are_recognized_and_named():
     for kind, gate in (("mixtral", "w1"), ("qwen3moe", "gate_proj")):
         model = tiny_model(kind)
-        assert compat.has_plain_fused_experts(model.model.layers[0].mlp.experts)
+        assert compat.has_experts_interface(model.model.layers[0].mlp.experts)
+        assert compat.has_plain_gating(model.model.layers[0].mlp.experts)
         assert compat.expert_layer_names(model)[0] == gate
 
 
@@ -100,7 +101,8 @@ def test_keys_are_renamed_in_both_directions():
     assert conversions.renamed(f"{on_disk}.gate.weight") == "model.layers.0.mlp.gate.weight"
     assert conversions.rearranges(f"{on_disk}.experts.0.w1.weight")
     assert not conversions.rearranges(f"{on_disk}.gate.weight")
-    assert compat.names_on_disk(model, ["model.layers.0.mlp.gate"]) == {"model.layers.0.mlp.gate": f"{on_disk}.gate"}
+    router = "model.layers.0.mlp.gate"
+    assert compat.names_on_disk(model, {router: (4, 128)}) == {router: f"{on_disk}.gate"}
 
 
 @pytest.mark.skipif(compat.IS_V5, reason="it has conversion rules in its place")

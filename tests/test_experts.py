@@ -13,7 +13,7 @@ from qbackend.backends.cpu.operations import CpuOperations
 from qbackend.conformance.groups import CAPACITIES, Experts
 from qbackend.conformance.subject import Subject
 from qbackend.core.registry import registry
-from qbackend.nn.experts import stack_experts
+from qbackend.nn.experts import expert_stacks
 from qbackend.nn.tree import quantized_layers
 from qbackend.utils import compat
 
@@ -34,7 +34,7 @@ def test_the_shape_at_which_a_known_kernel_overwrites_the_next_group(device):
 
 
 @pytest.mark.parametrize("normalizes", [False, True])
-def test_the_fused_step_the_stacks_and_the_single_experts_agree(normalizes):
+def test_the_fused_step_the_stacks_and_the_stock_model_agree(normalizes):
     dense = tiny_model("qwen3moe", norm_topk_prob=normalizes, num_experts_per_tok=3, mlp_only_layers=[0])
     model, ids = qbackend.load(copy.deepcopy(dense), "nf4", "cpu"), tokens(3, 150)
     expected, facts = logits(dequantized_model(dense, model), ids), qbackend.report(model).to_dict()
@@ -42,7 +42,7 @@ def test_the_fused_step_the_stacks_and_the_single_experts_agree(normalizes):
     assert relative_error(logits(model, ids), expected) < SAME
     grouped, calls = modules(model, ids), []
     assert relative_error(grouped, expected) < SAME
-    model.model.layers[1].mlp.experts[2].up_proj.register_forward_hook(lambda *_: calls.append(1))
+    model.model.layers[1].mlp.experts.up_stack.register_forward_hook(lambda *_: calls.append(1))
     assert torch.equal(logits(model, ids), grouped)
     assert calls == [1]
 
@@ -104,7 +104,7 @@ def test_stacks_follow_copies_moves_and_new_weights_and_hold_nothing_twice(devic
     assert len(pickle.dumps(model)) < 1.5 * held
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), copy.deepcopy(model).cpu().to(device)):
         assert torch.equal(logits(twin, tokens()), logits(model, tokens()))
-        assert stack_experts(twin) == [True, True]
+        assert all(expert_stacks(block.mlp.experts) for block in twin.model.layers)
     model.load_state_dict(other.state_dict())
     for run in (logits, modules):
         assert torch.equal(run(model, tokens()), run(other, tokens()))

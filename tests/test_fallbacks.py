@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from helpers import MODEL_ERROR, calls, dequantized_model, logits, relative_error, tiny_model, tokens
+from tiny_configs import tiny_stock_model
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.mistral import modeling_mistral
 
@@ -195,10 +196,8 @@ def test_the_portable_kernel_is_warned_of(plugins, monkeypatch):
 
 @only_v5
 def test_experts_that_stay_dense_are_warned_of():
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_local_experts": 4}
-    config = transformers.GptOssConfig(vocab_size=203, num_attention_heads=2, num_key_value_heads=1, **sizes)
     with pytest.warns(qbackend.SlowPathWarning, match="experts .* stay dense"):
-        qbackend.load(transformers.GptOssForCausalLM(config), "nf4", "cpu")
+        qbackend.load(tiny_stock_model("DbrxForCausalLM"), "nf4", "cpu")
 
 
 def test_a_report_runs_nothing(monkeypatch):

@@ -9,6 +9,8 @@ from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 from safetensors.torch import load_file
 
 import qbackend
+from qbackend.checkpoints.expert_layers import ExpertLayers
+from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.tree import quantized_layers
 from qbackend.utils import compat
 
@@ -31,7 +33,7 @@ def assert_same_weights(first, second):
     assert ours.keys() == theirs.keys()
     for key, tensor in ours.items():
         # A mixture's one scale for a whole weight is written once for each row.
-        is_repeated = key.endswith(".scales") and theirs[key].numel() == 1
+        is_repeated = key.endswith(".scales") and theirs[key].shape[-2:] == (1, 1)
         expected = theirs[key].expand_as(tensor) if is_repeated else theirs[key]
         assert torch.equal(tensor.cpu(), expected.cpu()), key
 
@@ -41,10 +43,12 @@ def test_samples_match_their_expected_logits(name, device):
     model, expected = load_sample(name, device), load_file(SAMPLES / name / "expected.safetensors")
     assert (logits(model, expected["input_ids"]) - expected["logits"]).abs().max() < 1e-4
     layers = quantized_layers(model)
-    assert {f"rows.{layer}" for layer in layers} == {key for key in expected if key.startswith("rows.")}
-    for key, layer in layers.items():
-        assert layer.choice.kernel.name != "portable"
-        assert torch.equal(layer.quantized_weight().to("cpu").decode()[[0, -1]], expected[f"rows.{key}"])
+    assert "portable" not in {layer.choice.kernel.name for layer in layers.values()}
+    weights = {key: layer.quantized_weight() for key, layer in layers.items() if isinstance(layer, QuantizedLinear)}
+    weights |= ExpertLayers(model).take_weights({})
+    assert {f"rows.{layer}" for layer in weights} == {key for key in expected if key.startswith("rows.")}
+    for key, weight in weights.items():
+        assert torch.equal(weight.to("cpu").decode()[[0, -1]], expected[f"rows.{key}"])
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

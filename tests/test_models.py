@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import transformers
 from helpers import (
     DTYPES,
     FUSED,
@@ -18,6 +17,7 @@ from helpers import (
     tiny_model,
     tokens,
 )
+from tiny_configs import tiny_stock_model
 
 import qbackend
 from qbackend.nn.tree import quantized_layers
@@ -79,10 +79,10 @@ def test_default_calibration_needs_no_data_and_repeats(kind, device):
     assert torch.equal(logits(first, tokens()), logits(second, tokens()))
 
 
-@pytest.mark.skipif(not compat.IS_V5, reason="earlier releases do not fuse most experts")
+@pytest.mark.skipif(not compat.IS_V5, reason="earlier releases configure it differently")
 def test_the_report_says_when_experts_stay_dense():
-    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**TINY["mixtral"][1], head_dim=32))
-    assert "stay dense" in qbackend.report(qbackend.load(model, "nf4", "cpu")).to_dict()["notes"][0]
+    model = qbackend.load(tiny_stock_model("DbrxForCausalLM"), "nf4", "cpu")
+    assert "stay dense" in qbackend.report(model).to_dict()["notes"][0]
 
 
 def test_tied_weights_stay_tied_and_dense(device):

@@ -35,7 +35,7 @@ from qbackend.core.registry import registry
 from qbackend.core.rounding import Hessian
 from qbackend.core.weights import QuantizedWeight, ceil_div
 from qbackend.errors import OptionError, QBackendError, first_line
-from qbackend.nn.experts import expert_list_of
+from qbackend.nn.expert_layout import is_expert
 from qbackend.nn.inputs import Batch, run_inputs
 
 HESSIAN_ROWS = 4096  # tokens in one matmul
@@ -222,7 +222,7 @@ class Calibration:
         if self._last_inputs is None or not self._last_inputs.is_of(x):
             self._last_inputs = None  # frees the last layer's statistics first
             # An expert gets only the tokens that were routed to it, so its rows do not pair up.
-            reference_fraction = Fraction(0) if expert_list_of(name) else self._reference_fraction
+            reference_fraction = Fraction(0) if is_expert(name) else self._reference_fraction
             self._last_inputs = _LayerInputs(x, self.matmul_dtype, reference_fraction)
         return self._last_inputs
 

@@ -1,11 +1,13 @@
 """Runs a model whose linear layers hand their work to a function, so that dense weights can come one at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from qbackend.nn.expert_layout import Projection, stacked_projections
+from qbackend.nn.experts import set_stacks
 from qbackend.nn.tree import dense_weight, replace_modules
 
 LayerFunction = Callable[[str, Tensor, Tensor | None], Tensor]  # from a layer's name, input and bias to its output
@@ -36,10 +38,33 @@ class _StreamedLinear(nn.Module):
         return self.multiply(self.name, x, bias)
 
 
-def stream_layers(model: nn.Module, names: Iterable[str], dtype: torch.dtype, multiply: LayerFunction) -> None:
-    """Replace the named linear layers, in place, with modules that call `multiply`."""
+class _StreamedStack(nn.Module):
+    """Takes the place of a stack of experts. It is called for one expert at a time, and calls `multiply` for it."""
+
+    def __init__(
+        self, projection: Projection, device: torch.device, dtype: torch.dtype, multiply: LayerFunction
+    ) -> None:
+        super().__init__()
+        self.name = projection.name
+        self.shape = projection.shape
+        self.device = device
+        self.dtype = dtype
+        self.multiply = multiply
+
+    def forward(self, x: Tensor, groups: Tensor) -> Tensor:
+        return self.multiply(f"{self.name}.{int(groups[0])}", x, None)
+
+
+def stream_layers(
+    model: nn.Module, names: Collection[str], device: torch.device, dtype: torch.dtype, multiply: LayerFunction
+) -> None:
+    """Replace the named linear layers and stacks of experts, in place, with modules that call `multiply`."""
+    stacks = stacked_projections(model, names)
     replacements: dict[nn.Module, nn.Module] = {}
     for name in names:
-        layer = cast(nn.Linear, model.get_submodule(name))
-        replacements[layer] = _StreamedLinear(name, layer, dtype, multiply)
+        if name not in stacks:
+            layer = cast(nn.Linear, model.get_submodule(name))
+            replacements[layer] = _StreamedLinear(name, layer, dtype, multiply)
     replace_modules(model, replacements)
+    streamed = {name: _StreamedStack(projection, device, dtype, multiply) for name, projection in stacks.items()}
+    set_stacks(model, streamed, one_by_one=True)

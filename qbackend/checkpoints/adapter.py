@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from qbackend.checkpoints.files import ADAPTER_CONFIG, Files
+from qbackend.checkpoints.files import ADAPTER_CONFIG, HUB_OPTIONS, Files
 from qbackend.errors import CheckpointError, first_line
+from qbackend.nn.expert_adapters import convert_saved_adapter
+from qbackend.nn.expert_layout import experts_modules
 from qbackend.utils.building import building
 
 if TYPE_CHECKING:
@@ -55,6 +58,24 @@ class Adapter:
         if missing:
             raise CheckpointError(f"The adapter in {self._name!r} lacks tensor {min(missing)!r}.")
         _move_beside_base_layers(model)
+
+
+def load_adapter(
+    model: nn.Module, stock_load: Callable[..., object], peft_model_id: str | None = None, *args: Any, **options: Any
+) -> object:
+    """transformers' own `load_adapter`, which is `stock_load`, after converting an adapter on single experts."""
+    reads_config = options.get("peft_config") is None and len(args) < 2
+    if peft_model_id is not None and reads_config and experts_modules(model):
+        import peft
+
+        hub_options = {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
+        hub_options |= options.get("adapter_kwargs") or {}
+        config = peft.PeftConfig.from_pretrained(peft_model_id, **hub_options)
+        tensors = dict(options.get("adapter_state_dict") or peft.load_peft_weights(peft_model_id, "cpu", **hub_options))
+        if convert_saved_adapter(model, config, tensors):
+            config.inference_mode = not options.get("is_trainable", False)
+            options |= {"peft_config": config, "adapter_state_dict": tensors}
+    return stock_load(model, peft_model_id, *args, **options)
 
 
 def _move_beside_base_layers(model: nn.Module) -> None:

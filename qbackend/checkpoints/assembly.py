@@ -24,17 +24,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from qbackend.checkpoints.contents import NO_PLACE, Contents, leaf_name, module_leaf_name
+from qbackend.checkpoints.contents import NO_PLACE, Contents, leaf_name
 from qbackend.checkpoints.expert_keys import ExpertKeys
+from qbackend.checkpoints.quantized import read_experts
 from qbackend.checkpoints.source import OpenedModel, dense_weight_readers
 from qbackend.checkpoints.validation import LoadingInfo, check_dtypes, check_loading_info, check_size
-from qbackend.core.weights import WeightSpec
+from qbackend.core.stacks import LayerSpec
+from qbackend.nn.expert_layout import projections, stacked_projections
 from qbackend.nn.scaled_activation import SCALES_KEY, ScaledActivation
 from qbackend.nn.tree import dense_weight, linear_layers, tied_parameters
 from qbackend.utils.dtypes import dtype_name
@@ -43,6 +47,19 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Build = Callable[[dict[str, Tensor], torch.dtype], tuple["PreTrainedModel", LoadingInfo]]
+
+
+@dataclass(frozen=True)
+class _Built:
+    """A model that holds placeholders, and the keys that they stand for."""
+
+    model: nn.Module
+    key_by_layer: dict[str, str]  # of linear layers
+    key_by_parameter: dict[str, str]  # of experts that the files hold stacked
+    keys_by_projection: dict[str, list[str]]  # of experts that the files hold one by one
+
+    def keys(self) -> set[str]:
+        return {*self.key_by_layer.values(), *self.key_by_parameter.values()}.union(*self.keys_by_projection.values())
 
 
 class Assembly:
@@ -75,65 +92,88 @@ class Assembly:
             notes.append(f"{len(names)} stored layers were dequantized, such as {min(names)}, since {reason}")
         return notes
 
-    def quantized_specs(self, dtype: torch.dtype) -> dict[str, WeightSpec]:
+    def quantized_specs(self, dtype: torch.dtype) -> dict[str, LayerSpec]:
         """The layers that are stored quantized and can stay so, by their names in the model."""
-        quantized = self._contents.quantized
-        _, key_by_layer = self._assemble(dtype, set(quantized))
-        return {name: quantized[key].spec for name, key in key_by_layer.items() if key in quantized}
+        stored = {key: layer.spec for key, layer in self._contents.quantized.items()}
+        built = self._assemble(dtype, set(stored))
+        specs: dict[str, LayerSpec] = {name: stored[key] for name, key in built.key_by_layer.items() if key in stored}
+        for name, keys in built.keys_by_projection.items():
+            if not stored.keys().isdisjoint(keys):
+                specs[name] = tuple(map(stored.get, keys))
+        return specs
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         """The model in `dtype`, with the weights of `layers` still in the files."""
         contents = self._contents
-        deferred_keys = set(contents.quantized) or self._likely_keys(layers)
-        model, key_by_layer = self._assemble(dtype, deferred_keys)
+        built = self._assemble(dtype, set(contents.quantized) or self._likely_keys(layers))
+        model = built.model
         for name, reason in self._dequantized.items():
             if self._names.in_memory(name) in layers:
                 raise contents.fault(f"{name}.weight", f"cannot stay quantized in {dtype_name(dtype)}, since {reason}")
         self._scale_activations(model)
 
+        # The files' own tensors, which are mapped into memory and not yet read.
+        dense_keys = {f"{name}.weight": key for name, key in built.key_by_layer.items() if key in contents.dense}
+        for name, key in (dense_keys | built.key_by_parameter).items():
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, nn.Parameter(contents.dense[key], requires_grad=False))
         readers = dense_weight_readers(model, layers)
-        for name, key in key_by_layer.items():
+        for name, key in built.key_by_layer.items():
             if key in contents.quantized:
                 readers[name] = contents.quantized[key].read
-            else:  # the file's own tensor, which is mapped into memory and not yet read
-                model.get_submodule(name).weight = nn.Parameter(contents.dense[key], requires_grad=False)
-        return OpenedModel(model, readers, self._stored_dtypes(exclude=set(key_by_layer.values())))
+        opened = OpenedModel(model, readers, self._stored_dtypes(exclude=built.keys()))
+        self._open_single_experts(built, opened)
+        return opened
+
+    def _open_single_experts(self, built: _Built, opened: OpenedModel) -> None:
+        """Have each stack read from its experts' own keys, and fill the placeholders of experts that stay dense."""
+        contents = self._contents
+        for name, projection in projections(built.model).items():
+            if name not in built.keys_by_projection:
+                continue
+            keys = built.keys_by_projection[name]
+            if name in opened.weights:
+                experts = [contents.quantized.get(key) or contents.dense[key] for key in keys]
+                opened.weights[name] = partial(read_experts, experts)
+                continue
+            for weight, key in zip(projection.dense(), keys, strict=True):
+                weight.copy_(contents.dense[key])
+            opened.stored_dtypes[projection.parameter_name] = contents.dense[keys[0]].dtype
 
     def _likely_keys(self, layers: Collection[str]) -> set[str]:
         """The dense weights that may belong to `layers`, going by shape and by the last part of the name.
 
         A wrong guess costs only time or memory, since the placeholders show which key is whose.
         """
-        wanted = set()
+        stacks = stacked_projections(self._skeleton, layers)
+        wanted = {(stack.parameter, getattr(stack.module, stack.parameter).shape) for stack in stacks.values()}
         for name in layers:
-            layer = cast(nn.Linear, self._skeleton.get_submodule(name))
-            wanted.add((leaf_name(name), layer.weight.shape))
+            if name not in stacks:
+                layer = cast(nn.Linear, self._skeleton.get_submodule(name))
+                wanted.add((leaf_name(name), layer.weight.shape))
         return {
             key
             for key, tensor in self._contents.dense.items()
-            if key.endswith(".weight") and (module_leaf_name(key), tensor.shape) in wanted
+            if (leaf_name(key.removesuffix(".weight")), tensor.shape) in wanted
         }
 
-    def _assemble(self, dtype: torch.dtype, deferred_keys: set[str]) -> tuple[nn.Module, dict[str, str]]:
-        """Build the model with placeholders for as many of `deferred_keys` as transformers leaves alone.
-
-        Returns the model, and the key of each linear layer that holds a placeholder.
-        """
-        model, key_by_layer = self._build_with_placeholders(dtype, deferred_keys)
+    def _assemble(self, dtype: torch.dtype, deferred_keys: set[str]) -> _Built:
+        """Build the model with placeholders for as many of `deferred_keys` as transformers leaves alone."""
+        built = self._build_with_placeholders(dtype, deferred_keys)
         deferred_keys = deferred_keys & self._contents.all_keys()  # unused experts have been dropped
-        unmatched_keys = deferred_keys - set(key_by_layer.values())
+        unmatched_keys = deferred_keys - built.keys()
         if not unmatched_keys:
-            return model, key_by_layer
+            return built
         # transformers needs the values of these.
         for key in sorted(unmatched_keys & self._contents.quantized.keys()):
             name = key.removesuffix(".weight")
-            reason = self._reason_to_dequantize(name, model, dtype)
+            reason = self._reason_to_dequantize(name, built.model, dtype)
             if reason:
                 self._dequantized[name] = reason
             self._contents.dequantize(key)
         return self._build_with_placeholders(dtype, deferred_keys - unmatched_keys)
 
-    def _build_with_placeholders(self, dtype: torch.dtype, deferred_keys: set[str]) -> tuple[nn.Module, dict[str, str]]:
+    def _build_with_placeholders(self, dtype: torch.dtype, deferred_keys: set[str]) -> _Built:
         """Steps 1 to 3 at the top of this file."""
         experts = ExpertKeys(self._contents, self._skeleton)
         expert_keys = experts.all_keys()
@@ -146,9 +186,19 @@ class Assembly:
         model, info = self._build(tensors | placeholders, dtype)
         self._unused_keys.update(check_loading_info(self._contents, model, info))
 
-        key_by_layer = _match_linear_layers(model, key_by_address)
-        key_by_layer |= experts.split_and_match(model, key_by_address)
-        return model, key_by_layer
+        sole_keys = _held_once(model, key_by_address)
+        key_by_layer = {
+            name: sole_keys[layer.weight.data_ptr()]
+            for name, layer in linear_layers(model).items()
+            if layer.weight.data_ptr() in sole_keys
+        }
+        key_by_parameter = {}
+        for projection in projections(model).values():
+            parameter = getattr(projection.module, projection.parameter)
+            key = sole_keys.get(parameter.data_ptr(), "")
+            if key in deferred_keys and parameter.shape == shapes[key] and parameter.is_contiguous():  # not transposed
+                key_by_parameter[projection.parameter_name] = key
+        return _Built(model, key_by_layer, key_by_parameter, experts.match(model, key_by_address))
 
     def _reason_to_dequantize(self, name: str, model: nn.Module, dtype: torch.dtype) -> str | None:
         """Why a quantized layer's placeholder became no linear layer's own weight.
@@ -204,15 +254,10 @@ class Assembly:
             setattr(mlp, attribute, ScaledActivation(model.get_submodule(name), scales.float()))
 
 
-def _match_linear_layers(model: nn.Module, key_by_address: Mapping[int, str]) -> dict[str, str]:
-    """The key of each linear layer whose weight is a placeholder that no other module holds."""
+def _held_once(model: nn.Module, key_by_address: Mapping[int, str]) -> dict[int, str]:
+    """Those of the placeholders that exactly one module holds."""
     # By address, since two separate parameters can wrap the same placeholder.
     holders: Counter[int] = Counter()
     for module in model.modules():
         holders.update(parameter.data_ptr() for parameter in module.parameters(recurse=False))
-    key_by_layer = {}
-    for name, layer in linear_layers(model).items():
-        address = layer.weight.data_ptr()
-        if address in key_by_address and holders[address] == 1:
-            key_by_layer[name] = key_by_address[address]
-    return key_by_layer
+    return {address: key for address, key in key_by_address.items() if holders[address] == 1}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from qbackend.errors import CheckpointError
+from qbackend.nn.expert_layout import experts_modules, projections_of
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -82,6 +83,8 @@ def check_settings(name: str, config: PretrainedConfig, skeleton: nn.Module) -> 
 
     expert_lists = [getattr(module, "experts", None) for module in skeleton.modules()]
     expert_counts = [len(experts) for experts in expert_lists if isinstance(experts, nn.ModuleList)]
+    for module in experts_modules(skeleton).values():
+        expert_counts.append(projections_of(module, "")[0].shape[0])
     top_k = largest_setting(configs, "num_experts_per_tok")
     if expert_counts and top_k > max(expert_counts):
         raise CheckpointError(

@@ -5,7 +5,8 @@ from transformers.pytorch_utils import Conv1D
 
 from qbackend.checkpoints.files import Files
 from qbackend.checkpoints.key_mapping import KeyNames
-from qbackend.core.format import StoredWeight, tensor_fault
+from qbackend.checkpoints.quantized import StoredLayer
+from qbackend.core.format import tensor_fault
 from qbackend.errors import CheckpointError
 from qbackend.nn.tree import linear_layers
 from qbackend.utils import compat
@@ -32,7 +33,7 @@ class Contents:
         skeleton: nn.Module,
         names: KeyNames,
         tensors: dict[str, Tensor],
-        quantized_layers: dict[str, StoredWeight],
+        quantized_layers: dict[str, StoredLayer],
     ) -> None:
         self.files = files
         self.names = names

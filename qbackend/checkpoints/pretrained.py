@@ -25,9 +25,9 @@ from qbackend.checkpoints.key_mapping import KeyNames
 from qbackend.checkpoints.quantized import take_layers, take_quantization
 from qbackend.checkpoints.source import ModuleSource, OpenedModel, Source
 from qbackend.checkpoints.validation import LoadingInfo
-from qbackend.core.weights import WeightSpec
+from qbackend.core.stacks import LayerSpec
 from qbackend.errors import CheckpointError, OptionError, first_line, unknown_choice
-from qbackend.nn.experts import Experts, split_experts
+from qbackend.nn.expert_layout import stacked_projections
 from qbackend.utils import compat
 from qbackend.utils.building import BUILD_LOCK, building, empty_parameters
 
@@ -113,9 +113,6 @@ class Checkpoint(Source):
         self.dtype = compat.config_dtype(self.config) or torch.float32
         self._build_skeleton()
         check_settings(name, self.config, self.skeleton)
-        has_split_experts = any(isinstance(module, Experts) for module in self.skeleton.modules())
-        if has_split_experts and "experts_implementation" in self._build_options:
-            self.notes.append("experts_implementation has no effect, since qbackend runs these experts itself")
 
     def _read_config(self, overrides: dict[str, Any]) -> transformers.PretrainedConfig:
         # The skeleton needs this option too, in case the config names an attention that is not installed.
@@ -146,7 +143,7 @@ class Checkpoint(Source):
                 with empty_parameters():
                     skeleton = self._class(copy.deepcopy(self.config))
                 skeleton.tie_weights()
-                self.skeleton = split_experts(skeleton)
+                self.skeleton = skeleton
         except Exception as error:  # each architecture fails in its own way
             raise CheckpointError(
                 f"transformers cannot build the model in the config.json of {self.name!r}: {first_line(error)}"
@@ -198,14 +195,17 @@ class Checkpoint(Source):
         return Assembly(contents, self.skeleton, self._build)
 
     @cached_property
-    def quantized_specs(self) -> dict[str, WeightSpec]:
+    def quantized_specs(self) -> dict[str, LayerSpec]:
         return self._assembly.quantized_specs(self.dtype) if self._quantization else {}
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         assembly = self._assembly  # first, since it has the better error for an adapter with no base model
         self._adapter = find_adapter(self.files, self._wants_adapter)
         opened = assembly.open(dtype, layers)
-        self.notes += [note for note in assembly.notes if note not in self.notes]
+        notes = assembly.notes
+        if "experts_implementation" in self._build_options and stacked_projections(self.skeleton, layers):
+            notes.append("experts_implementation has no effect on quantized experts, which qbackend runs itself")
+        self.notes += [note for note in notes if note not in self.notes]
         return opened
 
     def attach_adapter(self, model: nn.Module) -> None:

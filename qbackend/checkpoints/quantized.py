@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch import Tensor
 from qbackend.checkpoints.files import Files
 from qbackend.core.format import Config, Format, LayerTensors, StoredWeight
 from qbackend.core.registry import registry
-from qbackend.core.weights import QuantizedWeight
+from qbackend.core.stacks import ExpertWeights, WeightStack, likeness
+from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -28,6 +30,42 @@ class Quantization(NamedTuple):
 
     format: Format
     settings: Config
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """A quantized layer that is still in its file."""
+
+    weight: StoredWeight
+    name: str
+    filename: str
+
+    @property
+    def spec(self) -> WeightSpec:
+        return self.weight.spec
+
+    def read(self) -> QuantizedWeight:
+        """The validated weight. Its tensors are copies, so that no kernel is left pointing into the file."""
+        weight = self.weight.read()
+        try:
+            weight.validate()
+        except ValueError as error:
+            raise CheckpointError(f"The tensors of {self.name!r} in {self.filename} are damaged: {error}.") from error
+        copies = {field: tensor.contiguous().clone() for field, tensor in weight.tensors().items()}
+        return QuantizedWeight(weight.spec, extras=weight.extras, **copies)
+
+
+def read_experts(experts: Sequence[StoredLayer | Tensor]) -> ExpertWeights:
+    """The validated weights of one projection of a layer's experts, as a stack if they are quantized alike."""
+    stored = [expert for expert in experts if isinstance(expert, StoredLayer)]
+    if len(stored) == len(experts):
+        weights = [layer.weight.read() for layer in stored]
+        if len(set(map(likeness, weights))) == 1:
+            stack = WeightStack.of(weights)
+            with suppress(ValueError):  # read one by one, the expert at fault is named
+                stack.validate()
+                return stack
+    return [expert.read() if isinstance(expert, StoredLayer) else expert for expert in experts]
 
 
 def take_quantization(config: PretrainedConfig, files: Files) -> Quantization | None:
@@ -74,7 +112,7 @@ def take_layers(
     tensors: dict[str, Tensor],
     files: Files,
     in_memory: Callable[[str], str | None] = lambda name: name,
-) -> dict[str, StoredWeight]:
+) -> dict[str, StoredLayer]:
     """The quantized layers by their names in the checkpoint. Their tensors are removed from `tensors`."""
     key_by_layer = {}  # one tensor that shows the layer to be quantized
     for key, tensor in tensors.items():
@@ -91,19 +129,8 @@ def take_layers(
         stored = reader.read(settings, layer_tensors)
         if "weight" in layer_tensors:
             raise layer_tensors.fault("weight", "is a second weight for a quantized layer")
-        layers[name] = StoredWeight(stored.spec, partial(_read_and_validate, stored, name, filename))
+        layers[name] = StoredLayer(stored, name, filename)
     for key in list(tensors):
         if key.endswith(UNUSED_SCALES):
             del tensors[key]
     return layers
-
-
-def _read_and_validate(stored: StoredWeight, name: str, filename: str) -> QuantizedWeight:
-    weight = stored.read()
-    try:
-        weight.validate()
-    except ValueError as error:
-        raise CheckpointError(f"The tensors of {name!r} in {filename} are damaged: {error}.") from error
-    # Copies, so that no kernel is left pointing into the file.
-    copies = {field: tensor.contiguous().clone() for field, tensor in weight.tensors().items()}
-    return QuantizedWeight(weight.spec, extras=weight.extras, **copies)

@@ -15,7 +15,7 @@ from qbackend.checkpoints.config_limits import check_counts, check_settings
 from qbackend.checkpoints.files import NO_GGUF
 from qbackend.checkpoints.source import OpenedModel, Source, WeightReader
 from qbackend.errors import CheckpointError, first_line
-from qbackend.nn.experts import split_experts
+from qbackend.nn.expert_layout import stacked_projections
 from qbackend.nn.tree import convert_tensors, dense_weight
 from qbackend.utils import compat
 from qbackend.utils.building import building, empty_parameters
@@ -40,7 +40,7 @@ class RandomWeights(Source):
                 with empty_parameters():
                     skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
                 skeleton.tie_weights()
-                self.skeleton = split_experts(skeleton)
+                self.skeleton = skeleton
         except CheckpointError:
             raise
         except Exception as error:  # each architecture validates in its own way
@@ -50,7 +50,7 @@ class RandomWeights(Source):
         self.dtype = compat.config_dtype(config) or torch.bfloat16
         self.device = device
 
-    def _draw(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    def _draw(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Random values for a parameter. They depend on its name, and not on the order of drawing."""
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         is_norm_weight = len(shape) == 1 and not name.endswith("bias")
@@ -59,7 +59,9 @@ class RandomWeights(Source):
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         model = copy.deepcopy(self.skeleton)
-        deferred = {f"{name}.weight" for name in layers}
+        stacks = stacked_projections(model, layers)
+        linear_names = [name for name in layers if name not in stacks]
+        deferred = {f"{name}.weight" for name in linear_names} | {stack.parameter_name for stack in stacks.values()}
 
         def fill(name: str, tensor: Tensor) -> Tensor:
             if tensor.is_meta and name not in deferred:
@@ -68,7 +70,9 @@ class RandomWeights(Source):
 
         convert_tensors(model, fill, set())
         readers: dict[str, WeightReader] = {}
-        for name in layers:
+        for name, stack in stacks.items():
+            readers[name] = partial(self._draw, name, stack.shape, dtype)
+        for name in linear_names:
             shape = dense_weight(model.get_submodule(name)).shape
             readers[name] = partial(self._draw, f"{name}.weight", shape, dtype)
         return OpenedModel(model, readers)

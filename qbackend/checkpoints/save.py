@@ -6,23 +6,26 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qbackend.checkpoints.expert_keys import EXPERT_KEY
+from qbackend.checkpoints.expert_layers import ExpertLayers
 from qbackend.checkpoints.files import ADAPTER_CONFIG
 from qbackend.checkpoints.staging import replace_files
 from qbackend.core.format import Format, Written
 from qbackend.core.registry import registry
+from qbackend.core.stacks import LayerSpec, single_specs
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
+from qbackend.nn.expert_layout import layer_names, projections
+from qbackend.nn.layer import QuantizedLayer
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.scaled_activation import ScaledActivation
 from qbackend.nn.state import state_of
-from qbackend.nn.tree import linear_layers, quantized_layers, routers
+from qbackend.nn.tree import linear_layers, routers
 from qbackend.utils import compat
 from qbackend.utils.building import building
 from qbackend.utils.dtypes import dtype_name
@@ -54,16 +57,23 @@ def save(
         return
     _refuse_wrapped_modules(model)
 
-    layers = quantized_layers(model)
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLayer)}
     dtypes = stored_dtypes(model)
     dtype = dtypes.get("", model.dtype)
-    tensors = _dense_tensors(model, layers, options.pop("state_dict", None))
-    tensors = _restore_dtypes(tensors, dtypes)
+    tensors = _restore_dtypes(_dense_tensors(model, layers, options.pop("state_dict", None)), dtypes)
     if not keeps_original_names(model, layers):
         options["save_original_format"] = False
+    weights: dict[str, QuantizedWeight | Tensor] = {
+        name: layer.quantized_weight().to("cpu") for name, layer in layers.items() if isinstance(layer, QuantizedLinear)
+    }
+    experts = ExpertLayers(model)
+    weights |= experts.take_weights(tensors)
+    dense_experts = {f"{name}.weight": x.contiguous() for name, x in weights.items() if isinstance(x, Tensor)}
+    tensors |= _restore_dtypes(dense_experts, dict.fromkeys(dense_experts, dtype))
     written = Written(tensors={}, config={})
     if layers:
-        written = _write_layers(model, layers, dtype, use_original_names=options.get("save_original_format", True))
+        written = _write_layers(model, weights, dtype, use_original_names=options.get("save_original_format", True))
+        written = replace(written, caveats=[*written.caveats, *experts.caveats(written.config.get("quant_method", ""))])
     tensors |= {key: tensor.contiguous() for key, tensor in written.tensors.items()}
 
     def write(folder: Path) -> None:
@@ -106,12 +116,11 @@ def _without_peft_wrappers(name: str) -> str:
 def _is_quantized_entry(key: str, layers: Collection[str]) -> bool:
     """Whether an entry of a state dict describes the weight of one of these quantized layers."""
     layer, _, leaf = key.rpartition(".")
-    return layer in layers and leaf != "bias"
+    is_one_expert = layer.rpartition(".")[0] in layers  # of a stack whose experts differ
+    return is_one_expert or (layer in layers and leaf != "bias")
 
 
-def _dense_tensors(
-    model: nn.Module, layers: dict[str, QuantizedLinear], given: Mapping[str, Tensor] | None
-) -> dict[str, Tensor]:
+def _dense_tensors(model: nn.Module, layers: Collection[str], given: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
     """The unquantized tensors to write: those of the given state dict, or else the model's."""
     state = model.state_dict()
     if given is not None:
@@ -159,34 +168,37 @@ def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
 
 
 def _write_layers(
-    model: PreTrainedModel, layers: dict[str, QuantizedLinear], dtype: torch.dtype, use_original_names: bool
+    model: PreTrainedModel, given: dict[str, QuantizedWeight | Tensor], dtype: torch.dtype, use_original_names: bool
 ) -> Written:
-    """Have a format turn the quantized layers into tensors and a config.
+    """Have a format turn the quantized layers into tensors and a config. `given` has their weights, and dense experts'.
 
     The format works with the names that the layers will have on disk, since its config lists them. The tensors
     are returned under the names in memory, since transformers renames them itself as it saves.
     """
+    layers = {name: weight for name, weight in given.items() if isinstance(weight, QuantizedWeight)}
     weighted_routers = {name: router for name, router in routers(model).items() if hasattr(router, "weight")}
-    dense = [name for name in linear_layers(model) | weighted_routers if name not in layers]
-    original_names = compat.names_on_disk(model, [*layers, *dense]) if use_original_names else {}
-    name_on_disk = {name: original_names.get(name) or name for name in (*layers, *dense)}
+    shapes = {name: _weight_shape(model, name) for name in linear_layers(model) | weighted_routers}
+    for name, weight in given.items():
+        shapes.setdefault(name, weight.shape if isinstance(weight, Tensor) else (weight.spec.rows, weight.spec.columns))
+    dense = [name for name in shapes if name not in layers]
+    original_names = compat.names_on_disk(model, shapes)
+    name_on_disk = {name: (original_names[name] if use_original_names else None) or name for name in shapes}
 
-    weights = {name_on_disk[name]: layer.quantized_weight().to("cpu") for name, layer in layers.items()}
+    weights = {name_on_disk[name]: weight for name, weight in layers.items()}
     # Some tools match skipped layers by their names in memory, and some by their names on disk.
     skipped = set(dense) | {name_on_disk[name] for name in dense}
     written = _choose_format(weights).write(weights, sorted(skipped), dtype)
 
     caveats = list(written.caveats)
-    if not use_original_names and _has_other_original_names(model, layers):
+    if not use_original_names and any(original_names[name] != name for name in layers):
         caveats.append(MEMORY_NAMES_CAVEAT)
     name_in_memory = {name_on_disk[name]: name for name in layers}
     tensors = {_rename_layer(key, name_in_memory): tensor for key, tensor in written.tensors.items()}
     return replace(written, tensors=tensors, caveats=caveats)
 
 
-def _has_other_original_names(model: PreTrainedModel, layers: Collection[str]) -> bool:
-    original_names = compat.names_on_disk(model, list(layers))
-    return any(original != name for name, original in original_names.items())
+def _weight_shape(model: nn.Module, layer: str) -> tuple[int, ...]:
+    return cast(Tensor, model.get_submodule(layer).weight).shape
 
 
 def _rename_layer(key: str, new_names: Mapping[str, str]) -> str:
@@ -202,11 +214,18 @@ def keeps_original_names(model: nn.Module, quantized: Collection[str]) -> bool:
 
     If not, the names in memory are used. Raises if transformers would rearrange a tensor saved under one of those.
     """
-    if None not in compat.names_on_disk(model, list(quantized)).values():
+    stacks = projections(model)
+    shapes = {name: _weight_shape(model, name) for name in quantized if name not in stacks}
+    leaves = layer_names(model) if stacks else {}
+    # One expert of each stack stands for them all.
+    experts = {stack.expert_names(leaves)[0]: stack.shape[1:] for name, stack in stacks.items() if name in quantized}
+    if None not in compat.names_on_disk(model, shapes | experts).values():
         return True
     conversions = compat.KeyConversions(model, key_mapping=None)
-    keys = [*(f"{name}.weight" for name in quantized), *dict(model.named_parameters())]
-    if any(conversions.rearranges(key) for key in keys if not EXPERT_KEY.fullmatch(key)):
+    split = {projection.parameter_name for projection in ExpertLayers(model).projections}
+    split |= {stack.parameter_name for name, stack in stacks.items() if name in quantized}
+    keys = [*(f"{name}.weight" for name in shapes), *dict(model.named_parameters()).keys() - split]
+    if any(map(conversions.rearranges, keys)):
         raise CheckpointError(
             "This architecture's checkpoints split or merge its layers, which quantized ones cannot be."
         )
@@ -224,9 +243,9 @@ def _choose_format(weights: Mapping[str, QuantizedWeight]) -> Format:
     raise CheckpointError(f"No standard format holds these weights exactly: {'; '.join(refusals)}.")
 
 
-def require_format(specs: Mapping[str, WeightSpec]) -> None:
+def require_format(layers: Mapping[str, LayerSpec]) -> None:
     """Raise if no format could hold layers of these kinds, whatever their values."""
-    _choose_format({name: _placeholder(spec) for name, spec in specs.items()})
+    _choose_format({name: _placeholder(spec) for name, spec in single_specs(layers).items()})
 
 
 def _placeholder(spec: WeightSpec) -> QuantizedWeight:

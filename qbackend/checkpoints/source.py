@@ -19,19 +19,21 @@ import transformers
 from torch import Tensor, nn
 
 from qbackend.checkpoints.files import refuse_lfs_pointer
-from qbackend.core.weights import QuantizedWeight, WeightSpec
+from qbackend.core.stacks import ExpertWeights, LayerSpec
+from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import CheckpointError, OptionError, first_line
-from qbackend.nn.experts import split_experts
+from qbackend.nn.expert_layout import stacked_projections
 from qbackend.nn.tree import dense_weight, linear_layers, quantized_layers, shallow_copy
 
 VOCABULARY_FILES = ("tokenizer", "vocab", "merges", "spiece", "sentencepiece")
 
-WeightReader = Callable[[], Tensor | QuantizedWeight]
+# For a stack of experts, a tensor is [experts, out_features, in_features].
+WeightReader = Callable[[], Tensor | QuantizedWeight | ExpertWeights]
 
 
 @dataclass
 class OpenedModel:
-    """A model on the CPU. For a layer named in `weights`, call that function to get its weight."""
+    """A model on the CPU. For a layer or a stack named in `weights`, call that function to get its weight."""
 
     model: nn.Module
     weights: dict[str, WeightReader]
@@ -39,8 +41,13 @@ class OpenedModel:
 
 
 def dense_weight_readers(model: nn.Module, layers: Collection[str]) -> dict[str, WeightReader]:
-    """For each named layer, a function that returns the weight which the layer holds at the time of the call."""
-    return {name: partial(dense_weight, model.get_submodule(name)) for name in layers}
+    """For each named layer, a function that returns the weight which the layer holds at the time of the call.
+
+    For each of the `stacked_projections`, it returns the weights that the model holds now.
+    """
+    stacks = stacked_projections(model, layers)
+    readers: dict[str, WeightReader] = {name: projection.dense().detach for name, projection in stacks.items()}
+    return readers | {name: partial(dense_weight, model.get_submodule(name)) for name in layers if name not in stacks}
 
 
 def load_tokenizer(name: str, options: dict[str, Any]) -> transformers.PreTrainedTokenizerBase:
@@ -71,7 +78,7 @@ class Source(ABC):
         self.tokenizer_options: dict[str, Any] = {}
 
     @property
-    def quantized_specs(self) -> dict[str, WeightSpec]:
+    def quantized_specs(self) -> dict[str, LayerSpec]:
         """The layers that come already quantized."""
         return {}
 
@@ -100,14 +107,14 @@ class ModuleSource(Source):
         if any(parameter.is_meta for parameter in module.parameters()):
             raise OptionError("This module has weights on the meta device. Pass its folder or hub id instead.")
         self.module = module
-        self.skeleton = split_experts(shallow_copy(module))
+        self.skeleton = shallow_copy(module)
         self.name = getattr(module, "name_or_path", "") or type(module).__name__
         self.dtype = next((tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()), torch.float32)
         # A module built in memory has no name that the hub should be asked about.
         self.tokenizer_options = {"trust_remote_code": False, "local_files_only": True}
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
-        model = split_experts(self.module)
+        model = self.module
         tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
         stored_dtypes = {name: tensor.dtype for name, tensor in tensors}
         return OpenedModel(model, dense_weight_readers(model, layers), stored_dtypes)

@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from qbackend.checks.near_ties import follow_input, pin_routes
 from qbackend.checks.tolerances import limits, tolerance, worst_token_error
+from qbackend.core.kernel import by_group
 from qbackend.core.weights import QuantizedWeight, round_inputs
 from qbackend.errors import ConsistencyError, OptionError, first_line
-from qbackend.nn.experts import outside_experts
 from qbackend.nn.inputs import run_inputs
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.private_copy import fp8_input_layers, map_tensors, private_copy
+from qbackend.nn.stack import QuantizedStack
 from qbackend.nn.tree import block_lists, convert_tensors, linear_layers, quantized_layers, routers, shallow_copy
 from qbackend.utils.dtypes import dtype_name
 
@@ -35,6 +36,31 @@ class NeedsOtherInputsError(OptionError):
 def first_tensor(values: object) -> Tensor:
     """The first floating-point tensor in nested arguments or outputs: the hidden states, or the logits."""
     return next(leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point())
+
+
+def _reference_matmul(weight: QuantizedWeight | Tensor, x: Tensor) -> Tensor:
+    """`x @ weight.T` in float32, with the weight rounded to the dtype of `x`: most CPUs are very slow in 16 bits."""
+    if isinstance(weight, Tensor):
+        return F.linear(x.float(), weight.float())
+    if weight.spec.fp8_inputs:
+        x = round_inputs(x).to(x.dtype)
+    chunks = [F.linear(x.float(), weight.decode(rows).to(x.dtype).float()) for rows in weight.spec.row_runs(x.device)]
+    return torch.cat(chunks, dim=-1)
+
+
+class _ReferenceStack(nn.Module):
+    """A stack of experts as plain matmuls on the CPU. Only the experts that get a token are dequantized."""
+
+    def __init__(self, stack: QuantizedStack) -> None:
+        super().__init__()
+        self._stack = (stack,)  # in a tuple, so that it is no child
+        self.shape = stack.shape
+
+    def forward(self, x: Tensor, groups: Tensor) -> Tensor:
+        def multiply(expert: int, rows: Tensor) -> Tensor:
+            return _reference_matmul(self._stack[0].expert_weight(expert).to("cpu"), rows)
+
+        return by_group(multiply, x, groups, self.shape[1])
 
 
 class _ReferenceLinear(nn.Module):
@@ -59,15 +85,7 @@ class _ReferenceLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.numel() == 0:
             return x.new_empty((*x.shape[:-1], self.out_features))
-        spec = self.quantized.spec
-        if spec.fp8_inputs:
-            x = round_inputs(x).to(x.dtype)
-        chunks = []
-        for rows in spec.row_runs(x.device):
-            # Rounded to the dtype, but summed in float32: most CPUs multiply 16-bit matrices very slowly.
-            weight = self.quantized.decode(rows).to(x.dtype).float()
-            chunks.append(F.linear(x.float(), weight))
-        output = torch.cat(chunks, dim=-1)
+        output = _reference_matmul(self.quantized, x)
         if self.bias is not None:
             output = output + self.bias
         return output.to(x.dtype)
@@ -97,6 +115,8 @@ class BlockCall:
             return tensor.to("cpu", dtype if tensor.dtype == self.dtype else None, copy=True)
 
         def reference_layer(module: nn.Module) -> nn.Module | None:
+            if isinstance(module, QuantizedStack):
+                return _ReferenceStack(module)
             return _ReferenceLinear(module, dtype) if isinstance(module, QuantizedLinear) else None
 
         clone = shallow_copy(self.block, reference_layer)
@@ -148,10 +168,10 @@ def token_embedding(model: nn.Module) -> Tensor:
 
 def compute_dtype(model: nn.Module) -> torch.dtype:
     """The dtype of the quantized layers, or else of the first linear one. Some models keep their embeddings wider."""
-    layers = quantized_layers(model) or linear_layers(model)
-    if not layers:
-        return token_embedding(model).dtype
-    return next(iter(layers.values())).weight.dtype
+    if quantized := quantized_layers(model):
+        return next(iter(quantized.values())).dtype
+    weights = (layer.weight for layer in linear_layers(model).values())
+    return next((weight.dtype for weight in weights), None) or token_embedding(model).dtype
 
 
 def probe_tokens(model: nn.Module) -> Tensor:
@@ -177,7 +197,7 @@ def _record(name: str, block: nn.Module, dtype: torch.dtype, calls: list[BlockCa
     def note_route(path: str, _router: nn.Module, _args: object, output: object) -> None:
         routes[path] = map_tensors(Tensor.clone, output)
 
-    def note_input(path: str, _layer: nn.Module, args: tuple[Tensor]) -> None:
+    def note_input(path: str, _layer: nn.Module, args: tuple[Tensor, ...]) -> None:
         layer_inputs[path] = args[0].clone()
 
     def before(_block: nn.Module, args: object, kwargs: object) -> None:
@@ -275,7 +295,7 @@ def _chosen_calls(calls: list[BlockCall]) -> list[BlockCall]:
         device = devices[index]
         is_first = index == 0 or devices[index - 1] != device
         is_last = index == len(calls) - 1 or devices[index + 1] != device
-        kind = (device, *map(type, outside_experts(call.block)))
+        kind = (device, *map(type, call.block.modules()))
         if is_first or is_last or kind not in seen_kinds:
             chosen.append(call)
         seen_kinds.add(kind)

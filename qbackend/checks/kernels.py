@@ -5,21 +5,27 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from qbackend.checks.probe import PROBE_KINDS, Probe
 from qbackend.checks.tolerances import limits, tolerance
-from qbackend.core.kernel import Kernel, Packed, Stack
+from qbackend.core.kernel import Kernel, Packed
 from qbackend.core.registry import registry
+from qbackend.core.stacks import WeightStack
 from qbackend.core.weights import QuantizedWeight, WeightSpec, ceil_div
 from qbackend.errors import ConsistencyError, PlacementError, first_line
-from qbackend.nn.functional import multiply, multiply_groups
+from qbackend.nn import stack_parts
+from qbackend.nn.functional import multiply
 from qbackend.nn.selection import Choice, Measurement
+from qbackend.nn.stack_parts import QuantizedPart
 
 LARGEST_GROUP = 256  # rows for each expert at once; more would take hundreds of megabytes
+EXPERT_FACTORS = (1.0, -1.0, 2.0)
+
+Held = TypeVar("Held")  # a weight, as a kernel holds it
 
 
 class _Key(NamedTuple):
@@ -29,6 +35,7 @@ class _Key(NamedTuple):
     spec: WeightSpec
     device: torch.device
     dtype: torch.dtype
+    experts: int = 0  # in a grouped matmul
 
 
 def _precompile(matmul: Callable[[Tensor], Tensor], row_counts: Iterable[int], key: _Key) -> None:
@@ -45,6 +52,16 @@ def _require_repeatable(matmul: Callable[[Tensor], Tensor], x: Tensor) -> None:
     results = [matmul(x).cpu() for _ in range(3)]
     if not all(torch.equal(results[0], result) for result in results[1:]):
         raise ValueError("the same call gives different results")
+
+
+def _multiply_by_all(part: QuantizedPart, x: Tensor) -> Tensor:
+    """`x` times every expert of a part, in one grouped matmul, with their outputs side by side."""
+    count = len(part.experts)
+    groups = torch.arange(count, device="cpu").repeat(len(x))
+    # Each expert's rows differ from its neighbours' by an exact factor, so that a row in the wrong place shows.
+    factors = torch.tensor(EXPERT_FACTORS, dtype=x.dtype, device="cpu")[groups % len(EXPERT_FACTORS), None].to(x.device)
+    rows = x[:, None].expand(-1, count, -1).flatten(0, 1) * factors
+    return (stack_parts.multiply_part(part, rows, groups.to(x.device)) / factors).reshape(len(x), -1)
 
 
 @dataclass
@@ -72,20 +89,54 @@ class KernelChecker:
         self, name: str, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype
     ) -> tuple[Choice, Packed]:
         """The best kernel that accepts a weight and passes, and the weight as that kernel holds it."""
+        weight = weight.without_order().to(registry().backend(device.type).work_device(device))
+
+        def attempt(kernel: Kernel, key: _Key) -> tuple[Measurement | None, Packed]:
+            packed = {label: tensor.to(device) for label, tensor in kernel.prepare(weight).items()}
+            return self._measure_linear(kernel, packed, weight, bias, key), packed
+
+        return self._first_to_pass(name, weight.spec, device, dtype, attempt)
+
+    def select_stack_kernel(
+        self, name: str, weights: WeightStack, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Choice, list[QuantizedPart]]:
+        """The same for a stack of experts, which the kernel holds without their column orders."""
+        weights = replace(weights, order=None).to(registry().backend(device.type).work_device(device))
+
+        def attempt(kernel: Kernel, key: _Key) -> tuple[Measurement | None, list[QuantizedPart]]:
+            measurements = []
+            parts = []
+            for part in stack_parts.pack(kernel, weights, device, dtype):
+                is_whole = len(part.experts) == len(weights)
+                own_weights = weights if is_whole else WeightStack.of([weights[index] for index in part.experts])
+                measurement, checked_part = self._measure_part(name, part, own_weights, key)
+                measurements.append(measurement)
+                parts.append(checked_part)
+            return Measurement.overall(measurements), parts
+
+        return self._first_to_pass(name, weights.spec, device, dtype, attempt)
+
+    def _first_to_pass(
+        self,
+        name: str,
+        spec: WeightSpec,
+        device: torch.device,
+        dtype: torch.dtype,
+        attempt: Callable[[Kernel, _Key], tuple[Measurement | None, Held]],
+    ) -> tuple[Choice, Held]:
+        """Try the kernels in order. `attempt` packs the weight for one and checks it, and raises if it is wrong."""
         backend = registry().backend(device.type)
-        weight = weight.without_order().to(backend.work_device(device))
         rejected: dict[str, str] = {}
         failures = []
         for kernel in registry().kernels_for(device):
-            key = _Key(kernel.name, weight.spec, device, dtype)
+            key = _Key(kernel.name, spec, device, dtype)
             try:
                 with backend.guard(device), torch.no_grad():
-                    reason = self._failed.get(key) or kernel.refusal(weight.spec, device, dtype)
+                    reason = self._failed.get(key) or kernel.refusal(spec, device, dtype)
                     if reason:
                         rejected[kernel.name] = reason
                         continue
-                    packed = {label: tensor.to(device) for label, tensor in kernel.prepare(weight).items()}
-                    measurement = self._measure(kernel, packed, weight, bias, key)
+                    measurement, held = attempt(kernel, key)
             except torch.OutOfMemoryError as error:
                 raise PlacementError(f"{device} ran out of memory at layer {name!r}: {first_line(error)}") from error
             except Exception as error:  # a kernel that cannot run gives way, as a wrong one does
@@ -96,68 +147,61 @@ class KernelChecker:
                 continue
             for failure in failures:
                 warnings.warn(f"{failure} Using {kernel.name!r}, which may be slower.", RuntimeWarning, stacklevel=2)
-            return Choice(kernel, rejected, measurement), packed
+            return Choice(kernel, rejected, measurement), held
         reasons = "; ".join(f"{kernel!r} {reason}" for kernel, reason in rejected.items())
         raise ConsistencyError(f"No kernel computes layer {name!r} correctly on {device}: {reasons}.")
 
-    def passes_grouped(
-        self, name: str, stack: Stack, weight_of: Callable[[int], QuantizedWeight], dtype: torch.dtype
-    ) -> bool:
-        """Whether the grouped matmul over these experts is right. Each weight has already passed by itself."""
-        kernel = stack.kernel
-        num_experts = stack.count
-        device = next(iter(stack.packed.values())).device
-        key = _Key(f"{kernel.name}, {num_experts} groups", stack.spec, device, dtype)
-        if key in self._failed:
-            return False
-        if self.stride is None:
-            return True
-        unordered = replace(stack, packed={label: x for label, x in stack.packed.items() if label != "order"})
+    def _measure_part(
+        self, name: str, part: QuantizedPart, weights: WeightStack, key: _Key
+    ) -> tuple[Measurement | None, QuantizedPart]:
+        """Check every expert of a part. If only the grouped matmul is wrong, the part returned runs without it."""
+        kernel = part.stack.kernel
+        grouped_key = key._replace(experts=len(part.experts))
+        has_grouped_matmul = type(kernel).multiply_groups is not Kernel.multiply_groups
+        failure = None
+        if has_grouped_matmul and grouped_key not in self._failed:
+            thresholds = [edge for edge in kernel.row_thresholds(key.spec) if edge < LARGEST_GROUP]
+            sweep = [1, *(edge + 1 for edge in thresholds)]
+            try:
+                return self._measure(partial(_multiply_by_all, part), weights, None, grouped_key, sweep), part
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # the experts can run one by one
+                failure = f"failed on the experts of {name!r}: {first_line(error)}"
 
-        def among_others(expert: int, x: Tensor) -> Tensor:
-            # Every expert gets each row, and the others' are negated, so that a row in the wrong place shows.
-            groups = torch.arange(num_experts, device=device).repeat(len(x))
-            rows = x.to(device).repeat_interleave(num_experts, 0)
-            rows = torch.where(groups[:, None] == expert, rows, -rows)
-            return multiply_groups(unordered, rows, groups)[expert::num_experts]
-
-        row_counts = [1]
-        experts = {num_experts - 1}
-        needs_sweep = key not in self._swept
-        if needs_sweep:
-            row_counts += [edge + 1 for edge in kernel.row_thresholds(stack.spec) if edge < LARGEST_GROUP]
-            experts.add(0)
-        try:
-            if needs_sweep:
-                _precompile(partial(among_others, 0), row_counts, key)
-            for expert in sorted(experts):
-                probe = Probe(weight_of(expert).without_order(), None, dtype, self.stride)
-                probe.require(partial(among_others, expert), row_counts)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # the experts can run one by one
-            reason = f"failed on the experts of {name!r}: {first_line(error)}"
-            self._failed[key] = reason
-            message = f"The grouped matmul of {kernel.name!r} {reason}. They run one by one."
+        part = replace(part, is_grouped=not has_grouped_matmul)
+        if key not in self._swept:
+            _, packed, _ = stack_parts.single(part.stack, 0)
+            self._measure_linear(kernel, packed, weights[0], None, key)
+        measurement = self._measure(partial(_multiply_by_all, part), weights, None, key, sweep=[])
+        if failure:
+            self._failed[grouped_key] = failure
+            message = f"The grouped matmul of {kernel.name!r} {failure}. They run one by one."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return False
-        self._swept.add(key)
-        return True
+        return measurement, part
 
-    def _measure(
+    def _measure_linear(
         self, kernel: Kernel, packed: Packed, weight: QuantizedWeight, bias: Tensor | None, key: _Key
     ) -> Measurement | None:
-        """Compare the kernel with the reference on one layer. Raises if it is wrong."""
+        sweep = [1, *(edge + step for edge in kernel.row_thresholds(weight.spec) for step in (0, 1))]
+        return self._measure(partial(multiply, kernel, packed, weight.spec, bias=bias), weight, bias, key, sweep)
+
+    def _measure(
+        self,
+        matmul: Callable[[Tensor], Tensor],
+        weight: QuantizedWeight | WeightStack,
+        bias: Tensor | None,
+        key: _Key,
+        sweep: list[int],
+    ) -> Measurement | None:
+        """Compare a matmul with the reference, and the first of its kind at the sizes in `sweep`. Raises if wrong."""
         if self.stride is None:
             return None
         started = time.perf_counter()
-        matmul = partial(multiply, kernel, packed, weight.spec, bias=bias)
         row_counts = {PROBE_KINDS}
         needs_sweep = key not in self._swept
         if needs_sweep:
-            row_counts.add(1)
-            for edge in kernel.row_thresholds(weight.spec):
-                row_counts.update((edge, edge + 1))
+            row_counts.update(sweep)
             _precompile(matmul, row_counts, key)
         probe = Probe(weight, bias, key.dtype, self.stride)
         error = probe.require(lambda x: matmul(x.to(key.device)), sorted(row_counts))

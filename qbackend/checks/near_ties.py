@@ -44,12 +44,12 @@ def follow_fp8_inputs(model: nn.Module, layer_inputs: Mapping[str, Tensor], limi
             layer.register_forward_pre_hook(partial(follow_input, layer_inputs[name], limit))
 
 
-def follow_input(theirs: Tensor, limit: float, _layer: nn.Module, args: tuple[Tensor]) -> Tensor:
+def follow_input(theirs: Tensor, limit: float, _layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """A pre-hook that gives a layer another run's input, for each token at which the two agree within `limit`."""
-    (ours,) = args
+    ours, *others = args
     if ours.shape != theirs.shape:
-        return ours
-    return _take_tokens(token_errors(theirs, ours) <= limit, theirs, ours)
+        return args
+    return _take_tokens(token_errors(theirs, ours) <= limit, theirs, ours), *others
 
 
 def _take_tokens(follows: Tensor, theirs: Tensor, ours: Tensor) -> Tensor:

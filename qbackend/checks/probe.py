@@ -1,6 +1,6 @@
 """The inputs that a layer is tried on, and the reference's results for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qbackend.checks.tolerances import output_error, tolerance
+from qbackend.core.stacks import WeightStack, can_join
 from qbackend.core.weights import QuantizedWeight, round_inputs
 
 PROBE_KINDS = 5  # distinct input rows; a larger batch repeats them, scaled by ROW_FACTORS
@@ -19,24 +20,24 @@ class Probe:
     """A few input rows for one layer, and their exact outputs in float64 from the dequantized weight.
 
     One output feature in every `stride` is compared. A batch of any size costs the reference no more than these rows.
+    A stack of experts counts as one layer, with all their outputs side by side.
     """
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, stride: int) -> None:
+    def __init__(
+        self, weight: QuantizedWeight | WeightStack, bias: Tensor | None, dtype: torch.dtype, stride: int
+    ) -> None:
         spec = weight.spec
-        self.out_features = spec.rows
-        self.inputs, self.outputs = _draw_probe(spec.rows, spec.columns, dtype, stride)
+        self.out_features = spec.rows * (len(weight) if isinstance(weight, WeightStack) else 1)
+        self.inputs, self.outputs = _draw_probe(self.out_features, spec.columns, dtype, stride)
         self.bias = None if bias is None else bias.detach().cpu()[self.outputs]
 
         x = round_inputs(self.inputs) if spec.fp8_inputs else self.inputs
         x = x.double()
         x_squared = x.square()
         self.norms = x.norm(dim=1, keepdim=True)
-        sample, sample_rows = _sample_on_host(weight, self.outputs)
-        chunk_size = next(spec.row_runs(x.device)).stop
         exact = []
         squares = []
-        for rows in sample_rows.split(chunk_size):
-            values = sample.decode(rows).double()
+        for values in _reference_rows(weight, self.outputs):
             exact.append(_multiply_probe(x, values))
             squares.append(_multiply_probe(x_squared, values.square_()))
         self.exact = torch.cat(exact, dim=1)
@@ -72,6 +73,21 @@ class Probe:
 def _multiply_probe(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, without the terms that a probe's zeros would add."""
     return torch.cat([x[:DENSE_KINDS] @ weight.T, x[DENSE_KINDS:, -1:] * weight[:, -1]])
+
+
+def _reference_rows(weight: QuantizedWeight | WeightStack, rows: Tensor) -> Iterator[Tensor]:
+    """These rows of a weight, dequantized on the CPU to float64, a few at a time."""
+    spec = weight.spec
+    if isinstance(weight, QuantizedWeight):
+        sample, sample_rows = _sample_on_host(weight, rows)
+        for chunk in sample_rows.split(next(spec.row_runs(rows.device)).stop):
+            yield sample.decode(chunk).double()
+    elif can_join(spec):
+        yield from _reference_rows(weight.joined(), rows)
+    else:
+        experts = rows // spec.rows
+        for expert in experts.unique().tolist():
+            yield from _reference_rows(weight[expert], rows[experts == expert] % spec.rows)
 
 
 def _sample_on_host(weight: QuantizedWeight, rows: Tensor) -> tuple[QuantizedWeight, Tensor]:

@@ -11,8 +11,10 @@ from transformers import PreTrainedModel
 
 from qbackend.core.packing import pack_codes
 from qbackend.core.weights import NF4_VALUES, QuantizedWeight, WeightSpec
-from qbackend.nn.experts import split_experts
-from qbackend.nn.tree import dense_weight, quantized_layers, shallow_copy
+from qbackend.nn.expert_layout import projections
+from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.stack import QuantizedStack
+from qbackend.nn.tree import dense_weight, quantized_layers
 
 SpecFor = Callable[[int, int], WeightSpec]  # an encoding: the spec for (out_features, in_features)
 
@@ -102,7 +104,11 @@ def tokens(sequences: int = 2, count: int = 16) -> Tensor:
 def dequantized_model(dense: nn.Module, loaded: nn.Module) -> nn.Module:
     """A float32 copy of `dense` that holds the dequantized weights of `loaded`."""
     clone = copy.deepcopy(dense).float().requires_grad_(False)
-    views = split_experts(shallow_copy(clone))
+    stacks = projections(clone)
     for name, layer in quantized_layers(loaded).items():
-        dense_weight(views.get_submodule(name)).copy_(layer.quantized_weight().to("cpu").decode())
+        if isinstance(layer, QuantizedLinear):
+            dense_weight(clone.get_submodule(name)).copy_(layer.quantized_weight().to("cpu").decode())
+        elif isinstance(layer, QuantizedStack):
+            for view, weight in zip(stacks[name].dense(), layer.weights(), strict=True):
+                view.copy_(weight if isinstance(weight, Tensor) else weight.to("cpu").decode())
     return clone

@@ -27,6 +27,13 @@ class Quantizer(ABC):
         """
         return self
 
+    def is_blockwise(self) -> bool:
+        """Whether, without a Hessian, each block is quantized from its own values alone, and there are no `extras`.
+
+        If so, many experts are quantized in one call, one below the other.
+        """
+        return False
+
     @abstractmethod
     def spec(self, rows: int, columns: int) -> WeightSpec:
         """The spec of what `quantize` gives for a `[rows, columns]` weight, by which memory is planned beforehand."""

@@ -204,12 +204,7 @@ class QuantizedWeight:
             dtype, shape = layouts[name]
             if tensor.dtype != dtype or tensor.shape != shape:
                 raise ValueError(f"{name} must be {dtype} {list(shape)}, not {tensor.dtype} {list(tensor.shape)}")
-        if not self.scales.isfinite().all():
-            raise ValueError("a scale is NaN or infinite")
-        if spec.values == "e4m3" and (self.codes & 0x7F).max() == 0x7F:
-            raise ValueError("an FP8 code is NaN")
-        if self.order is not None and self.order.sort().values.tolist() != list(range(spec.columns)):
-            raise ValueError("the column order is not a permutation")
+        validate_values(spec, self.codes, self.scales, self.order)
 
     def without_order(self) -> "QuantizedWeight":
         """The weight as a kernel sees it, since the layer permutes its input to match the stored columns."""
@@ -228,6 +223,16 @@ class QuantizedWeight:
             groups -= _per_group(self.zeros, spec, row_indices).float()
         dense = groups.mul_(scales).flatten(1)
         return dense if self.order is None else dense[:, self.order.argsort()]
+
+
+def validate_values(spec: WeightSpec, codes: Tensor, scales: Tensor, order: Tensor | None) -> None:
+    """Raise `ValueError` for values that no kernel can take, in the tensors of one weight or of a stack of them."""
+    if not scales.isfinite().all():
+        raise ValueError("a scale is NaN or infinite")
+    if spec.values == "e4m3" and (codes & 0x7F).max() == 0x7F:
+        raise ValueError("an FP8 code is NaN")
+    if order is not None and (order.cpu().sort().values != torch.arange(spec.columns, device="cpu")).any():
+        raise ValueError("the column order is not a permutation")
 
 
 def _look_up(packed: Tensor, spec: WeightSpec) -> Tensor:

@@ -16,8 +16,7 @@ from qbackend.generation.families import in_family
 from qbackend.generation.reader.adapters import is_wrapper
 from qbackend.generation.reader.attention import is_stretched, rope_types, short_frequencies
 from qbackend.nn.changes import TORCH_ATTRIBUTES, Snapshot, has_global_hooks, is_hooked, tensor_addresses
-from qbackend.nn.experts import Experts, outside_experts
-from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.layer import QuantizedLayer
 from qbackend.nn.move_hooks import has_move_hooks, without_move_hooks
 from qbackend.utils import compat
 
@@ -97,9 +96,8 @@ class EditTracker:
 
     def __init__(self, model: PreTrainedModel) -> None:
         names = {module: name for name, module in model.named_modules()}
-        self._modules = list(outside_experts(model))
+        self._modules = list(model.modules())[1:]
         self._names = [names[module] for module in self._modules]
-        self._experts = [module for module in self._modules if isinstance(module, Experts)]
         self._mode_dependent = [module for module in self._modules if not _ignores_mode(module)]
         self._moved = [module for module in self._modules if has_move_hooks(module)]
         self._unmoved = [module for module in self._modules if not has_move_hooks(module)]
@@ -107,7 +105,7 @@ class EditTracker:
 
         owners: dict[str, object] = dict(_configs(model.config))
         for name, module in zip(self._names, self._modules, strict=True):
-            if not isinstance(module, QuantizedLinear | Experts):
+            if not isinstance(module, QuantizedLayer):
                 owners[name] = module
         settings: Settings = {}
         for name, owner in owners.items():
@@ -139,9 +137,7 @@ class EditTracker:
         self.fingerprint = Fingerprint(addresses, settings)
 
     def _read_addresses(self, model: nn.Module) -> list[int]:
-        # Each list of experts answers for its own layers, which are too many to look through.
-        restacked = [experts.stacked_state().serial for experts in self._experts]
-        return tensor_addresses([model, *self._with_fixed_tensors]) + restacked
+        return tensor_addresses([model, *self._with_fixed_tensors])
 
     def _rotary_embeddings(self) -> list[tuple[nn.Module, str, str]]:
         """Each one's module, the prefix of its attributes there, and its RoPE type."""
@@ -187,10 +183,9 @@ class EditTracker:
         if has_global_hooks():
             return "global forward hooks are registered"
         modules = [*self._unmoved, *map(without_move_hooks, self._moved)]  # the step moves activations itself
-        if not is_hooked(modules) and not any(experts.stacked_state().is_hooked for experts in self._experts):
+        if not is_hooked(modules):
             return None
         for name, module in zip(self._names, self._modules, strict=True):
-            has_hooked_experts = isinstance(module, Experts) and module.stacked_state().is_hooked
-            if is_hooked([without_move_hooks(module)]) or has_hooked_experts:
+            if is_hooked([without_move_hooks(module)]):
                 return f"{name} has forward hooks or a replaced forward"
         return None

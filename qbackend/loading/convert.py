@@ -1,7 +1,7 @@
 """Turns an opened model into a quantized one on its devices, a layer at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -17,16 +17,29 @@ from qbackend.checks.kernels import KernelChecker
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
 from qbackend.core.rounding import Hessian
-from qbackend.core.weights import QuantizedWeight
+from qbackend.core.stacks import (
+    ExpertWeights,
+    StackSpec,
+    WeightStack,
+    can_join,
+    common_spec,
+    count_specs,
+    expert_runs,
+    joined_spec,
+    single_specs,
+)
+from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.errors import CheckpointError, OptionError
 from qbackend.generation.engine import Engine
 from qbackend.loading.contention import fair_share
 from qbackend.loading.model_class import adopt
 from qbackend.loading.options import Check
 from qbackend.loading.placement import HEAD_QUANTIZER, Placement
-from qbackend.nn.experts import expert_list_of, stack_experts
+from qbackend.nn.expert_layout import Projection, stacked_projections
+from qbackend.nn.experts import set_stacks
 from qbackend.nn.inputs import Batch
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.stack import QuantizedStack
 from qbackend.nn.state import set_state, state_of
 from qbackend.nn.tree import convert_tensors, matches, replace_modules, undo_point
 from qbackend.parallel.device_map import connect_blocks
@@ -57,6 +70,33 @@ def _quantize(name: str, quantizer: Quantizer, dense: Tensor, hessian: Hessian |
     return weight
 
 
+def _quantizes_stacks(quantizer: Quantizer, spec: WeightSpec, count: int) -> bool:
+    """Whether `count` such weights, one below the other, are quantized exactly as each would be alone."""
+    is_same_spec = quantizer.spec(count * spec.rows, spec.columns) == joined_spec(spec, count)
+    return quantizer.is_blockwise() and can_join(spec) and is_same_spec
+
+
+def _with_specs(name: str, stored: ExpertWeights, specs: StackSpec) -> ExpertWeights:
+    """A checkpoint's experts under the specs that were planned for them."""
+    if isinstance(stored, WeightStack):
+        return replace(stored, spec=specs[0] or stored.spec)
+    weights: list[QuantizedWeight | Tensor] = []
+    for expert, (weight, spec) in enumerate(zip(stored, specs, strict=True)):
+        if isinstance(weight, Tensor):
+            _require_finite(f"{name}.{expert}.weight", weight)
+            weights.append(weight)
+        else:
+            weights.append(replace(weight, spec=spec or weight.spec))
+    return weights
+
+
+def _join_dense(weights: Tensor | Sequence[Tensor], device: torch.device) -> Tensor:
+    """Some experts' weights on a device, one below the other."""
+    if isinstance(weights, Tensor):
+        return weights.to(device).contiguous().flatten(0, 1)
+    return torch.cat([weight.to(device) for weight in weights])
+
+
 @dataclass
 class Conversion:
     """Carries out a placement. `install` converts the model; `sample_text` and `calibrate` leave it as it was."""
@@ -66,28 +106,32 @@ class Conversion:
     links: dict[str, str]  # how copies go between the devices
     tensor_parallel: TensorParallel | None = None
     notes: list[str] = field(default_factory=list)  # for the report
+    _last_stacks: dict[str, Tensor | Sequence[Tensor]] = field(default_factory=dict)  # of one layer's experts
 
     @property
     def model(self) -> nn.Module:
         return self.opened.model
 
     def dense_weight(self, name: str) -> Tensor:
-        """Read a layer's weight from the source, onto the device that quantizes it."""
-        stored = self.opened.weights[name]()
+        """Read a layer's weight, or one expert's, from the source, onto the device that quantizes it."""
+        if name in self.opened.weights:
+            stored = self.opened.weights[name]()
+        else:
+            stack, _, expert = name.rpartition(".")
+            stored = self._dense_stack(stack)[int(expert)]
         assert isinstance(stored, Tensor)
         dense = stored.to(self._work_device(name)).contiguous()
         _require_finite(f"{name}.weight", dense)
         return dense
 
     def install(self, quantizer: Quantizer | None, calibrated: dict[str, QuantizedWeight], check: Check) -> None:
-        """Put every tensor on its device, and a checked `QuantizedLinear` in each planned layer's place.
+        """Put every tensor on its device, and a checked layer or stack of experts in each planned layer's place.
 
         A layer's weight is taken out of `calibrated` if it is there, or else made by `quantizer`, or else as stored.
         """
         placement = self.placement
         if self.tensor_parallel:
-            for name in placement.shards.keys() - placement.layers.keys():
-                self.tensor_parallel.shard_dense_layer(name, self._linear(name))
+            self.tensor_parallel.shard_dense_layers(self.model, quantized=self.opened.weights)
         self._move_dense_tensors(placement.device_of, placement.dtype)
         self._replace_layers(quantizer, calibrated, KernelChecker.for_model(check, placement.num_quantized_weights))
         if len(placement.usage) > 1:
@@ -111,7 +155,8 @@ class Conversion:
         """Quantize the layers that the batch reaches, and return their weights, on the host."""
         quantizer = self.placement.quantizer
         assert quantizer is not None
-        specs = {name: spec for name, spec in self.placement.layers.items() if name != self.placement.head}
+        specs = single_specs(self.placement.layers)
+        specs.pop(self.placement.head, None)
         matmul_dtype = self._calibration_matmul_dtype()
         # Activations must be far finer than the weights' rounding, or layers would be fitted to noise.
         if all(spec.bits < 8 for spec in specs.values()):
@@ -152,13 +197,23 @@ class Conversion:
         undo = undo_point(self.model)
         try:
             self._move_dense_tensors(lambda _: device, dtype)
-            stream_layers(self.model, self.placement.layers, dtype, multiply)
+            stream_layers(self.model, self.placement.layers, device, dtype, multiply)
             yield device
         finally:
+            self._last_stacks.clear()
             undo()
 
     def _linear(self, name: str) -> nn.Linear:
         return cast(nn.Linear, self.model.get_submodule(name))  # or a Conv1D, which also has a weight and a bias
+
+    def _dense_stack(self, name: str) -> Tensor | Sequence[Tensor]:
+        """A stack's dense weights, wherever the source has them. The latest layer's are kept for the next call."""
+        if name not in self._last_stacks:
+            module_name = name.rpartition(".")[0]
+            if any(other.rpartition(".")[0] != module_name for other in self._last_stacks):
+                self._last_stacks.clear()
+            self._last_stacks[name] = cast("Tensor | Sequence[Tensor]", self.opened.weights[name]())
+        return self._last_stacks[name]
 
     def _work_device(self, name: str) -> torch.device:
         """Where a module's weights are quantized and packed, which may not be where it will run."""
@@ -179,7 +234,12 @@ class Conversion:
                 return tensor.dtype
             return torch.float32 if any(matches(name, pattern) for pattern in keep_float32) else dtype
 
+        stacks = stacked_projections(self.model, self.placement.layers)
+        stacked = {stack.parameter_name for stack in stacks.values()}
+
         def move(name: str, tensor: Tensor) -> Tensor:
+            if name in stacked:
+                return tensor
             # A copy, so that the model does not change, or crash, when its file is overwritten.
             moved = tensor.to(
                 device_of(name), new_dtype(name, tensor), copy=True, memory_format=torch.contiguous_format
@@ -188,38 +248,82 @@ class Conversion:
                 _require_finite(name, moved)
             return moved
 
-        convert_tensors(self.model, move, {self.model.get_submodule(name) for name in self.opened.weights})
+        convert_tensors(self.model, move, {self._linear(name) for name in self.opened.weights if name not in stacks})
 
     def _replace_layers(
         self, quantizer: Quantizer | None, calibrated: dict[str, QuantizedWeight], checker: KernelChecker
     ) -> None:
-        names = self.placement.layers
-        last_layer_of = {expert_list_of(name): name for name in names}
+        projections = stacked_projections(self.model, self.placement.layers)
+        linear_names = [name for name in self.placement.layers if name not in projections]
         replacements: dict[nn.Module, nn.Module] = {}
-        with working("Quantizing" if quantizer else "Loading", len(names)) as advance:
-            for name in names:
+        stacks = {}
+        with working("Quantizing" if quantizer else "Loading", len(projections) + len(linear_names)) as advance:
+            # The stacks come first, since they need the most room while they are converted.
+            for name, projection in projections.items():
+                with self._cores_for(name):
+                    weights = self._stack_weights(projection, quantizer, calibrated)
+                    self._last_stacks.clear()
+                    stacks[name] = self._quantized_stack(name, weights, checker)
+                    del weights
+                advance()
+            for name in linear_names:
                 layer = self._linear(name)
                 if layer.bias is not None:
                     _require_finite(f"{name}.bias", layer.bias.to(self.placement.dtype))
-                # An accelerator leaves the host little to do but compile, which needs no core for each thread.
-                with fair_share() if self._work_device(name).type == "cpu" else nullcontext():
+                with self._cores_for(name):
                     weight = calibrated.pop(name, None) or self._uncalibrated_weight(name, quantizer)
                     replacements[layer] = self._quantized_linear(name, weight, layer.bias, checker)
-
-                expert_list = expert_list_of(name)
-                if expert_list and name == last_layer_of[expert_list]:
-                    # Stacked at once, so that the next layers reuse the memory that the single experts leave.
-                    experts = self.model.get_submodule(expert_list)
-                    replace_modules(experts, replacements)
-                    stack_experts(experts)
                 advance()
+        set_stacks(self.model, stacks)
         replace_modules(self.model, replacements)
+
+    def _cores_for(self, name: str) -> AbstractContextManager[object]:
+        # An accelerator leaves the host little to do but compile, which needs no core for each thread.
+        return fair_share() if self._work_device(name).type == "cpu" else nullcontext()
+
+    def _stack_weights(
+        self, projection: Projection, quantizer: Quantizer | None, calibrated: dict[str, QuantizedWeight]
+    ) -> ExpertWeights:
+        name = projection.name
+        specs = cast(StackSpec, self.placement.layers.get(name, (None,) * projection.shape[0]))
+        if quantizer is None:
+            return _with_specs(name, cast(ExpertWeights, self.opened.weights[name]()), specs)
+        names = [f"{name}.{expert}" for expert in range(len(specs))]
+        if common_spec(specs) and calibrated.keys().isdisjoint(names):
+            spec = quantizer.spec(*projection.shape[1:])
+            if _quantizes_stacks(quantizer, spec, len(specs)):
+                return self._quantize_stack(name, quantizer, spec)
+
+        def weight_of(expert: str, spec: WeightSpec | None) -> QuantizedWeight | Tensor:
+            if spec is None:
+                return self.dense_weight(expert)
+            if expert in calibrated:
+                return calibrated.pop(expert).to(self._work_device(name))
+            return _quantize(expert, quantizer, self.dense_weight(expert), hessian=None)
+
+        return list(map(weight_of, names, specs))
+
+    def _quantize_stack(self, name: str, quantizer: Quantizer, spec: WeightSpec) -> WeightStack:
+        """Quantize a stack a run of experts at a time, each as one tall weight."""
+        dense = self._dense_stack(name)
+
+        def quantize_run(run: slice) -> QuantizedWeight:
+            joined = _join_dense(dense[run], self._work_device(name))
+            _require_finite(name, joined)
+            return _quantize(name, quantizer, joined, hessian=None)
+
+        return WeightStack.from_joined(spec, map(quantize_run, expert_runs(spec, len(dense))), len(dense))
+
+    def _quantized_stack(self, name: str, weights: ExpertWeights, checker: KernelChecker) -> QuantizedStack:
+        if self.tensor_parallel:
+            weights = self.tensor_parallel.shard_experts(name, weights)
+        return QuantizedStack(name, weights, self.placement.device_of(name), self.placement.dtype, checker).eval()
 
     def _uncalibrated_weight(self, name: str, quantizer: Quantizer | None) -> QuantizedWeight:
         if quantizer is None:
             stored = self.opened.weights[name]()
             assert isinstance(stored, QuantizedWeight)
-            return replace(stored, spec=self.placement.layers[name])
+            return replace(stored, spec=cast(WeightSpec, self.placement.layers[name]))
         if name == self.placement.head:
             quantizer = HEAD_QUANTIZER
         return _quantize(name, quantizer, self.dense_weight(name), hessian=None)
@@ -237,7 +341,8 @@ class Conversion:
         placement = self.placement
         if self.tensor_parallel:  # the shards are known to suit only the planned format
             return placement.quantizer
-        planned_bytes = sum(spec.rows * spec.code_shape[1] for spec in placement.layers.values())
+        counts = count_specs(placement.layers.values())
+        planned_bytes = sum(count * spec.rows * spec.code_shape[1] for spec, count in counts.items())
         extra_bytes = placement.num_quantized_weights - planned_bytes
         has_room = all(usage.plus(extra_bytes).fits for usage in placement.usage.values())
         return Int8GPTQ() if has_room else placement.quantizer

@@ -9,10 +9,11 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
+from qbackend.core.stacks import LayerSpec, count_specs
 from qbackend.core.weights import WeightSpec
 from qbackend.generation.session import PREFILL_TOKENS
 from qbackend.loading.block_state import cached_tokens, recurrent_bytes
-from qbackend.nn.experts import expert_list_of
+from qbackend.nn.expert_layout import is_expert, projections
 from qbackend.nn.tree import block_lists
 from qbackend.parallel.shard_plan import Shard
 
@@ -78,12 +79,13 @@ class Footprint:
         self._config = _text_config(model)
         self._layer_configs = [] if self._config is None else layer_configs(self._config)
         self._block_lists = block_lists(model)
+        self._projections = projections(model)
 
     def setting(self, name: str) -> int:
         """A number from the config: the largest where layers differ, and 0 if there is none."""
         return largest_setting(self._layer_configs, name)
 
-    def split(self, layers: dict[str, WeightSpec], context: int, budgets: Budgets) -> DeviceMap:
+    def split(self, layers: dict[str, LayerSpec], context: int, budgets: Budgets) -> DeviceMap:
         """Assign the blocks in order: to accelerators in proportion to their budgets, and the overflow to the CPU."""
         weights = self._weight_bytes(layers)
         caches = self._cache_bytes(context)
@@ -112,10 +114,13 @@ class Footprint:
             usage[device] = usage[device].plus(size, cache)
         return DeviceMap(blocks, {device: used for device, used in usage.items() if used.weights or device == home})
 
-    def _weight_bytes(self, layers: dict[str, WeightSpec]) -> dict[str, int]:
+    def _weight_bytes(self, layers: dict[str, LayerSpec]) -> dict[str, int]:
         """For each block, and for `OUTSIDE_BLOCKS`."""
         tensor_bytes = {name: tensor.numel() * self._itemsize for name, tensor in self._model.named_parameters()}
-        tensor_bytes |= {f"{name}.weight": packed_bytes(spec) for name, spec in layers.items()}
+        for name, projection in self._projections.items():
+            tensor_bytes.pop(projection.parameter_name, None)
+            tensor_bytes[f"{name}.weight"] = math.prod(projection.shape) * self._itemsize
+        tensor_bytes |= {f"{name}.weight": self._layer_bytes(name, layer) for name, layer in layers.items()}
 
         block_bytes = {OUTSIDE_BLOCKS: 0} | {name: 0 for blocks in self._block_lists for name in blocks}
         for name, size in tensor_bytes.items():
@@ -127,19 +132,29 @@ class Footprint:
             block_bytes[owner] += size
         return block_bytes
 
-    def _workspace_bytes(self, layers: dict[str, WeightSpec], context: int) -> int:
-        """A prefill's widest activations, and one layer dequantized for a large matmul."""
-        shapes = [(spec.rows, spec.columns) for spec in layers.values()]
+    def _layer_bytes(self, name: str, layer: LayerSpec) -> int:
+        if isinstance(layer, WeightSpec):
+            return packed_bytes(layer)
+        counts = count_specs([layer])
+        _, rows, columns = self._projections[name].shape
+        dense_bytes = (len(layer) - counts.total()) * rows * columns * self._itemsize
+        return dense_bytes + sum(count * packed_bytes(spec) for spec, count in counts.items())
+
+    def _workspace_bytes(self, layers: dict[str, LayerSpec], context: int) -> int:
+        """A prefill's widest activations and one layer dequantized for a large matmul, or what loading needs."""
+        shapes = [(spec.rows, spec.columns) for spec in count_specs(layers.values())]
         if not shapes:
             shapes = [(self.setting("intermediate_size"), 0)]
         widest_layer = max(out_features + in_features for out_features, in_features in shapes)
-        widest_expert = max(
-            (spec.rows + spec.columns for name, spec in layers.items() if expert_list_of(name)), default=0
-        )
+        stacks = [name for name in layers if name in self._projections]
+        experts = count_specs(layer for name, layer in layers.items() if name in self._projections or is_expert(name))
+        widest_expert = max((spec.rows + spec.columns for spec in experts), default=0)
         per_token = max(3 * widest_layer, 2 * self.setting("num_experts_per_tok") * widest_expert)
         activations = min(context, PREFILL_TOKENS) * per_token
         largest_weight = max(map(math.prod, shapes))
-        return (activations + largest_weight) * self._itemsize
+        # A stack is held twice while a kernel repacks it.
+        largest_stack = max((self._layer_bytes(name, layers[name]) for name in stacks), default=0)
+        return max((activations + largest_weight) * self._itemsize, largest_stack)
 
     def _cache_bytes(self, context: int) -> dict[str, int]:
         """The KV cache and the recurrent state of each decoder block, in a model that generates."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from qbackend.checkpoints.adapter import load_adapter
 from qbackend.checkpoints.save import save
 from qbackend.errors import OptionError
 from qbackend.generation.arguments import cache_in
@@ -21,7 +22,7 @@ from qbackend.generation.loop import Request
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.peft_copies import dequantize_trainable_copies, refuse_untrainable_copies
 from qbackend.nn.state import STOCK_CLASS_ATTRIBUTE, state_of, stock_class
-from qbackend.nn.tree import quantized_layers
+from qbackend.nn.tree import dense_parameters, quantized_layers
 from qbackend.parallel.device_map import disconnect_if_whole
 from qbackend.utils import cache_compat, compat
 
@@ -145,11 +146,15 @@ def _save_pretrained(
     save(model, base.save_pretrained, save_directory, **kwargs)
 
 
+def _load_adapter(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    return load_adapter(model, base.load_adapter, *args, **kwargs)
+
+
 def _num_parameters(
     base: ModelClass, model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
     """Quantized weights count too, though they are held as buffers."""
-    counted = set(model.parameters())
+    counted = set(dense_parameters(model))
     if exclude_embeddings:
         counted -= {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     if only_trainable:
@@ -178,6 +183,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "init_continuous_batching": _init_continuous_batching,
     "_apply": _apply,
     "save_pretrained": _save_pretrained,
+    "load_adapter": _load_adapter,
     "num_parameters": _num_parameters,
     "tie_weights": _tie_weights,
     "__setattr__": _setattr,

@@ -32,6 +32,7 @@ from qbackend.loading.model_class import transformers_models
 from qbackend.loading.options import NAMES, Check, Options
 from qbackend.loading.placement import Placement, place
 from qbackend.loading.report import LoadRecord
+from qbackend.nn.expert_layout import projections
 from qbackend.nn.experts import notes_on_experts
 from qbackend.nn.inputs import Batch, is_text_model
 from qbackend.nn.state import ModelState, set_state
@@ -153,6 +154,9 @@ def _stored_dtypes(
 ) -> dict[str, torch.dtype]:
     """The dtype that each floating-point tensor had in the source, and under "" the one that its config names."""
     tensors = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if tensor.is_floating_point()}
+    for name, projection in projections(model).items():
+        if f"{prefix}.{name}".lstrip(".") in opened.weights:
+            tensors.pop(projection.parameter_name, None)
     # By tensor, since a file holds tied ones under a single name.
     known = {}
     for name, tensor in tensors.items():

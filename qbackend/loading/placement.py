@@ -11,11 +11,13 @@ from qbackend.checkpoints.source import Source
 from qbackend.core.devices import DeviceOffer, choose_dtype
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
+from qbackend.core.stacks import LayerSpec, count_specs, single_specs
 from qbackend.core.weights import WeightSpec
 from qbackend.errors import OptionError, PlacementError
 from qbackend.loading.memory import Budgets, DeviceMap, Footprint, Usage
 from qbackend.loading.options import MemoryLimits, Options
-from qbackend.nn.tree import dense_weight, linear_layers, matches, reasons_to_stay_dense
+from qbackend.nn.expert_layout import projections
+from qbackend.nn.tree import SKIPPED, dense_weight, linear_layers, reasons_to_stay_dense
 from qbackend.parallel.ranks import rank_count
 from qbackend.parallel.shard_plan import Shard, plan_shards
 from qbackend.quantizers import Int8GPTQ
@@ -37,7 +39,7 @@ class Placement:
     quantizer: Quantizer | None  # None if the weights stay as they are stored
     dtype: torch.dtype
     reasons: dict[str, str]  # for "device" and "dtype"
-    layers: dict[str, WeightSpec]  # the quantized ones
+    layers: dict[str, LayerSpec]  # the quantized linear layers and stacks of experts
     dense: dict[str, str]  # the other linear layers, with reasons
     blocks: dict[str, torch.device]
     usage: dict[torch.device, Usage]
@@ -55,12 +57,12 @@ class Placement:
         """The format in words, or None for a dense model."""
         if self.quantizer:
             return self.quantizer.name
-        labels = sorted({spec.label for spec in self.layers.values()})
+        labels = sorted({spec.label for spec in count_specs(self.layers.values())})
         return f"{' and '.join(labels)}, as stored" if labels else None
 
     @property
     def num_quantized_weights(self) -> int:
-        return sum(spec.rows * spec.columns for spec in self.layers.values())
+        return sum(count * spec.rows * spec.columns for spec, count in count_specs(self.layers.values()).items())
 
     def device_of(self, name: str) -> torch.device:
         """The device of a module or a tensor."""
@@ -74,7 +76,7 @@ class _LayerPlan:
     """The format of each linear layer. The fields are those of `Placement`."""
 
     quantizer: Quantizer | None
-    layers: dict[str, WeightSpec]
+    layers: dict[str, LayerSpec]
     dense: dict[str, str]
     head: str
 
@@ -121,16 +123,22 @@ def _plan_layers(source: Source, options: Options, dtype: torch.dtype) -> _Layer
     # This also refuses a skip pattern that matches nothing, so it runs for stored weights too.
     dense = reasons_to_stay_dense(model, options.skip, float32_patterns(model, dtype))
 
+    layers: dict[str, LayerSpec]
     if source.quantized_specs or not options.quant:
-        layers = _as_stored(source, options.quant, options.skip)
-        dense = {name: "dense as stored" for name in linear_layers(model) if name not in layers}
+        skipped = [name for name, reason in dense.items() if reason == SKIPPED]
+        layers = _as_stored(source, options.quant, skipped)
+        dense = {name: "dense as stored" for name in (*linear_layers(model), *projections(model)) if name not in layers}
         return _LayerPlan(quantizer=None, layers=layers, dense=dense, head=head)
 
     shapes = {name: dense_weight(layer).shape for name, layer in linear_layers(model).items() if name not in dense}
-    if not shapes:
+    stacks = {name: projection.shape for name, projection in projections(model).items() if name not in dense}
+    if not shapes and not stacks:
         raise OptionError(f"{source.name} has no linear layer left to quantize.")
-    quantizer = options.quant.for_widths({in_features for _, in_features in shapes.values()})
+    quantizer = options.quant.for_widths({shape[-1] for shape in (*shapes.values(), *stacks.values())})
     layers = {name: quantizer.spec(*shape) for name, shape in shapes.items()}
+    for name, (count, rows, columns) in stacks.items():
+        spec = quantizer.spec(rows, columns)
+        layers[name] = tuple(None if f"{name}.{expert}" in dense else spec for expert in range(count))
     if head:
         layers[head] = HEAD_QUANTIZER.spec(*dense_weight(model.get_submodule(head)).shape)
         dense.pop(head, None)
@@ -148,27 +156,38 @@ def _head_to_quantize(source: Source, options: Options) -> str:
     return name
 
 
-def _as_stored(source: Source, quantizer: Quantizer | None, skip: Sequence[str]) -> dict[str, WeightSpec]:
+def _as_stored(source: Source, quantizer: Quantizer | None, skipped: Sequence[str]) -> dict[str, LayerSpec]:
     """The specs of the layers that come quantized. Raises if the options contradict them."""
-    layers = {}
-    for name, stored in source.quantized_specs.items():
-        if any(matches(name, pattern) for pattern in skip):
+    layers = source.quantized_specs
+    for name in skipped:
+        stack = name.rpartition(".")[0]
+        if name in layers or (stack in layers and name in single_specs({stack: layers[stack]})):
             raise OptionError(f"skip cannot leave {name!r} dense, since the checkpoint holds it quantized.")
-        wanted = quantizer.spec(stored.rows, stored.columns) if quantizer else stored
-        if quantizer and (wanted.bits, wanted.values) != (stored.bits, stored.values):
-            raise OptionError(
-                f"{source.name} is already quantized, as {stored.label} and not {quantizer.name}. "
-                "Leave quant out to keep that, or start from the dense model."
-            )
-        layers[name] = replace(stored, fp8_inputs=wanted.fp8_inputs)
-        note = f"the checkpoint is already quantized, so it keeps its own blocks and not those of {quantizer}"
-        if wanted.block != stored.block and note not in source.notes:
-            source.notes.append(note)
-    return layers
+    if quantizer is None:
+        return dict(layers)
+    wanted = {stored: _as_wanted(source, stored, quantizer) for stored in count_specs(layers.values())}
+    return {
+        name: wanted[layer] if isinstance(layer, WeightSpec) else tuple(spec and wanted[spec] for spec in layer)
+        for name, layer in layers.items()
+    }
+
+
+def _as_wanted(source: Source, stored: WeightSpec, quantizer: Quantizer) -> WeightSpec:
+    """A stored spec, with the one thing that `quant` can change in it: whether inputs are rounded."""
+    wanted = quantizer.spec(stored.rows, stored.columns)
+    if (wanted.bits, wanted.values) != (stored.bits, stored.values):
+        raise OptionError(
+            f"{source.name} is already quantized, as {stored.label} and not {quantizer.name}. "
+            "Leave quant out to keep that, or start from the dense model."
+        )
+    note = f"the checkpoint is already quantized, so it keeps its own blocks and not those of {quantizer}"
+    if wanted.block != stored.block and note not in source.notes:
+        source.notes.append(note)
+    return replace(stored, fp8_inputs=wanted.fp8_inputs)
 
 
 def _map_devices(
-    footprint: Footprint, layers: dict[str, WeightSpec], context: int, budgets: Budgets, is_automatic: bool
+    footprint: Footprint, layers: dict[str, LayerSpec], context: int, budgets: Budgets, is_automatic: bool
 ) -> DeviceMap:
     """Spread the blocks over the devices. `device="auto"` takes only the roomiest, if the model fits there."""
     if is_automatic:

@@ -13,10 +13,10 @@ from qbackend.generation.calls import CallLog
 from qbackend.generation.engine import FastPaths
 from qbackend.loading.model_class import transformers_models
 from qbackend.loading.placement import Placement
-from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.layer import QuantizedLayer
 from qbackend.nn.selection import Measurement
 from qbackend.nn.state import state_of
-from qbackend.nn.tree import quantized_layers
+from qbackend.nn.tree import dense_parameters, quantized_layers
 from qbackend.utils.dtypes import dtype_name
 from qbackend.utils.tables import Result, size_text, table
 
@@ -109,7 +109,7 @@ class LayerSummary:
     check: Measurement | None
 
     @classmethod
-    def of(cls, layer: QuantizedLinear) -> "LayerSummary":
+    def of(cls, layer: QuantizedLayer) -> "LayerSummary":
         return cls(
             shape=[layer.out_features, layer.in_features],
             device=str(layer.device),
@@ -135,7 +135,7 @@ class CheckSummary:
     seconds: float
 
     @classmethod
-    def of(cls, layers: list[QuantizedLinear], record: LoadRecord, paths: FastPaths) -> "CheckSummary":
+    def of(cls, layers: list[QuantizedLayer], record: LoadRecord, paths: FastPaths) -> "CheckSummary":
         measurements = [layer.choice.measurement for layer in layers if layer.choice.measurement]
         all_outputs = sum(layer.out_features for layer in layers)
         return cls(
@@ -192,7 +192,7 @@ class Report(Result):
             self._reasons["dtype"] = "changed after loading"
 
         num_quantized = sum(layer.in_features * layer.out_features for layer in layers.values())
-        num_dense = sum(parameter.numel() for parameter in model.parameters())
+        num_dense = sum(parameter.numel() for parameter in dense_parameters(model))
         self._quantized_fraction = num_quantized / max(1, num_quantized + num_dense)
 
         self._has_fused_step = paths.step is not None

@@ -12,37 +12,14 @@ from itertools import chain, compress
 from operator import attrgetter, is_not, methodcaller
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from torch.utils.hooks import RemovableHandle
 
 from qbackend.utils import compat
 
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 # `kernels` and `huggingface_hub` decorate transformers' own functions.
 STOCK_PACKAGES = frozenset({"huggingface_hub", "kernels", "qbackend", "torch", "transformers"})
-
-
-class ChangeCounter(nn.Module):
-    """A module that adds to one process-wide count whenever it is given an attribute or a forward hook.
-
-    A mixture of experts has too many layers to inspect on every call. While the count stands still, none has changed.
-    """
-
-    changes = 0
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        ChangeCounter.changes += 1
-
-    def register_forward_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
-        ChangeCounter.changes += 1
-        return super().register_forward_hook(*args, **kwargs)
-
-    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
-        ChangeCounter.changes += 1
-        return super().register_forward_pre_hook(*args, **kwargs)
 
 
 class Snapshot:
@@ -66,20 +43,10 @@ def _entries(modules: Sequence[nn.Module], table: str) -> Iterator[Any]:
     return filter(partial(is_not, None), chain.from_iterable(map(dict.values, tables)))
 
 
-def children(modules: Sequence[nn.Module]) -> list[int]:
-    """The ids of the modules' direct children."""
-    return list(map(id, _entries(modules, "_modules")))
-
-
 def tensor_addresses(modules: Sequence[nn.Module]) -> list[int]:
     """The addresses of the modules' own parameters and buffers."""
     tensors = chain(_entries(modules, "_parameters"), _entries(modules, "_buffers"))
     return list(map(Tensor.data_ptr, tensors))
-
-
-def fingerprint(modules: Sequence[nn.Module]) -> list[int]:
-    """A list that changes when a child or a tensor of one of the modules is replaced or moved."""
-    return children(modules) + tensor_addresses(modules)
 
 
 def is_stock(function: object) -> bool:
@@ -110,10 +77,3 @@ def is_hooked(modules: Sequence[nn.Module]) -> bool:
     patched = compress(modules, instance_forwards)
     # Removing a patch often leaves the class's own method, bound, on the instance.
     return any(getattr(module.forward, "__func__", None) is not type(module).forward for module in patched)
-
-
-def is_training(modules: Sequence[nn.Module]) -> bool:
-    """Whether any of the modules is in training mode, or has a parameter that autograd would follow."""
-    if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), _entries(modules, "_parameters"))):
-        return True
-    return any(map(attrgetter("training"), modules))

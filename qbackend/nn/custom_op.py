@@ -5,7 +5,7 @@ An operator takes only tensors and plain values. So a layer passes its packed te
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -36,19 +36,20 @@ def _parse_op_key(op_key: str) -> _OpKey:
     return _OpKey(kernel_name, tensor_names, WeightSpec(**fields))
 
 
-def _unpack(tensors: list[Tensor], op_key: str) -> tuple[Kernel, Packed, WeightSpec]:
+def decode_weight(tensors: Iterable[Tensor], op_key: str) -> tuple[Kernel, Packed, WeightSpec]:
+    """The weight that `op_key` describes. It takes as many of the tensors as it has."""
     kernel_name, tensor_names, spec = _parse_op_key(op_key)
-    return registry().kernels[kernel_name], dict(zip(tensor_names, tensors, strict=True)), spec
+    return registry().kernels[kernel_name], dict(zip(tensor_names, tensors, strict=False)), spec
 
 
 def _linear(x: Tensor, bias: Tensor | None, tensors: list[Tensor], op_key: str) -> Tensor:
-    kernel, packed, spec = _unpack(tensors, op_key)
+    kernel, packed, spec = decode_weight(tensors, op_key)
     # Detached, since autograd forbids in-place changes to an operator's result if that is a view.
     return multiply(kernel, packed, spec, x, bias).detach()
 
 
 def _input_gradient(gradient: Tensor, tensors: list[Tensor], op_key: str) -> Tensor:
-    kernel, packed, spec = _unpack(tensors, op_key)
+    kernel, packed, spec = decode_weight(tensors, op_key)
     return gradient @ to_dense(kernel, packed, spec, gradient.dtype).to(gradient.device)
 
 

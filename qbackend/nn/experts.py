@@ -1,249 +1,271 @@
-"""Mixture-of-experts layers as one linear layer for each expert's projection, which is how checkpoints hold them."""
+"""Gives transformers' own experts module its quantized stacks, through a subclass that bears its class's name.
 
-import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, cast
+The module keeps its name, its biases and its gating. Each projection becomes a child, such as `up_stack`, and the
+parameter that held it becomes a `LazyParameter`, which takes no memory.
+"""
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from qbackend.core.kernel import Stack, by_group
-from qbackend.core.registry import registry
-from qbackend.core.weights import QuantizedWeight
-from qbackend.nn.changes import ChangeCounter, children, fingerprint, has_global_hooks, is_hooked
-from qbackend.nn.functional import multiply_groups
-from qbackend.nn.linear import QuantizedLinear
-from qbackend.nn.tree import replace_modules
+from qbackend.core.kernel import Stack
+from qbackend.nn.expert_adapters import convert_loading_adapter
+from qbackend.nn.expert_forward import FORWARDS, routed_forward
+from qbackend.nn.expert_layout import (
+    ROLES,
+    STACK_SUFFIX,
+    ExpertsLayout,
+    experts_modules,
+    layout_of_experts,
+    projections_of,
+)
+from qbackend.nn.lazy import LazyParameter, lazy_parameter
+from qbackend.nn.stack import QuantizedStack
 from qbackend.utils import compat
 
-_stacking_lock = threading.Lock()
+# A tensor of one expert's linear layer, within its module, as the first release's state dicts name it.
+SINGLE_EXPERT_KEY = re.compile(r"(?P<expert>\d+)\.(?P<layer>\w+)\.(?P<tensor>.+)")
 
 
-class FusedExperts(nn.Module):
-    """For annotations only: the module in which transformers 5 holds all of a layer's experts."""
+@dataclass(frozen=True)
+class _StackedParameter:
+    """The stacks that took one parameter's place."""
 
-    gate_up_proj: nn.Parameter  # [num_experts, 2 * intermediate_size, hidden_size]
-    down_proj: nn.Parameter  # [num_experts, hidden_size, intermediate_size]
-    act_fn: nn.Module
-
-
-@dataclass
-class StackedState:
-    """The stacked weights of a list of experts, and what is needed to tell when they are out of date."""
-
-    stacks: tuple[Stack, ...] = ()  # the gate, up and down projections, or empty if they cannot be stacked
-    serial: int = 0  # goes up each time the stacks are rebuilt
-    is_hooked: bool = False
-    changes: int = -1  # `ChangeCounter.changes` at the time
-    children: list[int] = field(default_factory=list)  # the ids of the experts and of their layers
-    fingerprint: list[int] = field(default_factory=list)
-    members: tuple[nn.Module, ...] = ()  # kept alive, so that no other module can take one's id
-
-
-class Experts(nn.ModuleList):
-    """A layer's experts, each a `ModuleDict` of three linear layers. It is called as `FusedExperts` is.
-
-    Once all the layers are quantized alike, each projection's tensors are stacked over the experts, and the layers
-    keep views of the stacks. A forward is then three grouped matmuls. Otherwise it loops over the experts.
-    """
-
-    _stacked_state = StackedState()
-
-    def __init__(self, fused: FusedExperts, names: tuple[str, str, str]) -> None:
-        """`names` are those to give each expert's gate, up and down projections."""
-        super().__init__()
-        self.names = names
-        self._activation = (fused.act_fn,)  # in a tuple, or it would be registered as one more item of the list
-        for gate_up, down in zip(fused.gate_up_proj.detach(), fused.down_proj.detach(), strict=True):
-            gate, up = gate_up.chunk(2)
-            layers = {name: linear_from_weight(weight) for name, weight in zip(names, (gate, up, down), strict=True)}
-            self.append(nn.ModuleDict(layers))
-        self.train(fused.training)
+    layout: ExpertsLayout
+    stacks: tuple[QuantizedStack, ...]
 
     @property
-    def activation(self) -> nn.Module:
-        return self._activation[0]
+    def name(self) -> str:
+        return self.stacks[0].name
 
-    def _projection(self, expert: int, name: str) -> nn.Module:
-        return cast(nn.ModuleDict, self[expert])[name]
+    def dequantize(self) -> Tensor:
+        return self.layout.oriented(self.layout.merge([stack.dequantize() for stack in self.stacks]))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_stacked_state": StackedState()}
-
-    def stacked_state(self) -> StackedState:
-        """The stacked weights, which are first rebuilt if a layer or a tensor has been replaced."""
-        with _stacking_lock:
-            last = self._stacked_state
-            changes = ChangeCounter.changes
-            child_ids = children([self, *self])
-            # Removing a hook is not counted as a change, so hooked experts are inspected every time.
-            if last.is_hooked or last.changes != changes or last.children != child_ids:
-                self._stacked_state = self._refreshed(last, changes, child_ids)
-            return self._stacked_state
-
-    def _refreshed(self, last: StackedState, changes: int, child_ids: list[int]) -> StackedState:
-        members = tuple(self.modules())[1:]
-        stacks = last.stacks
-        serial = last.serial
-        if last.children != child_ids or last.fingerprint != fingerprint(members):
-            projections = [[self._projection(expert, name) for expert in range(len(self))] for name in self.names]
-            stacks = _stack_all(projections)
-            serial += 1
-        return StackedState(
-            stacks=stacks,
-            serial=serial,
-            is_hooked=is_hooked(members),
-            changes=changes,
-            children=child_ids,
-            fingerprint=fingerprint(members),  # taken again, since stacking moves the tensors
-            members=members,
-        )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
-        super()._apply(fn, recurse)
-        self.stacked_state()  # frees the old stacks
-        return self
-
-    def _stacks_for(self, x: Tensor) -> tuple[Stack, ...]:
-        """The stacks to multiply `x` by, or none if each expert's own layers must be called."""
-        needs_grad = x.requires_grad and torch.is_grad_enabled()
-        if torch.compiler.is_compiling() or needs_grad or has_global_hooks():
-            return ()
-        state = self.stacked_state()
-        if state.is_hooked or not state.stacks:
-            return ()
-        gate = self._projection(0, self.names[0])
-        if x.dtype != gate.dtype or x.device != gate.device or x.shape[1] != gate.in_features:
-            return ()  # the layers will cast it, or raise
-        return state.stacks
-
-    def _run_expert(self, expert: int, x: Tensor) -> Tensor:
-        gate, up, down = (self._projection(expert, name) for name in self.names)
-        return down(self.activation(gate(x)) * up(x))
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """For each token, the weighted sum of the outputs of the `top_k` experts that the router chose."""
-        num_tokens, top_k = top_k_index.shape
-        hidden_size = hidden_states.shape[1]
-        # transformers marks a choice of no expert by an index past the last.
-        expert_ids = top_k_index.clamp(0, len(self) - 1).flatten()
-        weights = top_k_weights * (top_k_index < len(self))
-        # One row for each pair of a token and a chosen expert.
-        x = hidden_states[:, None].expand(num_tokens, top_k, hidden_size).flatten(0, 1)
-        stacks = self._stacks_for(x)
-        if stacks:
-            gate, up, down = stacks
-            gates = multiply_groups(gate, x, expert_ids)
-            ups = multiply_groups(up, x, expert_ids)
-            outputs = multiply_groups(down, self.activation(gates) * ups, expert_ids)
-        else:
-            outputs = by_group(self._run_expert, x, expert_ids, hidden_size)
-        # Summed in the router's order, since the atomics of `index_add_` would not be deterministic.
-        weighted = outputs.view(num_tokens, top_k, hidden_size) * weights[..., None]
-        return weighted.sum(1).to(hidden_states.dtype)
+    def as_parameter(self) -> nn.Parameter:
+        first = self.stacks[0]
+        count, out_features, in_features = first.shape
+        shape = self.layout.oriented_shape((count, out_features * len(self.stacks), in_features))
+        return lazy_parameter(self, shape, first.dtype, first.device)
 
 
-def _layout(layer: QuantizedLinear) -> tuple[object, ...]:
-    """All that layers must have in common to be stacked."""
-    shapes = tuple((name, tensor.shape) for name, tensor in layer.packed.items())
-    return layer.choice.kernel.name, layer.spec, layer.device, layer.dtype, shapes
+class StackedExperts(nn.Module):
+    """What is added to the class of a module that holds a layer's experts. Some or all may stay dense."""
+
+    stock_class: type[nn.Module]
+    layout: ExpertsLayout
+    runs_one_by_one = False  # whether each expert gets its tokens in a call of its own, as calibration needs
+    act_fn: nn.Module
+    alpha: float  # these two are GPT-OSS's
+    limit: float
+
+    def stacks(self) -> dict[str, QuantizedStack]:
+        """The stacks by role. A parameter in which no expert is quantized has none."""
+        children = self._modules.items()
+        stacks = {name.removesuffix(STACK_SUFFIX): child for name, child in children if name.endswith(STACK_SUFFIX)}
+        return cast("dict[str, QuantizedStack]", stacks)
+
+    def stack_shape(self) -> tuple[int, int, int]:
+        """The number of experts, and the `out_features` and `in_features` of each one's last projection."""
+        parameter, (role,) = list(self.layout.roles.items())[-1]
+        stack = self.stacks().get(role)
+        return self.layout.oriented_shape(getattr(self, parameter).shape) if stack is None else stack.shape
+
+    def quantized_parameters(self) -> list[str]:
+        """The names of the parameters whose place stacks have taken."""
+        return [name for name, roles in self.layout.roles.items() if roles[0] + STACK_SUFFIX in self._modules]
+
+    def _renew_parameters(self) -> None:
+        stacks = self.stacks()
+        for name in self.quantized_parameters():
+            own_stacks = tuple(stacks[role] for role in self.layout.roles[name])
+            self._parameters[name] = _StackedParameter(self.layout, own_stacks).as_parameter()
+
+    @contextmanager
+    def _without_lazy_parameters(self) -> Iterator[None]:
+        self._parameters.update(dict.fromkeys(self.quantized_parameters()))
+        try:
+            yield
+        finally:
+            self._renew_parameters()
+
+    def dense_copy(self) -> nn.Module:
+        """A module like this one, with dequantized weights in place of its stacks. It shares the other tensors."""
+        dense = copy.copy(self)
+        dense._parameters = dict(self._parameters)
+        dense._modules = {name: child for name, child in self._modules.items() if not name.endswith(STACK_SUFFIX)}
+        for name in self.quantized_parameters():
+            dense._parameters[name] = nn.Parameter(getattr(self, name).clone(), requires_grad=False)
+        compat.use_stock_experts_forward(dense)
+        return dense
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        current = self._parameters.get(name)
+        if isinstance(current, LazyParameter) and not current.is_alias_of(param):
+            current.refuse_write()
+        super().register_parameter(name, param)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StackedExperts":
+        with self._without_lazy_parameters():
+            return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self.quantized_parameters():
+            destination.pop(prefix + name, None)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, object],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for name in self.quantized_parameters():
+            if prefix + name in state_dict:  # with `strict=False`, as PEFT loads, it would be silently dropped
+                error_msgs.append(
+                    f"{prefix}{name} is quantized, and cannot take a dense weight. Load the model with skip='experts'"
+                )
+        self._gather_single_experts(state_dict, prefix, error_msgs)
+        with self._without_lazy_parameters():
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
+
+    def _gather_single_experts(self, state_dict: dict[str, Any], prefix: str, error_msgs: list[str]) -> None:
+        """Rewrite, in place, the entries of a state dict in which each expert is a module of its own."""
+        stacks = self.stacks()
+        dense: dict[tuple[str, int], Tensor] = {}
+        for key in list(state_dict):
+            match = SINGLE_EXPERT_KEY.fullmatch(key.removeprefix(prefix))
+            role = ROLES.get(match["layer"]) if match else None
+            if match is None or role is None or "." in match["tensor"]:
+                continue
+            if role in stacks:
+                state_dict[f"{prefix}{role}{STACK_SUFFIX}.{match['expert']}.{match['tensor']}"] = state_dict.pop(key)
+            elif match["tensor"] == "weight":
+                dense[role, int(match["expert"])] = state_dict.pop(key)
+        experts = range(self.stack_shape()[0])
+        for name, roles in self.layout.roles.items():
+            if not any(role in roles for role, _ in dense):
+                continue
+            try:
+                merged = self.layout.merge([torch.stack([dense[role, expert] for expert in experts]) for role in roles])
+            except (KeyError, RuntimeError):
+                error_msgs.append(f"{prefix}{name} needs a weight of the same shape for each of its experts")
+            else:
+                state_dict[prefix + name] = self.layout.oriented(merged)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        # pickle finds a class by its name, which would give the original.
+        return _blank, (self.stock_class,), self.__getstate__()
 
 
-def _can_stack(modules: list[nn.Module]) -> bool:
-    if not all(type(module) is QuantizedLinear and module.bias is None for module in modules):
-        return False
-    layers = cast("list[QuantizedLinear]", modules)
-    if len({_layout(layer) for layer in layers}) != 1:
-        return False
-    device = layers[0].device
-    return registry().backend(device.type).work_device(device) == device
+@functools.cache
+def _subclass(base: Any) -> type[StackedExperts]:
+    """The one subclass of `base` that can hold stacks."""
+    compat.register_experts_forward(routed_forward)
 
+    def forward(self: StackedExperts, *args: Any, **kwargs: Any) -> Tensor:
+        if self.layout.call == "interface" or not self.stacks():
+            return base.forward(self, *args, **kwargs)
+        return FORWARDS[self.layout.call](self, *args, **kwargs)
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def _stack(layers: list[QuantizedLinear]) -> Stack | None:
-    """Stack the layers' tensors, and leave the layers views of them. None if the grouped matmul fails its check."""
-    example = layers[0]
-    packed = {name: torch.stack([layer.packed[name] for layer in layers]) for name in example.packed}
-    for name, stacked in packed.items():
-        for layer, view in zip(layers, stacked, strict=True):
-            layer._buffers[name] = view
-    stack = Stack(example.choice.kernel, packed, example.spec)
-
-    def weight_of(expert: int) -> QuantizedWeight:
-        return layers[expert].quantized_weight()
-
-    return stack if example.checker.passes_grouped(example.name, stack, weight_of, example.dtype) else None
-
-
-def _stack_all(projections: list[list[nn.Module]]) -> tuple[Stack, ...]:
-    """A stack for each projection, or none at all."""
-    if not all(_can_stack(layers) for layers in projections):
-        return ()
-    attempts = [_stack(cast("list[QuantizedLinear]", layers)) for layers in projections]
-    stacks = tuple(stack for stack in attempts if stack is not None)
-    return stacks if len(stacks) == len(projections) else ()
-
-
-def expert_list_of(name: str) -> str | None:
-    """The name of the list of experts that a layer is in, or None if it is in none.
-
-    For `layers.0.mlp.experts.3.up_proj` that is `layers.0.mlp.experts`.
-    """
-    parent, separator, _ = name.rpartition(".experts.")
-    return f"{parent}.experts" if separator else None
-
-
-def outside_experts(module: nn.Module) -> Iterator[nn.Module]:
-    """The modules below this one, including each `Experts` but nothing inside it."""
-    if isinstance(module, Experts):
-        return
-    for child in module.children():
-        yield child
-        yield from outside_experts(child)
-
-
-def stack_experts(model: nn.Module) -> list[bool]:
-    """Stack each of the model's lists of experts where that is possible, and return whether each is stacked."""
-    return [bool(module.stacked_state().stacks) for module in model.modules() if isinstance(module, Experts)]
-
-
-def linear_from_weight(weight: Tensor) -> nn.Linear:
-    """A frozen linear layer with no bias, whose weight shares this tensor's memory."""
-    out_features, in_features = weight.shape
-    with torch.device("meta"):
-        layer = nn.Linear(in_features, out_features, bias=False)
-    layer.weight = nn.Parameter(weight, requires_grad=False)
-    return layer
-
-
-def fused_experts(model: nn.Module) -> dict[str, FusedExperts]:
-    """The modules that `split_experts` would replace, by name."""
-    return {
-        name: cast(FusedExperts, module)
-        for name, module in model.named_modules()
-        if compat.has_plain_fused_experts(module)
+    members = {
+        "forward": forward,
+        "stock_class": base,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
     }
+    return type(base.__name__, (base, StackedExperts), members)
 
 
-def split_experts(model: nn.Module) -> nn.Module:
-    """Replace transformers' fused experts by `Experts`, in place. The new layers are views, so nothing is copied."""
-    fused = fused_experts(model)
-    if fused:
-        names = compat.expert_layer_names(model)
-        replace_modules(model, {module: Experts(module, names) for module in fused.values()})
-    return model
+def _blank(base: type) -> nn.Module:
+    """An empty instance, for unpickling."""
+    return object.__new__(_subclass(base))
+
+
+def set_stacks(model: nn.Module, stacks: Mapping[str, nn.Module], one_by_one: bool = False) -> None:
+    """Give a model's experts these stacks, in place. They go by name, and must replace whole parameters."""
+    modules = experts_modules(model)
+    if modules:
+        model.register_load_state_dict_pre_hook(convert_loading_adapter)
+    for name, module in modules.items():
+        own = {each.attribute: stacks[each.name] for each in projections_of(module, name) if each.name in stacks}
+        if not isinstance(module, StackedExperts):
+            vars(module)["layout"] = layout_of_experts(module)
+            module.__class__ = _subclass(cast(type, type(module)))
+        experts = cast(StackedExperts, module)
+        if not own:
+            continue
+        experts._modules.update(own)
+        experts._renew_parameters()
+        experts.runs_one_by_one = one_by_one
+        if experts.layout.call == "interface":
+            compat.use_own_experts_forward(experts)
+
+
+class ExpertStacks(NamedTuple):
+    """A layer's gated experts. Each stack is `[experts, out_features, in_features]`, whatever the stock layout."""
+
+    gate: Stack
+    up: Stack
+    down: Stack
+    gate_bias: Tensor | None  # each is a contiguous [experts, out_features]
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+
+
+def expert_stacks(module: nn.Module) -> ExpertStacks | None:
+    """A module's gate, up and down stacks and their biases, or None unless it runs as three such grouped matmuls.
+
+    The biases of gate and up are copies, since the module holds both in one parameter. How the module combines gate
+    and up, and whether it norms each expert's output, is for the caller to read from it.
+    """
+    if not isinstance(module, StackedExperts) or module.stacks().keys() != {"gate", "up", "down"}:
+        return None
+    gate, up, down = (module.stacks()[role].as_kernel_stack() for role in ("gate", "up", "down"))
+    if gate is None or up is None or down is None:
+        return None
+    biases: list[Tensor | None] = []
+    for name, roles in module.layout.roles.items():
+        bias = getattr(module, f"{name}_bias", None)
+        if bias is None:
+            biases += [None] * len(roles)
+        else:
+            biases += [view.contiguous() for view in module.layout.split(bias.detach(), name)]
+    return ExpertStacks(gate, up, down, *biases)
 
 
 def notes_on_experts(model: nn.Module) -> list[str]:
     """Notes for the report, on experts that make the model slower or larger than its format suggests."""
     notes = []
-    num_lists = sum(isinstance(getattr(module, "experts", None), nn.ModuleList) for module in model.modules())
-    num_unstacked = num_lists - sum(stack_experts(model))
-    if num_unstacked:
-        notes.append(f"the experts of {num_unstacked} layers run one after another, which is slow")
-    dense = [name for name, tensor in model.named_parameters() if "experts." in name and tensor.ndim == 3]
+    num_slow = sum(map(_runs_experts_in_turn, model.modules()))
+    if num_slow:
+        notes.append(f"the experts of {num_slow} layers run one after another, which is slow")
+    dense = [
+        f"{name}.{leaf}"
+        for name, module in model.named_modules()
+        if "Expert" in type(module).__name__ and "Norm" not in type(module).__name__
+        for leaf, tensor in module.named_parameters(recurse=False)
+        if tensor.ndim > 1 and not isinstance(module, StackedExperts)
+    ]
     if dense:
         notes.append(f"{len(dense)} tensors of experts have a layout of their own and stay dense, such as {dense[0]}")
     return notes
+
+
+def _runs_experts_in_turn(module: nn.Module) -> bool:
+    if not isinstance(module, StackedExperts):
+        return isinstance(getattr(module, "experts", None), nn.ModuleList)
+    num_grouped = sum(stack.as_kernel_stack() is not None for stack in module.stacks().values())
+    return bool(module.stacks()) and num_grouped < sum(map(len, module.layout.roles.values()))

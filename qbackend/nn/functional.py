@@ -4,6 +4,7 @@ A kernel sees only a contiguous, non-empty 2-D input on the current device. It n
 """
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,10 +28,10 @@ def multiply(kernel: Kernel, packed: Packed, spec: WeightSpec, x: Tensor, bias: 
         return kernel.multiply(x, packed, spec, bias).view(out_shape)
 
 
-def multiply_groups(stack: Stack, x: Tensor, groups: Tensor) -> Tensor:
+def multiply_groups(stack: Stack, x: Tensor, groups: Tensor, one_by_one: bool = False) -> Tensor:
     """Multiply each row of a `[num_tokens, in_features]` input by the weight whose index `groups` gives for it.
 
-    The indices must be in range.
+    The indices must be in range. `one_by_one` passes over the kernel's own grouped matmul, for a loop.
     """
     if len(x) == 0:
         return x.new_empty((0, stack.spec.rows))
@@ -38,7 +39,8 @@ def multiply_groups(stack: Stack, x: Tensor, groups: Tensor) -> Tensor:
     order_per_token = None if orders is None else orders[groups]
     with registry().backends[x.device.type].guard(x.device):
         x = _kernel_input(x, order_per_token, stack.kernel, stack.spec)
-        return stack.kernel.multiply_groups(x, stack.packed, stack.spec, groups.long().contiguous())
+        matmul = partial(Kernel.multiply_groups, stack.kernel) if one_by_one else stack.kernel.multiply_groups
+        return matmul(x, stack.packed, stack.spec, groups.long().contiguous())
 
 
 def _kernel_input(x: Tensor, order: Tensor | None, kernel: Kernel, spec: WeightSpec) -> Tensor:
@@ -57,18 +59,17 @@ def _kernel_input(x: Tensor, order: Tensor | None, kernel: Kernel, spec: WeightS
     return x
 
 
-def _on_work_device(packed: Packed) -> tuple[Packed, Tensor | None]:
-    """The kernel's own tensors and the column order, on the device where weights are repacked."""
+def on_work_device(packed: Packed) -> dict[str, Tensor]:
+    """The tensors, on the device where weights are repacked."""
     device = next(iter(packed.values())).device
     work_device = registry().backend(device.type).work_device(device)
-    tensors = {name: tensor.to(work_device) for name, tensor in packed.items()}
-    order = tensors.pop("order", None)
-    return tensors, order
+    return {name: tensor.to(work_device) for name, tensor in packed.items()}
 
 
 def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
     """The `QuantizedWeight` that a kernel packed, with its column order, on the backend's work device."""
-    tensors, order = _on_work_device(packed)
+    tensors = on_work_device(packed)
+    order = tensors.pop("order", None)
     return replace(kernel.restore(tensors, spec), order=order)
 
 
@@ -77,7 +78,8 @@ def to_dense(kernel: Kernel, packed: Packed, spec: WeightSpec, dtype: torch.dtyp
 
     The load check does not cover a kernel's own `to_dense`, so its first result for each spec is checked here.
     """
-    tensors, order = _on_work_device(packed)
+    tensors = on_work_device(packed)
+    order = tensors.pop("order", None)
     device = next(iter(tensors.values())).device
     with registry().backend(device.type).guard(device):
         dense = kernel.to_dense(tensors, spec, dtype)

@@ -2,34 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from qbackend.core.kernel import Packed
-from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight
-from qbackend.errors import OptionError, QBackendError
+from qbackend.errors import OptionError
 from qbackend.nn import custom_op, functional
-from qbackend.nn.changes import ChangeCounter
+from qbackend.nn.layer import QuantizedLayer
+from qbackend.nn.lazy import LazyWeight
 from qbackend.nn.selection import KernelSelector
-from qbackend.utils.dtypes import COMPUTE_DTYPES, autocast_dtype_on
 
 
-class QuantizedLinear(ChangeCounter, nn.Linear):
-    """A linear layer whose weight is quantized, and is held only in the layout of the kernel that runs it.
-
-    It selects and checks a kernel when it is made, and again when it is moved, cast or given a state dict.
-
-    Attributes:
-        name: The layer's name in the model, for messages.
-        spec: The weight's shape and encoding.
-        choice: The selected kernel, with its check's result and the reasons why others were passed over.
-        device: Where it computes.
-        dtype: The dtype in which it computes.
-    """
+class QuantizedLinear(QuantizedLayer, nn.Linear):
+    """A linear layer whose weight is quantized. `QuantizedLayer` describes its attributes."""
 
     def __init__(
         self,
@@ -80,34 +68,26 @@ class QuantizedLinear(ChangeCounter, nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """A read-only dense weight. Its shape, dtype and device cost nothing, and any other use dequantizes it."""
-        return _LazyWeight(self)
+        return self._lazy_weight()
 
-    def __getstate__(self) -> dict[str, Any]:
-        buffers = {}
-        for name, tensor in self.packed.items():
-            # An expert's tensors are views of all the experts' storage, which pickle would write whole for each.
-            is_view = tensor.untyped_storage().nbytes() > tensor.nbytes
-            buffers[name] = tensor.clone() if is_view else tensor
-        return super().__getstate__() | {"_buffers": buffers}
+    def _lazy_weight(self) -> LazyWeight:
+        return LazyWeight(self, (self.out_features, self.in_features), self.dtype, self.device)
+
+    def dequantize(self) -> Tensor:
+        """The dense weight in the layer's dtype, on the backend's work device."""
+        return functional.to_dense(self.choice.kernel, self.packed, self.spec, self.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            _LazyWeight(self)._refuse_write()
+            self._lazy_weight().refuse_write()
         super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
         """`x @ weight.T + bias`, computed in the layer's dtype and returned in that of `x`, or of autocast."""
-        autocast_dtype = autocast_dtype_on(self.device.type)
-        # PEFT's prepare_model_for_kbit_training widens every other tensor to float32.
-        is_castable = x.dtype in (self.dtype, torch.float32) or (autocast_dtype and x.is_floating_point())
-        if not is_castable or x.device != self.device or x.shape[-1:] != (self.in_features,):
-            raise OptionError(
-                f"Layer {self.name!r} takes {self.dtype} [..., {self.in_features}] on {self.device}, "
-                f"but got {x.dtype} {list(x.shape)} on {x.device}."
-            )
-        if x.dtype == self.dtype and autocast_dtype is None:
+        output_dtype = self._output_dtype(x)
+        if x.dtype == self.dtype == output_dtype:
             return self._matmul(x)
-        return self._matmul(x.to(self.dtype)).to(autocast_dtype or x.dtype)
+        return self._matmul(x.to(self.dtype)).to(output_dtype)
 
     def _matmul(self, x: Tensor) -> Tensor:
         """Call the kernel by the cheapest route that works: under `torch.compile`, under autograd, or directly."""
@@ -128,15 +108,6 @@ class QuantizedLinear(ChangeCounter, nn.Linear):
         if (bias.dtype, bias.device, bias.shape, bias.stride()) != (self.dtype, self.device, (self.spec.rows,), (1,)):
             raise OptionError(f"Layer {self.name!r} needs a {self.dtype} [{self.spec.rows}] bias on {self.device}.")
         return bias
-
-    def destination(self, convert: Callable[[Tensor], Tensor]) -> tuple[torch.device, torch.dtype]:
-        """The device and dtype that `.to()` or a cast asks for. Raises if the layer cannot compute there."""
-        # The packed tensors must not be converted, so ask an empty one.
-        converted = convert(torch.empty(0, dtype=self.dtype, device=self.device))
-        if converted.dtype not in COMPUTE_DTYPES:
-            raise OptionError(f"Quantized layers compute in bfloat16, float16 or float32, not {converted.dtype}.")
-        registry().backend(converted.device.type)  # raises if there is none
-        return converted.device, converted.dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         """What `.to()`, `.cuda()` and `.half()` call. Another device or dtype may need another kernel."""
@@ -193,46 +164,10 @@ class QuantizedLinear(ChangeCounter, nn.Linear):
         return f"{super().extra_repr()}, bits={self.spec.bits}, kernel={self.choice.kernel.name}"
 
 
-class _LazyWeight(Tensor):
-    """A layer's dense weight, dequantized only when an operation reads it. A write would be lost, so it raises."""
-
-    layer: QuantizedLinear
-
-    def __new__(cls, layer: QuantizedLinear) -> "_LazyWeight":
-        shape = (layer.out_features, layer.in_features)
-        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.dtype, device=layer.device)
-        lazy.layer = layer
-        return lazy
-
-    def _refuse_write(self, _value: object = None) -> NoReturn:
-        raise QBackendError(f"The weight of {self.layer.name!r} is quantized, and cannot be changed in place.")
-
-    def __setitem__(self, index: object, value: object) -> NoReturn:
-        self._refuse_write()
-
-    data = property(fget=lambda self: self, fset=_refuse_write)
-    # Sends every operation straight to `__torch_dispatch__`, whose results then stay plain tensors.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def _dequantize(self) -> Tensor:
-        layer = self.layer
-        dense = functional.to_dense(layer.choice.kernel, layer.packed, layer.spec, self.dtype)
-        return dense.to(self.device).contiguous()
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: torch._ops.OpOverload,
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        for position, parameter in enumerate(func._schema.arguments):
-            if parameter.alias_info and parameter.alias_info.is_write:
-                written = args[position] if position < len(args) else kwargs.get(parameter.name)
-                tree_map_only(cls, cls._refuse_write, written)
-        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0].layer)
-        dense_args, dense_kwargs = tree_map_only(cls, cls._dequantize, (args, kwargs))
-        return func(*dense_args, **dense_kwargs)
+def linear_from_weight(weight: Tensor) -> nn.Linear:
+    """A frozen linear layer with no bias, whose weight shares this tensor's memory."""
+    out_features, in_features = weight.shape
+    with torch.device("meta"):
+        layer = nn.Linear(in_features, out_features, bias=False)
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    return layer

@@ -8,15 +8,29 @@ from collections.abc import Mapping
 from torch import nn
 
 from qbackend.errors import OptionError
-from qbackend.nn.experts import linear_from_weight
-from qbackend.nn.linear import QuantizedLinear
-from qbackend.nn.tree import quantized_layers, replace_modules
+from qbackend.nn.experts import StackedExperts
+from qbackend.nn.linear import QuantizedLinear, linear_from_weight
+from qbackend.nn.tree import replace_modules
 
 COPIES = ".modules_to_save."  # a copy is named LAYER.modules_to_save.ADAPTER
 
 
-def _quantized_copies(model: nn.Module) -> dict[str, QuantizedLinear]:
-    return {name: layer for name, layer in quantized_layers(model).items() if COPIES in name}
+def _quantized_copies(model: nn.Module) -> dict[str, QuantizedLinear | StackedExperts]:
+    copies: dict[str, QuantizedLinear | StackedExperts] = {}
+    for name, module in model.named_modules():
+        if COPIES not in name:
+            continue
+        if isinstance(module, QuantizedLinear) or (isinstance(module, StackedExperts) and module.stacks()):
+            copies[name] = module
+    return copies
+
+
+def _dense_copy(layer: QuantizedLinear | StackedExperts) -> nn.Module:
+    if isinstance(layer, StackedExperts):
+        return layer.dense_copy()
+    dense = linear_from_weight(layer.weight.clone())
+    dense.bias = layer.bias
+    return dense
 
 
 def dequantize_trainable_copies(model: nn.Module, peft_configs: Mapping[str, object]) -> None:
@@ -24,8 +38,7 @@ def dequantize_trainable_copies(model: nn.Module, peft_configs: Mapping[str, obj
     replacements: dict[nn.Module, nn.Module] = {}
     for name, layer in _quantized_copies(model).items():
         adapter = name.partition(COPIES)[2].partition(".")[0]
-        dense = linear_from_weight(layer.weight.clone())
-        dense.bias = layer.bias
+        dense = _dense_copy(layer)
         is_frozen = getattr(peft_configs.get(adapter), "inference_mode", False)
         dense.requires_grad_(not is_frozen)
         replacements[layer] = dense.train(layer.training)

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers import PretrainedConfig
 
-from qbackend.nn.experts import Experts
-from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.layer import QuantizedLayer
 from qbackend.nn.state import STATE_ATTRIBUTE
 from qbackend.nn.tree import block_lists, copy_module, copy_tree, quantized_layers
 
 
-def fp8_input_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
+def fp8_input_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
     """The layers that round their inputs to FP8."""
     return {name: layer for name, layer in quantized_layers(model).items() if layer.spec.fp8_inputs}
 
@@ -85,8 +84,6 @@ def private_copy(model: nn.Module) -> nn.Module:
     above_blocks = _ancestors_of_blocks(model)
 
     def copy_one(module: nn.Module) -> tuple[nn.Module, bool]:
-        if isinstance(module, Experts) and not fp8_input_layers(module[0]):
-            return module, False  # a copy would stack its weights again
         clone = copy_module(module)
         state = vars(clone)
         state.pop(STATE_ATTRIBUTE, None)
@@ -94,8 +91,6 @@ def private_copy(model: nn.Module) -> nn.Module:
         if module in above_blocks and _rebound(forward, module, clone) is forward:
             state.pop("forward", None)  # a patch that cannot be rebound would call the original blocks
         state.update({key: _rebound(value, module, clone) for key, value in state.items() if callable(value)})
-        if isinstance(module, Experts):
-            state["_stacks_for"] = lambda _: ()  # run the experts one by one, so that hooks see each input
         _copy_hooks(module, clone)
         return clone, True
 

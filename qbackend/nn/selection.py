@@ -1,14 +1,15 @@
 """What a quantized layer needs of the load check: a kernel that has passed, and the record of that choice."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from qbackend.core.kernel import Kernel, Packed, Stack
+from qbackend.core.kernel import Kernel, Packed
+from qbackend.core.stacks import WeightStack
 from qbackend.core.weights import QuantizedWeight
+from qbackend.nn.stack_parts import QuantizedPart
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,18 @@ class Measurement:
     row_counts: tuple[int, ...]  # the numbers of tokens that were tried
     outputs: int  # how many of the layer's outputs were compared
     seconds: float
+
+    @classmethod
+    def overall(cls, measurements: list["Measurement | None"]) -> "Measurement | None":
+        """One measurement for all the parts of a layer, or None if they were not checked."""
+        taken = [measurement for measurement in measurements if measurement]
+        if not taken:
+            return None
+        return replace(
+            max(taken, key=lambda measurement: measurement.error),
+            outputs=sum(measurement.outputs for measurement in taken),
+            seconds=sum(measurement.seconds for measurement in taken),
+        )
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,7 @@ class KernelSelector(Protocol):
     ) -> tuple[Choice, Packed]:
         """The best kernel that accepts a weight and passes, and the weight as that kernel holds it."""
 
-    def passes_grouped(
-        self, name: str, stack: Stack, weight_of: Callable[[int], QuantizedWeight], dtype: torch.dtype
-    ) -> bool:
-        """Whether the kernel's grouped matmul over a stack of experts is right."""
+    def select_stack_kernel(
+        self, name: str, weights: WeightStack, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Choice, list[QuantizedPart]]:
+        """The same for a stack of experts, which the kernel holds without their column orders."""

@@ -2,18 +2,25 @@
 
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from qbackend.errors import OptionError
+from qbackend.nn.expert_layout import Projection, layer_names, projections
+from qbackend.nn.functional import to_dense
+from qbackend.nn.layer import QuantizedLayer
+from qbackend.nn.lazy import LazyParameter
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.stack import QuantizedStack
 from qbackend.utils import compat
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+SKIPPED = "matches skip"  # one of the reasons to stay dense
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear | Conv1D]:
@@ -21,9 +28,26 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Linear | Conv1D]:
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
 
 
-def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
-    """The quantized layers by name."""
-    return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
+    """The quantized linear layers and stacks of experts, by name."""
+    modules = model.named_modules()
+    return {name: module for name, module in modules if isinstance(module, QuantizedLayer) and module.out_features}
+
+
+def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The model's parameters, less those that only stand for quantized experts."""
+    return [parameter for parameter in model.parameters() if not isinstance(parameter, LazyParameter)]
+
+
+def dequantized_weight(model: nn.Module, name: str) -> Tensor:
+    """The float32 weight of a quantized layer, or of one expert, whose name is its stack's and its index."""
+    stack_name, _, expert = name.rpartition(".")
+    stack = model.get_submodule(stack_name)
+    if isinstance(stack, QuantizedStack):
+        weight = stack.expert_weight(int(expert))
+        return weight.float() if isinstance(weight, Tensor) else weight.decode()
+    layer = cast(QuantizedLinear, model.get_submodule(name))
+    return to_dense(layer.choice.kernel, layer.packed, layer.spec, torch.float32)
 
 
 def routers(model: nn.Module) -> dict[str, nn.Module]:
@@ -67,10 +91,14 @@ def _has_plain_forward(layer: nn.Module) -> bool:
     return type(layer).forward in (nn.Linear.forward, Conv1D.forward) or type(layer).__name__ == "FalconLinear"
 
 
-def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: Iterable[str]) -> dict[str, str]:
-    """The linear layers that will not be quantized, each with the reason. Both arguments are patterns for `matches`."""
+def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: Sequence[str]) -> dict[str, str]:
+    """The layers that will not be quantized, each with the reason. Both arguments are patterns for `matches`.
+
+    Where only some experts of a stack stay dense, each goes by the stack's name and its index.
+    """
     layers = linear_layers(model)
-    _require_matches(skip, layers)
+    experts = _names_of_experts(model) if skip else {}
+    _require_matches(skip, [*layers, *(name for names in experts.values() for name in names)])
     tied = tied_parameters(model)
     in_base_model = set(getattr(model, "base_model", model).modules())
     in_routers = {module for router in routers(model).values() for module in router.modules()}
@@ -79,7 +107,7 @@ def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: I
 
     def reason_for(name: str, layer: nn.Linear | Conv1D) -> str | None:
         if any(matches(name, pattern) for pattern in skip):
-            return "matches skip"
+            return SKIPPED
         if layer is head or layer not in in_base_model:
             return "output head"
         if layer.weight in tied:
@@ -97,7 +125,26 @@ def reasons_to_stay_dense(model: nn.Module, skip: Sequence[str], keep_float32: I
         return None
 
     reasons = {name: reason_for(name, layer) for name, layer in layers.items()}
+    for name, projection in projections(model).items():
+        if any(matches(projection.parameter_name, pattern) for pattern in keep_float32):
+            reasons[name] = "the model needs it in float32"
+        elif skip:
+            reasons |= dict.fromkeys(_skipped_experts(projection, experts[name], skip), SKIPPED)
     return {name: reason for name, reason in reasons.items() if reason is not None}
+
+
+def _names_of_experts(model: nn.Module) -> dict[str, list[str]]:
+    """What a pattern may call each stack: by its parameter, by its own name, and then by each expert's layer."""
+    stacks = projections(model)
+    leaves = layer_names(model) if stacks else {}
+    return {name: [stack.parameter_name, name, *stack.expert_names(leaves)] for name, stack in stacks.items()}
+
+
+def _skipped_experts(projection: Projection, names: list[str], skip: Sequence[str]) -> list[str]:
+    by_parameter, by_stack, *by_expert = (any(matches(name, pattern) for pattern in skip) for name in names)
+    if by_parameter or by_stack or all(by_expert):
+        return [projection.name]
+    return [f"{projection.name}.{expert}" for expert, is_skipped in enumerate(by_expert) if is_skipped]
 
 
 def _is_block(module: nn.Module) -> bool:
@@ -207,7 +254,7 @@ def convert_tensors(model: nn.Module, convert: Callable[[str, Tensor], Tensor], 
             continue
         for table in (module._parameters, module._buffers):
             for name, tensor in table.items():
-                if tensor is not None:
+                if tensor is not None and not isinstance(tensor, LazyParameter):
                     table[name] = convert_once(f"{prefix}.{name}".lstrip("."), tensor)
 
 

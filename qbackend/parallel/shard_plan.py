@@ -3,21 +3,24 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from qbackend.core.stacks import LayerSpec, WeightStack, count_specs
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.errors import OptionError
-from qbackend.nn.experts import Experts, expert_list_of
+from qbackend.nn.expert_layout import experts_modules, projections, projections_of
 from qbackend.nn.tree import linear_layers, tied_parameters
 from qbackend.utils import compat
 
 # A weight's axes.
 OUTPUTS = 0  # cut by a column-parallel layer
 INPUTS = 1  # cut by a row-parallel layer
+
+Weight = TypeVar("Weight", QuantizedWeight, WeightStack)
 
 
 @dataclass(frozen=True)
@@ -39,25 +42,27 @@ STYLES = {
 }
 
 
-def plan_shards(model: nn.Module, layers: Mapping[str, WeightSpec], num_ranks: int) -> dict[str, Shard]:
-    """The linear layers to shard, where `layers` are the quantized ones. Raises unless the shards come out equal."""
+def plan_shards(model: nn.Module, layers: Mapping[str, LayerSpec], num_ranks: int) -> dict[str, Shard]:
+    """The layers and stacks to shard, where `layers` are the quantized ones. Raises unless the shards are equal."""
     if not getattr(getattr(model, "config", None), "base_model_tp_plan", None):
         raise OptionError(f"transformers has no tensor-parallel plan for {type(model).__name__}.")
     model = cast(PreTrainedModel, model)
     planned = _read_transformers_plan(model)
     _require_whole_heads(model, planned, num_ranks)
 
-    linear = linear_layers(model)
+    weights = {name: layer.weight for name, layer in linear_layers(model).items()}
+    shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+    shapes |= {name: projection.shape[1:] for name, projection in projections(model).items()}
     tied = tied_parameters(model)
     shards = {}
     for name, shard in planned.items():
-        weight = linear[name].weight
-        is_uneven = weight.shape[shard.axis] % num_ranks != 0
-        if shard.whole_outside and name not in layers and (is_uneven or weight in tied):
+        is_uneven = shapes[name][shard.axis] % num_ranks != 0
+        if shard.whole_outside and name not in layers and (is_uneven or weights[name] in tied):
             continue  # a dense output head, which gives the same result unsharded
         if is_uneven:
-            raise OptionError(f"{num_ranks} ranks cannot shard layer {name!r}, which is {list(weight.shape)}, equally.")
-        refusal = _refusal(layers[name], shard.axis, num_ranks) if name in layers else None
+            raise OptionError(f"{num_ranks} ranks cannot shard layer {name!r}, which is {list(shapes[name])}, equally.")
+        specs = count_specs([layers[name]] if name in layers else [])
+        refusal = next(filter(None, (_refusal(spec, shard.axis, num_ranks) for spec in specs)), None)
         if refusal:
             raise OptionError(f"{num_ranks} ranks cannot shard layer {name!r}: {refusal}.")
         shards[name] = shard
@@ -71,17 +76,19 @@ def _read_transformers_plan(model: PreTrainedModel) -> dict[str, Shard]:
 
     modules = dict(model.named_modules())
     shards = {}
-    for name in (*modules, *dict(model.named_parameters())):
+    names = dict.fromkeys((*modules, *dict(model.named_parameters())))
+    # Whatever the plan says of experts, each is sharded as a plain MLP is, where its output is then a plain sum.
+    for name, experts in experts_modules(model).items():
+        own = projections_of(experts, name)
+        has_bias = any(hasattr(experts, f"{projection.parameter}_bias") for projection in own)
+        if len(own) == 1 or has_bias or compat.norms_expert_outputs(experts):
+            continue
+        names.pop(name)
+        for projection in own:
+            names.pop(projection.parameter_name, None)
+            shards[projection.name] = Shard(INPUTS if projection.role == "down" else OUTPUTS)
+    for name in names:
         module = modules.get(name)
-        if isinstance(module, Experts):
-            continue
-        experts = modules.get(expert_list_of(name))
-        if isinstance(experts, Experts):
-            # Whatever the plan says of experts, each is sharded as a plain MLP is.
-            if isinstance(module, nn.Linear):
-                down_proj = experts.names[2]
-                shards[name] = Shard(INPUTS if name.endswith(down_proj) else OUTPUTS)
-            continue
         style = styles.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", name))  # the plan writes layers.*.mlp for layers.3.mlp
         if isinstance(module, nn.Linear) and style in STYLES:
             shards[name] = STYLES[style]
@@ -118,28 +125,29 @@ def _refusal(spec: WeightSpec, axis: int, num_ranks: int) -> str | None:
     return None
 
 
-def cut(name: str, weight: QuantizedWeight, axis: int, rank: int, num_ranks: int) -> QuantizedWeight:
-    """One rank's shard of the very codes and scales that a single process has."""
+def cut(name: str, weight: Weight, axis: int, rank: int, num_ranks: int) -> Weight:
+    """One rank's shard of the very codes and scales that a single process has, of one weight or of a stack."""
     if axis == INPUTS and weight.order is not None:
         raise OptionError(f"Layer {name!r} is stored in activation order, so each of its groups spans every rank.")
+    dim = axis - 2
     tensors = {}
     for key, tensor in weight.tensors().items():
-        is_replicated = key == "order" or tensor.shape[axis] == 1
-        shard = tensor if is_replicated else tensor.chunk(num_ranks, axis)[rank]
+        is_replicated = key == "order" or tensor.shape[dim] == 1
+        shard = tensor if is_replicated else tensor.chunk(num_ranks, dim)[rank]
         tensors[key] = shard.contiguous().clone()
     size = _size(weight.spec, axis) // num_ranks
     spec = _resized(weight.spec, axis, size, block=min(size, weight.spec.block[axis]))
-    return QuantizedWeight(spec, extras={}, **tensors)
+    return type(weight)(spec, extras={}, **tensors)
 
 
-def join(shards: Sequence[QuantizedWeight], axis: int) -> QuantizedWeight:
-    """The whole weight, from every rank's shard in order."""
+def join(shards: Sequence[Weight], axis: int) -> Weight:
+    """The whole weight or stack, from every rank's shard in order."""
     tensors = {}
     for key, tensor in shards[0].tensors().items():
-        tensors[key] = tensor if key == "order" else torch.cat([shard.tensors()[key] for shard in shards], axis)
+        tensors[key] = tensor if key == "order" else torch.cat([shard.tensors()[key] for shard in shards], axis - 2)
     shard_spec = shards[0].spec
     spec = _resized(shard_spec, axis, _size(shard_spec, axis) * len(shards), block=shard_spec.block[axis])
-    return QuantizedWeight(spec, extras={}, **tensors)
+    return type(shards[0])(spec, extras={}, **tensors)
 
 
 def _size(spec: WeightSpec, axis: int) -> int:

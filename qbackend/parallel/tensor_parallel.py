@@ -5,9 +5,11 @@ The collectives are forward hooks, so the model's own code runs unchanged.
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +17,14 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from qbackend.checks.kernels import KernelChecker
+from qbackend.core.stacks import ExpertWeights, WeightStack, on_host
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import ConsistencyError, OptionError
-from qbackend.nn.experts import Experts, expert_list_of, linear_from_weight
-from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.expert_layout import Projection, projections
+from qbackend.nn.linear import QuantizedLinear, linear_from_weight
+from qbackend.nn.stack import QuantizedStack
 from qbackend.nn.state import ModelState, set_state
-from qbackend.nn.tree import shallow_copy
+from qbackend.nn.tree import dense_parameters, linear_layers, shallow_copy
 from qbackend.parallel.ranks import Ranks
 from qbackend.parallel.shard_plan import INPUTS, OUTPUTS, Shard, cut, join
 
@@ -40,6 +44,18 @@ class TensorParallel:
             return weight
         return cut(name, weight, self.shards[name].axis, self.ranks.rank, self.ranks.count)
 
+    def shard_experts(self, name: str, weights: ExpertWeights) -> ExpertWeights:
+        """What this rank holds of a stack's weights."""
+        if name not in self.shards:
+            return weights
+        axis = self.shards[name].axis
+        if isinstance(weights, WeightStack):
+            return cut(name, weights, axis, self.ranks.rank, self.ranks.count)
+        return [
+            self._local_chunk(weight, axis) if isinstance(weight, Tensor) else self.shard_weight(name, weight)
+            for weight in weights
+        ]
+
     def shard_bias(self, name: str, bias: Tensor | None) -> Tensor | None:
         """What this rank holds of a layer's bias."""
         if bias is None or name not in self.shards:
@@ -48,25 +64,29 @@ class TensorParallel:
             return self._local_chunk(bias, 0).clone()
         return bias if self.ranks.rank == 0 else None  # the ranks' outputs are summed, so only one adds it
 
-    def shard_dense_layer(self, name: str, layer: nn.Linear) -> None:
-        """Leave a dense layer only this rank's shard, in place."""
-        weight = self._local_chunk(layer.weight, self.shards[name].axis)
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-        _set_bias(layer, self.shard_bias(name, layer.bias))
-        layer.out_features, layer.in_features = weight.shape
+    def shard_dense_layers(self, model: nn.Module, quantized: Collection[str]) -> None:
+        """Leave the dense layers and experts only this rank's shards, in place."""
+        dense = self.shards.keys() - set(quantized)
+        for name, layer in linear_layers(model).items():
+            if name in dense:
+                assert isinstance(layer, nn.Linear)
+                weight = self._local_chunk(layer.weight, self.shards[name].axis)
+                layer.weight = nn.Parameter(weight, requires_grad=False)
+                _set_bias(layer, self.shard_bias(name, layer.bias))
+                layer.out_features, layer.in_features = weight.shape
+        _replace_dense_experts(
+            [projection for name, projection in projections(model).items() if name in dense],
+            lambda projection: self._local_chunk(projection.dense(), self.shards[projection.name].axis - 2),
+        )
 
     def connect(self, model: PreTrainedModel) -> None:
         """Add the collectives, once the model holds its shards."""
-        modules = dict(model.named_modules())
-        sharded_experts = set()
-        for name, shard in self.shards.items():
-            experts = modules.get(expert_list_of(name))
-            if isinstance(experts, Experts):
-                sharded_experts.add(experts)
-            else:
-                self._add_hooks(modules[name], shard)
-        for experts in sharded_experts:
-            experts.register_forward_hook(self._reduce_output)  # one sum for all the experts of a layer
+        for name, layer in linear_layers(model).items():
+            if name in self.shards:
+                self._add_hooks(layer, self.shards[name])
+        for name, projection in projections(model).items():
+            if name in self.shards and projection.role == "down":
+                projection.module.register_forward_hook(self._reduce_output)  # one sum for all of a layer's experts
         model.base_model.register_forward_pre_hook(self._require_same_call, with_kwargs=True)
         set_state(model, ModelState(tensor_parallel=self))
         self._require_same_model(model)
@@ -89,10 +109,27 @@ class TensorParallel:
                 return None
             if isinstance(module, QuantizedLinear):
                 return self._gather_quantized_layer(module, shards[module].axis)
+            if isinstance(module, QuantizedStack):
+                return self._gather_stack(module, shards[module].axis)
             assert isinstance(module, nn.Linear)
             return self._gather_dense_layer(module, shards[module].axis)
 
-        return shallow_copy(block, gather)
+        def gather_experts(projection: Projection) -> Tensor:
+            axis = self.shards[f"{name}.{projection.name}"].axis
+            return torch.cat(self.ranks.all_gather_object(projection.dense().cpu().contiguous()), axis - 2)
+
+        whole = shallow_copy(block, gather)
+        sharded = [each for path, each in projections(whole).items() if f"{name}.{path}" in self.shards]
+        _replace_dense_experts([each for each in sharded if not hasattr(each.module, each.attribute)], gather_experts)
+        return whole
+
+    def _gather_stack(self, stack: QuantizedStack, axis: int) -> QuantizedStack:
+        shards = self.ranks.all_gather_object(on_host(stack.weights()))
+        if all(isinstance(shard, WeightStack) for shard in shards):
+            weights = _join_any(shards, axis)
+        else:
+            weights = [_join_any(expert, axis) for expert in zip(*shards, strict=True)]
+        return QuantizedStack(stack.name, weights, torch.device("cpu"), stack.dtype, KernelChecker(None))
 
     def _gather_quantized_layer(self, layer: QuantizedLinear, axis: int) -> QuantizedLinear:
         weight = join(self.ranks.all_gather_object(layer.quantized_weight().to("cpu")), axis)
@@ -135,10 +172,12 @@ class TensorParallel:
         return self.ranks.all_gather(output)
 
     def _require_same_model(self, model: nn.Module) -> None:
+        sharded_experts = {each.parameter_name for name, each in projections(model).items() if name in self.shards}
+        held = set(dense_parameters(model))
         samples = [
             parameter.flatten()[:COMPARED_VALUES]
             for name, parameter in model.named_parameters()
-            if name.rpartition(".")[0] not in self.shards
+            if name.rpartition(".")[0] not in self.shards and name not in sharded_experts and parameter in held
         ]
         fingerprint = (_checksum(samples), len(self.shards))
         if len(set(self.ranks.all_gather_object(fingerprint))) > 1:
@@ -154,6 +193,18 @@ class TensorParallel:
         fingerprint = (shapes, _checksum(integers))
         if any(other != fingerprint for other in self.ranks.all_gather_object(fingerprint)):
             raise OptionError("The ranks were given different inputs. Every rank must make the same calls.")
+
+
+def _join_any(shards: Sequence[Any], axis: int) -> Any:
+    return torch.cat(tuple(shards), axis) if isinstance(shards[0], Tensor) else join(shards, axis)
+
+
+def _replace_dense_experts(dense: list[Projection], new_weights: Callable[[Projection], Tensor]) -> None:
+    """Give new weights to projections that make up whole parameters."""
+    for _, members in groupby(dense, key=lambda projection: projection.parameter_name):
+        first, *others = members
+        merged = first.layout.merge([new_weights(projection) for projection in (first, *others)])
+        setattr(first.module, first.parameter, nn.Parameter(first.layout.oriented(merged), requires_grad=False))
 
 
 def _set_bias(layer: nn.Linear, bias: Tensor | None) -> None:

@@ -38,6 +38,9 @@ class FP8(Quantizer):
         if not isinstance(self.activations, bool):
             raise OptionError(f"FP8's activations must be True or False, not {self.activations!r}.")
 
+    def is_blockwise(self) -> bool:
+        return True
+
     def spec(self, rows: int, columns: int) -> WeightSpec:
         blocks = {"channel": (1, columns), "tensor": (rows, columns), "block": BLOCK}
         return WeightSpec(rows, columns, bits=8, values="e4m3", block=blocks[self.scales], fp8_inputs=self.activations)

@@ -49,6 +49,9 @@ class Int8GPTQ(Quantizer):
             return self
         return replace(self, group_size=min(sizes))
 
+    def is_blockwise(self) -> bool:
+        return True
+
     def spec(self, rows: int, columns: int) -> WeightSpec:
         usable_sizes = [size for size in GROUP_SIZES if size <= self.group_size and columns % size == 0]
         group_size = max(usable_sizes, default=columns)

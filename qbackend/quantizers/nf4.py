@@ -42,6 +42,9 @@ class NF4(Quantizer):
         if not isinstance(self.double_quant, bool):
             raise OptionError(f"NF4's double_quant must be True or False, not {self.double_quant!r}.")
 
+    def is_blockwise(self) -> bool:
+        return not self.double_quant
+
     def spec(self, rows: int, columns: int) -> WeightSpec:
         wraps = columns % self.block_size != 0  # bitsandbytes cuts the flattened weight into blocks
         return WeightSpec(rows, columns, bits=4, values=NF4_VALUES, block=(1, self.block_size), wraps=wraps)

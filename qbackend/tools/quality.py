@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,8 @@ from transformers import PreTrainedModel
 
 from qbackend.checkpoints.source import Source
 from qbackend.loading.convert import Conversion
-from qbackend.nn.functional import to_dense
-from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.state import state_of
+from qbackend.nn.tree import dequantized_weight
 
 WORST_LAYERS = 5
 
@@ -79,8 +78,7 @@ def measure_loss(source: Source, model: PreTrainedModel, tokens: Tensor, text_na
         weight = dense.dense_weight(name).to(x)
         exact = F.linear(x, weight)
         if name not in layer_errors:  # one sequence ranks the layers; all would take longer than the rest together
-            layer = cast(QuantizedLinear, model.get_submodule(name))
-            dequantized = to_dense(layer.choice.kernel, layer.packed, layer.spec, torch.float32).to(x.device)
+            dequantized = dequantized_weight(model, name).to(x.device)
             error = F.linear(x, dequantized - weight).norm() / exact.norm().clamp(min=1e-15)
             layer_errors[name] = error.item()
         return exact if bias is None else exact + bias

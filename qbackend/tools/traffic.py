@@ -2,14 +2,14 @@
 
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from torch import Tensor, nn
 
 from qbackend.errors import SlowPathWarning
-from qbackend.nn.experts import Experts, outside_experts
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.stack import QuantizedStack
 
 
 def bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> float:
@@ -26,7 +26,7 @@ def bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> float:
         # The hooks turn the fast paths off, which changes the speed and not the weights that are read.
         warnings.simplefilter("ignore", SlowPathWarning)
         hooks.enter_context(model.register_forward_pre_hook(lambda *_: steps.append({})))
-        for module in outside_experts(model):
+        for module in list(model.modules())[1:]:
             hooks.enter_context(module.register_forward_pre_hook(watch, with_kwargs=True))
         generate()
     return statistics.fmean(sum(step.values()) for step in steps[1:])
@@ -35,17 +35,15 @@ def bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> float:
 def _weights_read(module: nn.Module) -> Iterator[Tensor]:
     if isinstance(module, nn.Embedding):  # a lookup reads one row
         return
-    holders: Iterable[nn.Module] = module.modules() if isinstance(module, Experts) else [module]
-    for holder in holders:
-        yield from holder.parameters(recurse=False)
-        if isinstance(holder, QuantizedLinear):
-            yield from holder.packed.values()
+    yield from module.parameters(recurse=False)
+    if isinstance(module, QuantizedLinear | QuantizedStack):
+        yield from module.packed.values()
 
 
 def _fraction_read(module: nn.Module, inputs: list[Tensor]) -> float:
     """For a module that holds a layer's experts and is told which to use, the fraction of them that is used."""
-    if isinstance(module, Experts):
-        num_experts = len(module)
+    if isinstance(module, QuantizedStack):
+        num_experts = module.shape[0]
     else:
         num_experts = next((len(tensor) for tensor in module.parameters(recurse=False) if tensor.ndim == 3), 0)
     expert_ids = next((tensor for tensor in inputs if not tensor.is_floating_point()), None)

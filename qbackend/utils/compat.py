@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
@@ -197,24 +197,87 @@ def is_output_recorder(hook: Callable[..., object]) -> bool:
     return getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
-def has_plain_fused_experts(module: torch.nn.Module) -> bool:
-    """Whether a module holds a layer's experts in two 3-D parameters, as version 5 does, and nothing more.
+def has_experts_interface(module: torch.nn.Module) -> bool:
+    """Whether a module holds a layer's experts, and looks its forward up in version 5's `ExpertsInterface`."""
+    return "is_transposed" in vars(module) and "config" in vars(module) and hasattr(type(module), "_apply_gate")
 
-    Some models add biases, norms or gates of their own.
+
+def has_plain_gating(experts: torch.nn.Module) -> bool:
+    """Whether such a module computes `act_fn(gate) * up`, and has no norm on each expert's output."""
+    gate_function = getattr(experts, "_apply_gate", None)
+    is_default = getattr(gate_function, "__name__", "") == "_default_apply_gate"
+    return is_default and not norms_expert_outputs(experts)
+
+
+def activate_experts(experts: Any, x: Tensor) -> Tensor:
+    """What such a module does between its projections."""
+    return experts._apply_gate(x) if getattr(experts, "has_gate", True) else experts.act_fn(x)
+
+
+def norms_expert_outputs(experts: torch.nn.Module) -> bool:
+    """Whether such a module has a norm on each expert's output."""
+    return getattr(experts, "has_post_expert_norm", False)
+
+
+def norm_expert_outputs(experts: Any, outputs: Tensor, expert_ids: Tensor) -> Tensor:
+    """Apply that norm, if there is one."""
+    return experts._apply_post_expert_norm(outputs, expert_ids) if norms_expert_outputs(experts) else outputs
+
+
+def register_experts_forward(forward: Callable[..., Tensor]) -> None:
+    """Make a function the one that `use_own_experts_forward` selects."""
+    if IS_V5:
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+        ALL_EXPERTS_FUNCTIONS.register(_OwnExpertsConfig._experts_implementation, forward)
+
+
+class _OwnExpertsConfig:
+    """A model's config as one experts module sees it. The model's own setting is for the experts that stay dense."""
+
+    _experts_implementation = "qbackend"
+
+    def __init__(self, config: transformers.PretrainedConfig) -> None:
+        self.model_config = config
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model_config" or name.startswith("__"):  # asked for while it is copied or unpickled
+            raise AttributeError(name)
+        return getattr(self.model_config, name)
+
+
+def use_own_experts_forward(experts: Any) -> None:
+    """Make one module run the function that was given to `register_experts_forward`."""
+    if not isinstance(experts.config, _OwnExpertsConfig):
+        experts.config = _OwnExpertsConfig(experts.config)
+
+
+def use_stock_experts_forward(experts: Any) -> None:
+    """Undo `use_own_experts_forward`, if it was applied."""
+    if isinstance(getattr(experts, "config", None), _OwnExpertsConfig):
+        experts.config = experts.config.model_config
+
+
+def opens_quantized_experts(experts: torch.nn.Module, quant_method: str, are_merged: bool) -> bool:
+    """Whether stock transformers fills a module from a checkpoint that has a quantized layer for each expert.
+
+    `are_merged` says whether it would merge such layers if they were dense.
     """
-    if module._parameters.keys() != {"gate_up_proj", "down_proj"} or not getattr(module, "is_concatenated", True):
-        return False
-    if any(getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm")):
-        return False
-    gate_function = getattr(module, "_apply_gate", None)
-    return getattr(gate_function, "__name__", "") == "_default_apply_gate"
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    replaced = cast("dict[str, dict[str, Any]]", MODULES_TO_PATCH_FOR_QUANTIZATION).get(type(experts).__name__)
+    if replaced and quant_method in replaced["quantization_methods"]:  # by a list of experts
+        return True
+    return are_merged and quant_method == "compressed-tensors"
 
 
 def expert_layer_names(model: torch.nn.Module) -> tuple[str, str, str]:
     """What this architecture's checkpoints call an expert's gate, up and down projections."""
+    if not IS_V5 or not isinstance(model, transformers.PreTrainedModel):
+        return "gate_proj", "up_proj", "down_proj"
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    for rule in get_model_conversion_mapping(cast("transformers.PreTrainedModel", model)):
+    for rule in get_model_conversion_mapping(model):
         if any("w1" in pattern for pattern in rule.source_patterns):
             return "w1", "w3", "w2"
     return "gate_proj", "up_proj", "down_proj"
@@ -293,17 +356,14 @@ class KeyConversions:
         return any(rule.rename_source_key(renamed)[1] is not None for rule in self._converters)
 
 
-def names_on_disk(model: torch.nn.Module, layers: list[str]) -> dict[str, str | None]:
-    """What a checkpoint calls each layer, or None if saving does more to its weight than rename it."""
+def names_on_disk(model: torch.nn.Module, layers: Mapping[str, Sequence[int]]) -> dict[str, str | None]:
+    """What a checkpoint calls each layer, given its weight's shape, or None if saving does more than rename it."""
     if not IS_V5:
         return {name: name for name in layers}
     from transformers.core_model_loading import revert_weight_conversion
 
     # A placeholder that is only renamed comes back as the same object.
-    weights = {}
-    for name in layers:
-        weight = cast(Tensor, model.get_submodule(name).weight)
-        weights[name] = torch.empty(weight.shape, device="meta")
+    weights = {name: torch.empty(shape, device="meta") for name, shape in layers.items()}
     state_dict = {f"{name}.weight": weight for name, weight in weights.items()}
     saved = revert_weight_conversion(cast("transformers.PreTrainedModel", model), state_dict)
     keys = {id(weight): key.removesuffix(".weight") for key, weight in saved.items() if key.endswith(".weight")}

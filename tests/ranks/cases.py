@@ -36,6 +36,8 @@ def logits_are_those_of_one_process():
         (dense("qwen2", vocab_size=204), "fp8", {"quantize_head": True}),
         (dense("phi3"), qbackend.Int8GPTQ(group_size=64), {}),
         (dense("mixtral"), "nf4", {"calibration": tokens(8, 32)}),
+        (dense("mixtral"), "fp8", {"skip": ["0.mlp.experts.1.w1", "1.mlp.experts.*.w2"], "check": "full"}),
+        (dense("mixtral"), "nf4", {"skip": ["0.mlp.experts"]}),
     ]:
         options["dtype"] = "float32"
         ours = shared(copy.deepcopy(model), quant, **options)

@@ -25,7 +25,8 @@ from qbackend.core.model_spec import (
 )
 from qbackend.generation.reader.attention import AttentionReader
 from qbackend.generation.reader.parts import Module, PartReader, child
-from qbackend.nn.experts import Experts
+from qbackend.nn.experts import expert_stacks
+from qbackend.utils import compat
 
 # The layers that lead into an MLP. Two are a gate and a value, and `gate_up_proj` is both in one.
 UP_LAYERS = (("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",), ("up_proj",), ("c_fc",), ("fc1",))
@@ -190,10 +191,10 @@ class _Reader:
 
     def _moe(self, mlp: Module) -> MoE:
         experts = mlp.experts
-        stacks = experts.stacked_state().stacks if isinstance(experts, Experts) else ()
-        if not stacks or any("order" in stack.packed or stack.spec.fp8_inputs for stack in stacks):
+        found = expert_stacks(experts)
+        if found is None or any("order" in stack.packed or stack.spec.fp8_inputs for stack in found[:3]):
             raise NotCoveredError("the fused step needs experts that are quantized alike, with no column order")
-        gate, up, down = stacks
+        gate, up, down = stacks = found[:3]
         inner = down.spec.columns
         shapes = [(stack.spec.rows, stack.spec.columns) for stack in stacks]
         router = child(mlp, "gate", "router")
@@ -201,7 +202,8 @@ class _Reader:
             raise NotCoveredError(
                 f"the experts of {self.parts.names[mlp]} do not have the shapes that the fused step needs"
             )
-        if self.parts.activation(experts.activation) != "silu":
+        has_bias = found.gate_bias is not None or found.down_bias is not None
+        if has_bias or not compat.has_plain_gating(experts) or self.parts.activation(experts.act_fn) != "silu":
             raise NotCoveredError("the fused step supports only SwiGLU experts")
         self.parts.visited.update(experts.modules())
         weight = self.parts.tensor(router, "weight", (down.count, self.hidden))
