@@ -105,10 +105,14 @@ class ExpertKeys:
         """Pair the experts of one module with the keys under `prefix`. Raises unless they match exactly."""
         contents = self._contents
         keys = self._keys_by_prefix[prefix]
+        # A renaming that is meant for other layers can catch the experts' too.
+        stored_names = sorted(set(map(module_leaf_name, keys)) - set(self._layer_names.values()))
+        stored_as = {leaf_name(contents.names.renamed(f"{prefix}.0.{name}")): name for name in stored_names}
         keys_by_projection = {}
         for projection in own:
             count, out_features, in_features = projection.shape
-            wanted = [f"{prefix}.{expert}.{self._layer_names[projection.role]}.weight" for expert in range(count)]
+            layer = self._layer_names[projection.role]
+            wanted = [f"{prefix}.{expert}.{stored_as.get(layer, layer)}.weight" for expert in range(count)]
             for key in wanted:
                 if key not in keys:
                     raise contents.fault(key, "is missing")

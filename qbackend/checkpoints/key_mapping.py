@@ -13,10 +13,13 @@ class KeyNames:
         self._prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
         self._conversions = compat.KeyConversions(skeleton, key_mapping)
 
+    def renamed(self, name: str) -> str:
+        """A module's name after transformers' renamings, whether or not the model has such a module."""
+        return self._conversions.renamed(f"{name}.weight").removesuffix(".weight")
+
     def in_memory(self, name: str) -> str | None:
         """The model's name for a module of the checkpoint, or None if it has no such module."""
-        renamed = self._conversions.renamed(f"{name}.weight").removesuffix(".weight")
-        for base in (renamed, name):
+        for base in (self.renamed(name), name):
             # A base model's checkpoint can fill a model with a head, and the other way round.
             for candidate in (base, self._prefix + base, base.removeprefix(self._prefix)):
                 if candidate in self._modules:

@@ -235,3 +235,14 @@ def test_the_simulated_nf4_operation_serves_the_kernel_of_bitsandbytes():
 def test_the_simulated_card_enforces_its_rules(misuse):
     with pytest.raises(RuntimeError, match=r"Gaudi contract|Expected all tensors"):
         misuse(torch.ones(2, 2, device="hpu"))
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+@pytest.mark.parametrize("generation", ["GAUDI2", "GAUDI3"])
+def test_experts_run_move_and_save_like_the_cpus(generation, quant):
+    card.generation = generation
+    model = load("qwen3moe", quant, dtype=torch.float32)
+    reference = load("qwen3moe", quant, "cpu", dtype=torch.float32)
+    assert all(kernel.startswith("hpu-") for kernel in kernels_of(model))
+    assert_generates_like(model, reference, torch.float32)
+    torch.testing.assert_close(model.cpu().state_dict(), reference.state_dict(), rtol=0, atol=0)
