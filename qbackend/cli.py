@@ -42,6 +42,7 @@ Preset = Annotated[str | None, typer.Option(help="smallest, accurate, fastest, q
 Dtype = Annotated[str | None, typer.Option(help="auto (the default), bfloat16, float16 or float32.")]
 Skip = Annotated[list[str] | None, typer.Option(help="A pattern of layers to leave dense. May be repeated.")]
 Calibration = Annotated[str | None, typer.Option(help="A text or JSONL file, or auto.")]
+KVCache = Annotated[str | None, typer.Option(help="auto (the default, which is the compute dtype) or fp8.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -130,6 +131,7 @@ def run(
     preset: Preset = None,
     skip: Skip = None,
     calibration: Calibration = None,
+    kv_cache: KVCache = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     show_report: Annotated[bool, typer.Option("--report", help="Also print what was chosen and checked.")] = False,
@@ -144,7 +146,15 @@ def run(
 
     sampling = sampling_settings(temperature)
     source, options = _open(
-        model, trust, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, calibration=calibration
+        model,
+        trust,
+        preset=preset,
+        quant=quant,
+        device=device,
+        dtype=dtype,
+        skip=skip,
+        calibration=calibration,
+        kv_cache=kv_cache,
     )
     tokenizer = source.tokenizer
     ids = encode_prompt(cast("PreTrainedModel", source.skeleton), tokenizer, prompt)
@@ -178,6 +188,7 @@ def quantize(
     evaluation: Annotated[
         str | None, typer.Option("--eval", help="A text or JSONL file to measure the loss on.")
     ] = None,
+    kv_cache: Annotated[str | None, typer.Option(help="fp8 also measures the loss with an FP8 KV cache.")] = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
@@ -186,7 +197,15 @@ def quantize(
     from qbackend.tools.quantize import export
 
     source, options = _open(
-        model, trust, preset=preset, quant=quant, device=device, dtype=dtype, skip=skip, calibration=calibration
+        model,
+        trust,
+        preset=preset,
+        quant=quant,
+        device=device,
+        dtype=dtype,
+        skip=skip,
+        calibration=calibration,
+        kv_cache=kv_cache,
     )
     assert isinstance(source, Checkpoint)
     _show(export(source, output, evaluation, **options), as_json)
@@ -201,6 +220,7 @@ def plan(
     preset: Preset = None,
     skip: Skip = None,
     context: Annotated[int | None, typer.Option(min=1, help="Tokens of KV cache to plan for.")] = None,
+    kv_cache: KVCache = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
@@ -217,6 +237,7 @@ def plan(
         dtype=dtype,
         skip=skip,
         context=context,
+        kv_cache=kv_cache,
     )
     _show(plan_load(source, **options), as_json)
 
@@ -238,6 +259,7 @@ def bench(
     device: Device = None,
     dtype: Dtype = None,
     quantize_head: Annotated[bool, typer.Option("--quantize-head", help="Hold the output head in 8 bits.")] = False,
+    kv_cache: KVCache = None,
     batch: Annotated[int, typer.Option(min=1, max=MOST_TOKENS)] = 1,
     prompt_tokens: Annotated[int, typer.Option(min=1, max=MOST_TOKENS)] = 128,
     new_tokens: Annotated[int, typer.Option(min=2, max=MOST_TOKENS)] = 128,
@@ -249,7 +271,14 @@ def bench(
     from qbackend.tools.speed import Benchmark, require_timeable
 
     source, options = _open(
-        model, trust, allow_config=True, quant=quant, device=device, dtype=dtype, quantize_head=quantize_head
+        model,
+        trust,
+        allow_config=True,
+        quant=quant,
+        device=device,
+        dtype=dtype,
+        quantize_head=quantize_head,
+        kv_cache=kv_cache,
     )
     require_timeable(source.skeleton, batch, prompt_tokens, new_tokens)
     # Calibration changes the codes, but not the speed.

@@ -319,9 +319,7 @@ def test_a_persistent_manager_keeps_its_cache_until_that_is_too_small():
 
 
 def test_an_fp8_cache_gives_way_to_a_plain_one():
-    model, stock = load_llama()
-    state_of(model).engine.has_fp8_cache = True
-    state_of(model).engine.forget()
+    model, stock = load_llama(kv_cache="fp8")
     with pytest.warns(RuntimeWarning, match="does not hold FP8"):
         assert together(model, prompts(), batching()) == alone(stock, prompts())
     assert "FP8" in calls(model)["last_fallback"]

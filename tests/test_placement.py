@@ -1,9 +1,8 @@
 import pytest
 import torch
-from helpers import MODEL_ERROR, logits, needs_gpu, relative_error, tiny_model, tokens
+from helpers import MODEL_ERROR, kept_sessions, logits, needs_gpu, relative_error, state_bytes, tiny_model, tokens
 
 import qbackend
-from qbackend.nn.state import state_of
 from qbackend.plugin import Backend, DeviceInfo
 
 
@@ -45,7 +44,7 @@ def test_planned_weights_and_cache_are_what_a_load_then_holds(quant, device):
     model = qbackend.load(deep_model(), quant, device, calibration=tokens(8, 32), **options)
     assert qbackend.report(model).to_dict()["bytes"] == pytest.approx(planned["weights"], rel=0.01)
     model.generate(tokens(1, 250).to(device), max_length=256)
-    assert sum(state.kv_cache.nbytes for state in state_of(model).engine._idle[0].states) == planned["cache"]
+    assert state_bytes(*kept_sessions(model)) == planned["cache"]
 
 
 def test_a_model_that_does_not_fit_is_refused_with_what_would_before_any_weight_is_read(tmp_path):

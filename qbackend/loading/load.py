@@ -37,6 +37,7 @@ def load(
     quantize_head: bool | None = None,
     max_memory: MemoryLimits | None = None,
     context: int | None = None,
+    kv_cache: Literal["auto", "fp8"] | None = None,
     batch_invariant: bool | None = None,
     parallel: Literal["tensor"] | None = None,
     **kwargs: Any,
@@ -58,6 +59,7 @@ def load(
     quantize_head: bool | None = None,
     max_memory: MemoryLimits | None = None,
     context: int | None = None,
+    kv_cache: Literal["auto", "fp8"] | None = None,
     batch_invariant: bool | None = None,
     parallel: Literal["tensor"] | None = None,
     **kwargs: Any,
@@ -78,6 +80,7 @@ def load(
     quantize_head: bool | None = None,
     max_memory: MemoryLimits | None = None,
     context: int | None = None,
+    kv_cache: Literal["auto", "fp8"] | None = None,
     batch_invariant: bool | None = None,
     parallel: Literal["tensor"] | None = None,
     **kwargs: Any,
@@ -105,6 +108,7 @@ def load(
         max_memory: A budget for each device, such as `{"cuda:0": "20GiB"}`. The default is its free memory.
         context: The tokens of KV cache to plan for, over the whole batch.
             The default is 2048, or the model's maximum if that is less.
+        kv_cache: "fp8" holds keys and values in 8 bits, which costs some accuracy. "auto" is the compute dtype.
         batch_invariant: Whether to require that a sequence gives the same bits at any batch size. Off by default.
         parallel: "tensor" gives each process of a torchrun job one shard of every block. Off by default.
         **kwargs: For transformers: `revision`, `token`, `cache_dir`, `subfolder`, `variant`,
@@ -150,6 +154,7 @@ def plan(
     quantize_head: bool | None = None,
     max_memory: MemoryLimits | None = None,
     context: int | None = None,
+    kv_cache: Literal["auto", "fp8"] | None = None,
     batch_invariant: bool | None = None,
     parallel: Literal["tensor"] | None = None,
     **kwargs: Any,

@@ -12,7 +12,7 @@ from qbackend.checkpoints.config_limits import largest_setting, layer_configs
 from qbackend.core.stacks import LayerSpec, count_specs
 from qbackend.core.weights import WeightSpec
 from qbackend.generation.session import PREFILL_TOKENS
-from qbackend.loading.block_state import cached_tokens, recurrent_bytes
+from qbackend.loading.block_state import cached_tokens, latent_features, recurrent_bytes
 from qbackend.nn.expert_layout import is_expert, projections
 from qbackend.nn.tree import block_lists
 from qbackend.parallel.shard_plan import Shard
@@ -71,7 +71,10 @@ def packed_bytes(spec: WeightSpec) -> int:
 class Footprint:
     """Estimates the memory that one process needs for a model, from its shapes and its config."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, shards: dict[str, Shard], num_ranks: int) -> None:
+    def __init__(
+        self, model: nn.Module, dtype: torch.dtype, shards: dict[str, Shard], num_ranks: int, has_fp8_cache: bool
+    ) -> None:
+        self._has_fp8_cache = has_fp8_cache
         self._model = model
         self._itemsize = dtype.itemsize
         self._shards = shards
@@ -163,12 +166,13 @@ class Footprint:
         sizes = {}
         for index, (name, config) in enumerate(zip(self._decoder_blocks(), cycle(self._layer_configs))):
             block = self._model.get_submodule(name)
-            kv_cache = self._kv_features(config) * cached_tokens(block, config, index, context) * self._itemsize
+            token_bytes = latent_features(block) * self._itemsize or self._token_bytes(config)
+            kv_cache = token_bytes * cached_tokens(block, config, index, context)
             sizes[name] = kv_cache + recurrent_bytes(block, self._itemsize)
         return sizes
 
-    def _kv_features(self, config: PretrainedConfig) -> int:
-        """The numbers that one block caches for one token, keys and values together."""
+    def _token_bytes(self, config: PretrainedConfig) -> int:
+        """What one block caches for one token, keys and values together."""
 
         def setting(name: str) -> int:
             return largest_setting([config], name)
@@ -180,7 +184,8 @@ class Footprint:
         cached_heads = 2 * (setting("num_key_value_heads") or num_heads)
         if any(name.endswith(".k_proj") for name in self._shards):
             cached_heads //= self._num_ranks
-        return cached_heads * head_dim
+        head_bytes = head_dim + torch.float32.itemsize if self._has_fp8_cache else head_dim * self._itemsize
+        return cached_heads * head_bytes
 
     def _decoder_blocks(self) -> list[str]:
         """The text model's last list of blocks. A vision or audio tower may come after it."""

@@ -46,6 +46,7 @@ class Options:
     quantize_head: bool = False
     max_memory: MemoryLimits | None = None
     context: int | None = None
+    kv_cache: Literal["auto", "fp8"] = "auto"
     batch_invariant: bool = False
     parallel: Literal["tensor"] | None = None
     for_transformers: dict[str, Any] = field(default_factory=dict)
@@ -61,6 +62,7 @@ class Options:
             "max_memory", isinstance(self.max_memory, Mapping | None), "a mapping such as {'cuda:0': '20GiB'}"
         )
         self._require("context", self.context is None or is_count, "a number of tokens from 1 to 2**40")
+        self._require("kv_cache", self.kv_cache in ("auto", "fp8"), "'auto' or 'fp8'")
         self._require("batch_invariant", isinstance(self.batch_invariant, bool), "True or False")
         self._require("parallel", self.parallel in (None, "tensor"), "None or 'tensor'")
 

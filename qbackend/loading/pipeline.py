@@ -59,6 +59,8 @@ def open_and_place(model: str | os.PathLike[str] | nn.Module | Source, options: 
     else:
         offer = find_devices(options.device, options.fallback)
     source = open_source(model, options.for_transformers, [*NAMES, "preset"])
+    if options.kv_cache == "fp8" and not in_family(source.skeleton):
+        raise OptionError(f"kv_cache='fp8' needs the fused step, which {type(source.skeleton).__name__} does not have.")
     return source, place(source, options, offer)
 
 
@@ -194,12 +196,14 @@ def _build_fast_paths(model: nn.Module, trace: BlockTrace | None, options: Optio
     """An engine, with its paths built and checked, for each transformers model in `model`, by name."""
     engines = {}
     for name, inner in transformers_models(model):
-        engine = Engine(options.batch_invariant, bool(options.check))
+        engine = Engine(options.batch_invariant, bool(options.check), has_fp8_cache=options.kv_cache == "fp8")
         # The trace is of the model as a whole, and from before any adapter.
         is_traced = inner is model and "peft_config" not in vars(model)
         paths = engine.paths_for(inner, trace if is_traced else None)
         if options.batch_invariant:
             _require_invariance(paths)
+        if engine.has_fp8_cache and paths.step is None:
+            raise OptionError(f"kv_cache='fp8' needs the fused step, which is off: {paths.step_refusal}.")
         engines[name] = engine
     return engines
 

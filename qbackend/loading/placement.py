@@ -89,7 +89,7 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
 
     num_ranks = rank_count() if options.parallel else 1
     shards = plan_shards(source.skeleton, layer_plan.layers, num_ranks) if options.parallel else {}
-    footprint = Footprint(source.skeleton, dtype, shards, num_ranks)
+    footprint = Footprint(source.skeleton, dtype, shards, num_ranks, has_fp8_cache=options.kv_cache == "fp8")
     max_positions = footprint.setting("max_position_embeddings") or DEFAULT_CONTEXT
     context = options.context or min(DEFAULT_CONTEXT, max_positions)
 

@@ -197,6 +197,7 @@ class Report(Result):
 
         self._has_fused_step = paths.step is not None
         self._is_batch_invariant = bool(paths.step and paths.step.batch_invariant)
+        self._kv_cache = "fp8" if paths.step and paths.step.has_fp8_cache else dtype_name(self._dtype)
         self._paths = replace(paths, step=None)  # the step would keep the model's weights alive
 
     def to_dict(self) -> dict[str, Any]:
@@ -221,6 +222,7 @@ class Report(Result):
             },
             "generation_loop": {"on": loop_refusal is None, "reason": loop_refusal},
             "calls": self._calls,
+            "kv_cache": self._kv_cache,
             "batch_invariant": self._is_batch_invariant,
             "layers": {name: asdict(layer) for name, layer in self._layers.items()},
             "dense_layers": self._record.placement.dense,
@@ -257,6 +259,8 @@ class Report(Result):
             yield "fused step", "on, batch-invariant" if self._is_batch_invariant else "on"
         else:
             yield "fused step", f"off: {self._paths.step_refusal}"
+        if self._kv_cache == "fp8":
+            yield "KV cache", "fp8"
         if not self._paths.static_refusal:
             yield "static cache", "on, captured as a graph" if self._paths.is_captured else "on"
         calls = self._calls

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qbackend.checkpoints.source import Source
 from qbackend.loading.convert import Conversion
+from qbackend.nn.private_copy import private_copy
 from qbackend.nn.state import state_of
 from qbackend.nn.tree import dequantized_weight
 
@@ -35,9 +36,16 @@ class Loss:
     tokens: int
     worst_layers: dict[str, float]  # the relative error of each one's output
     text: str  # where the tokens came from
+    with_fp8_cache: Predictions | None = None  # the weights' and the cache's loss together, if that was asked for
 
     def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self.predictions), "tokens": self.tokens, "worst_layers": self.worst_layers, "text": self.text}
+        facts = {
+            **asdict(self.predictions),
+            "tokens": self.tokens,
+            "worst_layers": self.worst_layers,
+            "text": self.text,
+        }
+        return facts if self.with_fp8_cache is None else facts | {"with_fp8_cache": asdict(self.with_fp8_cache)}
 
 
 def compare_predictions(sequences: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Predictions:
@@ -83,12 +91,18 @@ def measure_loss(source: Source, model: PreTrainedModel, tokens: Tensor, text_na
             layer_errors[name] = error.item()
         return exact if bias is None else exact + bias
 
-    def run_both(ids: Tensor, dense_device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        dense_logits = dense.model(ids[None].to(dense_device), use_cache=False).logits[0]
-        quantized_logits = model(ids[None].to(model.device)).logits[0]
-        return ids, dense_logits, quantized_logits
+    def compare_with(quantized: nn.Module, dense_device: torch.device) -> Predictions:
+        def run_both(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            dense_logits = dense.model(ids[None].to(dense_device), use_cache=False).logits[0]
+            return ids, dense_logits, quantized(ids[None].to(model.device)).logits[0]
 
+        return compare_predictions(map(run_both, tokens))
+
+    engine = state_of(model).engine
+    has_fp8_cache = engine is not None and engine.has_fp8_cache
     with dense.streaming(torch.float32, dense_matmul) as device:
-        predictions = compare_predictions(run_both(ids, device) for ids in tokens)
+        # A private copy runs on the modules, which do not round their keys and values.
+        predictions = compare_with(private_copy(model) if has_fp8_cache else model, device)
+        with_fp8_cache = compare_with(model, device) if has_fp8_cache else None
     worst_layers = sorted(layer_errors.items(), key=lambda item: -item[1])[:WORST_LAYERS]
-    return Loss(predictions=predictions, tokens=tokens.numel(), worst_layers=dict(worst_layers), text=text_name)
+    return Loss(predictions, tokens.numel(), dict(worst_layers), text_name, with_fp8_cache)

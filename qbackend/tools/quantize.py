@@ -73,6 +73,9 @@ class Export(Result):
             ("KL divergence", f"{predictions.kl_divergence:.3g}"),
             ("top token", f"{predictions.top_token_agreement:.1%} agree"),
         ]
+        if (fp8 := self.loss.with_fp8_cache) is not None:
+            figures = f"perplexity {fp8.perplexity_after:.5g}, KL divergence {fp8.kl_divergence:.3g}"
+            facts.append(("with an FP8 KV cache", f"{figures}, {fp8.top_token_agreement:.1%} of top tokens agree"))
         yield table(["", ""], facts)
         worst_layers = [(name, f"{error:.1%}") for name, error in self.loss.worst_layers.items()]
         yield table(["worst layers", "output error"], worst_layers)
