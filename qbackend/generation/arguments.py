@@ -142,7 +142,9 @@ def cached_length(ids: Tensor, arguments: Arguments, config: GenerationConfig) -
     cache = cache_in(arguments)
     past = 0 if cache is None else int(cache.get_seq_length())
     length = ids.shape[1]
-    if past and (past >= length or cache_compat.mask_length(config, ids) != length):
+    mask = arguments.get("attention_mask")
+    mask_length = cache_compat.mask_length(config, ids) if mask is None else mask.shape[-1]
+    if past and (past >= length or mask_length != length):
         raise NotCoveredError("input_ids does not hold the cache's tokens and then new ones")
     require_usual_cache_position(arguments, past, length - past)
     return past
