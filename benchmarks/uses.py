@@ -1,0 +1,229 @@
+"""Times the ordinary next steps after a first `generate()`, each as a share of that one's speed in the same run.
+
+    python benchmarks/uses.py benchmarks/shapes/llama-3.1-8b.json --device cuda:0
+    python benchmarks/uses.py benchmarks/shapes/smollm2-360m.json --new 64 --long 4000 --rounds 3
+
+A rate is new tokens over the time of whole calls, except that the long contexts time decoding alone and the prefills
+the prompt alone.
+The uses take turns with the plain call, and each shows its median. A use that leaves the fused step is an error.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from torch import Tensor
+from transformers import PreTrainedModel
+
+import qbackend
+from qbackend.checkpoints.random_init import RandomWeights
+from qbackend.tools.speed import time_generation
+from qbackend.utils.compat import CACHE
+
+PROMPT = 128
+THREADS = 16
+GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+
+
+def rate(tokens: int, work: Callable[[], Tensor]) -> float:
+    started = time.perf_counter()
+    work().cpu()
+    return tokens / (time.perf_counter() - started)
+
+
+class Uses:
+    """Each public method runs one use once, and returns its tokens a second."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.new = options.new
+        self.models: list[torch.nn.Module] = []
+        self.model = self._load()
+
+    def _load(self, **settings: object) -> PreTrainedModel:
+        options = self.options
+        source = RandomWeights(options.shape, options.device)
+        settings |= {"device": options.device, "calibration": False}
+        self.models.append(qbackend.load(source, **{"quant": options.quant, "dtype": options.dtype} | settings))
+        return self.models[-1]
+
+    def _ids(self, count: int, sequences: int = 1) -> Tensor:
+        generator = torch.Generator().manual_seed(count)
+        ids = torch.randint(1, self.model.config.vocab_size, (sequences, count), generator=generator)
+        return ids.to(self.model.device)
+
+    def _generate(self, model: torch.nn.Module, ids: Tensor | None = None, **settings: object) -> float:
+        ids = self._ids(PROMPT) if ids is None else ids
+        settings = {"attention_mask": torch.ones_like(ids), "max_new_tokens": self.new, **GREEDY, **settings}
+        return rate(len(ids) * settings["max_new_tokens"], lambda: model.generate(input_ids=ids, **settings))
+
+    def plain(self) -> float:
+        return self._generate(self.model)
+
+    def second_turn(self) -> float:
+        first = self.model.generate(self._ids(1993), max_new_tokens=8, return_dict_in_generate=True, **GREEDY)
+        ids = torch.cat([first.sequences, self._ids(29)], dim=1)
+        return self._generate(self.model, ids, max_new_tokens=min(128, self.new), **{CACHE: first[CACHE]})
+
+    @cached_property
+    def _adapted(self) -> torch.nn.Module:
+        config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        self.models.append(peft.get_peft_model(copy.deepcopy(self.model), config).eval())
+        return self.models[-1]
+
+    def lora(self) -> float:
+        return self._generate(self._adapted)
+
+    def beams(self) -> float:
+        return self._generate(self.model, num_beams=4)
+
+    @contextmanager
+    def _always_token_zero(self) -> Iterator[None]:
+        """All logits are then equal, at the same cost, and greedy search takes the first."""
+        weight = self.model.model.norm.weight.data
+        before = weight.clone()
+        weight.zero_()
+        yield
+        weight.copy_(before)
+
+    def failed_lookup(self) -> float:
+        ids = self._ids(PROMPT)
+        ids[0, 0] = 0  # so that each step drafts the five tokens after this one
+        with self._always_token_zero():
+            return self._generate(self.model, ids, prompt_lookup_num_tokens=5, max_matching_ngram_size=1)
+
+    @cached_property
+    def _assistant(self) -> PreTrainedModel:
+        """So small that the time is all the large model's and the loop's."""
+        sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
+        small = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=self.model.config.vocab_size, **sizes)
+        )
+        small.generation_config.eos_token_id = None
+        self.models.append(qbackend.load(small, "nf4", self.options.device, dtype=self.model.dtype))
+        return self.models[-1]
+
+    def failed_assistant(self) -> float:
+        with self._always_token_zero():
+            return self._generate(self.model, assistant_model=self._assistant, pad_token_id=None)
+
+    @torch.no_grad()
+    def _own_loop(self, context: int) -> float:
+        output = self.model(self._ids(context), logits_to_keep=1)
+
+        def loop() -> Tensor:
+            latest = output
+            for _ in range(self.new):
+                token = latest.logits[:, -1:].argmax(-1)
+                token.item()  # as a loop that looks for the end of the text does
+                latest = self.model(token, **{CACHE: latest[CACHE]})
+            return latest.logits
+
+        return rate(self.new, loop)
+
+    def own_loop(self) -> float:
+        return self._own_loop(PROMPT)
+
+    def own_loop_long(self) -> float:
+        return self._own_loop(self.options.long // 4)
+
+    def top_p(self) -> float:
+        return self._generate(self.model, do_sample=True, top_k=0, top_p=0.9, temperature=0.7)
+
+    def threads(self) -> float:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(self._generate, [self.model] * THREADS))
+        return THREADS * self.new / (time.perf_counter() - started)
+
+    def long_context(self) -> float:
+        return time_generation(self.model, 1, self.options.long, self.new, repeats=1).decode
+
+    @cached_property
+    def _with_fp8_cache(self) -> PreTrainedModel:
+        return self._load(kv_cache="fp8")
+
+    def long_context_fp8(self) -> float:
+        return time_generation(self._with_fp8_cache, 1, self.options.long, self.new, repeats=1).decode
+
+    @cached_property
+    def _invariant(self) -> PreTrainedModel:
+        return self._load(batch_invariant=True)
+
+    def batch_invariant(self) -> float:
+        return self._generate(self._invariant)
+
+    def prefill_2048(self) -> float:
+        return time_generation(self.model, 1, 2048, 2, repeats=1).prefill
+
+    def prefill_2048_invariant(self) -> float:
+        return time_generation(self._invariant, 1, 2048, 2, repeats=1).prefill
+
+    def batch_64(self) -> float:
+        return self._generate(self.model, self._ids(PROMPT, 64), max_new_tokens=min(128, self.new))
+
+    def batch_64_invariant(self) -> float:
+        return self._generate(self._invariant, self._ids(PROMPT, 64), max_new_tokens=min(128, self.new))
+
+    @cached_property
+    def _with_fp8_activations(self) -> PreTrainedModel:
+        return self._load(quant=qbackend.FP8(activations=True))
+
+    def fp8_activations(self) -> float:
+        return self._generate(self._with_fp8_activations)
+
+    def fp8_activations_batch_256(self) -> float:
+        return self._generate(self._with_fp8_activations, self._ids(PROMPT, 256), max_new_tokens=min(128, self.new))
+
+
+GPU_ONLY = ("fp8_activations", "fp8_activations_batch_256")
+NAMES = [name for name, member in vars(Uses).items() if callable(member) and not name.startswith("_")]
+WARM_THEMSELVES = ("long_context", "long_context_fp8", "prefill_2048", "prefill_2048_invariant")
+
+
+def measure(uses: Uses, name: str, rounds: int) -> str:
+    use = getattr(uses, name)
+    if name not in WARM_THEMSELVES:
+        use()
+    pairs = []
+    for _ in range(rounds):
+        own = use()
+        uses.model.generate(uses._ids(PROMPT), max_new_tokens=uses.new, **GREEDY)  # the use took its session
+        pairs.append((own, own / uses.plain()))
+    if any(qbackend.report(model).to_dict()["calls"]["stock"] for model in uses.models):
+        raise SystemExit(f"{name} left the fused step")
+    speed, share = map(statistics.median, zip(*pairs, strict=True))
+    return f"{name} | {speed:,.1f} | {share:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shape", type=Path, help="the config file of a model like Llama, which gets random weights")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--quant", default="nf4")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--uses", nargs="+", default=NAMES, choices=NAMES)
+    parser.add_argument("--new", type=int, default=256)
+    parser.add_argument("--long", type=int, default=32_000, help="the long prompt; an own loop gets a quarter of it")
+    parser.add_argument("--rounds", type=int, default=1)
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+
+    uses = Uses(options)
+    print("use | tokens/s | share of plain")
+    for name in options.uses:
+        if name not in GPU_ONLY or options.device.type == "cuda":
+            print(measure(uses, name, options.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
