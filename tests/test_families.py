@@ -1,6 +1,7 @@
 """Every class that the fused step is trusted with, against stock transformers on the same weights."""
 
 import copy
+import dataclasses
 import re
 from pathlib import Path
 
@@ -12,9 +13,14 @@ from helpers import MODEL_ERROR, calls, dequantized_model, kept_sessions, logits
 from tiny_configs import tiny_stock_model
 
 import qbackend
-from qbackend.core.fused_ops import Operations
+from qbackend.core.fused_ops import NotCoveredError, Operations
+from qbackend.core.model_spec import ExpertGroups
 from qbackend.generation import session
+from qbackend.generation.coverage import describe
 from qbackend.generation.families import FAMILIES, IN_TRANSFORMERS_4
+from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.reader.experts import ExpertsReader
+from qbackend.nn.lazy import LazyParameter
 from qbackend.nn.portable_ops import PortableOperations
 from qbackend.nn.state import state_of
 from qbackend.utils import compat
@@ -50,14 +56,19 @@ UNUSUAL = SHAPES | {
     "logits_scaling": 3.0,
     "max_window_layers": 2,
     "mlp_bias": True,
+    "n_shared_experts": 2,
     "no_rope_layer_interval": 2,
     "norm_eps": 1e-2,
     "norm_topk_prob": True,
     "query_pre_attn_scalar": 20,
     "residual_multiplier": 0.6,
     "rms_norm_eps": 1e-2,
+    "rope_interleave": False,
+    "routed_scaling_factor": 1.7,
     "scale_attn_by_inverse_layer_idx": True,
     "sliding_window": 8,
+    "swiglu_alpha": 1.1,
+    "swiglu_limit": 0.8,
     "use_bias": True,
     "use_parallel_residual": False,
     "use_qkv_bias": True,
@@ -77,8 +88,20 @@ LONG_ROPE = rope(
     original_max_position_embeddings=24,
 ) | {"original_max_position_embeddings": 24}
 CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
+GROUPS = {"n_routed_experts": 12, "num_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+# Batch invariance on CUDA needs multiples of 64.
+LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 24}
+LATENT_CLASSES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM")
+DEEPSEEK_YARN = rope(rope_type="yarn", factor=16.0, original_max_position_embeddings=16, mscale=1.2, mscale_all_dim=0.7)
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
 # What only some classes can be set to.
 SPECIAL = {
+    "DeepseekV2ForCausalLM-groups": GROUPS
+    | DEEPSEEK_YARN
+    | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0, "q_lora_rank": None},
+    "DeepseekV3ForCausalLM-groups": GROUPS | DEEPSEEK_YARN,
+    "Dots1ForCausalLM-groups": GROUPS,
+    "ExaoneMoeForCausalLM-groups": GROUPS,
     "Gemma2ForCausalLM-softcap": UNUSUAL | {"attn_implementation": "eager"},
     "Gemma3ForCausalLM-linear_rope": {
         "rope_parameters": {
@@ -86,6 +109,7 @@ SPECIAL = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
         }
     },
+    "Gemma4ForCausalLM-experts": GEMMA_EXPERTS | {"hidden_size_per_layer_input": 64},
     "Gemma4ForCausalLM-key_is_value": {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "Gemma4ForCausalLM-wide_heads": {
         "head_dim": 256,
@@ -93,6 +117,9 @@ SPECIAL = {
         "use_double_wide_mlp": True,
         "hidden_size_per_layer_input": 64,  # batch invariance on CUDA needs a multiple of 64
     },
+    "Gemma4ForConditionalGeneration-experts": UNUSUAL | GEMMA_EXPERTS,
+    "Glm4MoeForCausalLM-groups": GROUPS | {"norm_topk_prob": False, "use_qk_norm": True, "hidden_act": "gelu"},
+    "Glm4MoeLiteForCausalLM-groups": GROUPS,
     "GPTNeoXForCausalLM-half_rotated": rope(partial_rotary_factor=0.5),
     "HyperCLOVAXForCausalLM-no_post_norm": {"use_post_norm": False},
     "Lfm2ForCausalLM-convolutions": UNUSUAL | CONVOLUTIONS,
@@ -104,11 +131,13 @@ SPECIAL = {
     ),
     "Phi3ForCausalLM-partly_rotated": rope(partial_rotary_factor=0.75),
     "Qwen3_5ForCausalLM-wide_heads": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "SolarOpenForCausalLM-groups": GROUPS,
     "StableLmForCausalLM-parallel": {"use_parallel_residual": True},
 }
 CASES = {f"{name}-usual": SHAPES for name in CLASSES} | {f"{name}-unusual": UNUSUAL for name in CLASSES}
 CASES["GPT2LMHeadModel-eager"] = UNUSUAL | {"attn_implementation": "eager", "scale_attn_weights": False}
 CASES |= {case: SHAPES | settings for case, settings in SPECIAL.items() if compat.IS_V5}
+CASES |= {case: LATENT | CASES[case] | {"num_key_value_heads": 4} for case in CASES if case.startswith(LATENT_CLASSES)}
 # One class for each kind of sublayer and of state.
 KINDS = [
     "Cohere2ForCausalLM-unusual",
@@ -122,6 +151,14 @@ KINDS = [
     "Olmo3ForCausalLM-unusual",
     "Phi3ForCausalLM-partly_rotated",
     "Qwen3_5ForCausalLM-usual",
+]
+# The same for experts, among which 16 bits may choose otherwise than float32 does.
+ROUTED_KINDS = [
+    "DeepseekV2ForCausalLM-groups",
+    "DeepseekV3ForCausalLM-groups",
+    "Gemma4ForCausalLM-experts",
+    "GptOssForCausalLM-unusual",
+    "Qwen3_5MoeForCausalLM-usual",
 ]
 
 
@@ -137,6 +174,8 @@ def fused_and_stock(case, device="cpu", dtype=torch.float32, quant="nf4", option
     for module in dense.modules():
         if hasattr(module, "layer_scalar"):
             module.layer_scalar.uniform_(0.7, 1.3)
+        if hasattr(module, "e_score_correction_bias"):
+            module.e_score_correction_bias.normal_(0, 0.2)
         if getattr(module, "scaling", None) == 1 and name.startswith("Gemma4"):
             module.q_norm.weight.data *= 2 * module.head_dim**-0.5  # it leaves the scores' scale to this weight
     model = qbackend.load(copy.deepcopy(dense), quant, device, dtype=dtype, **options or {})
@@ -225,7 +264,85 @@ def test_each_kind_is_right_in_each_format(case, quant, device):
     assert relative_error(torch.stack(result.logits, dim=1), expected) < MODEL_ERROR[dtype]
 
 
-@pytest.mark.parametrize("case", KINDS)
+@pytest.mark.parametrize("case", ROUTED_KINDS)
+def test_each_kind_of_experts_is_right_in_16_bits(case, device):
+    """Every expert is chosen, so that rounding cannot tip a router."""
+    every_expert = dict.fromkeys(["n_routed_experts", "num_experts", "num_experts_per_tok", "top_k_experts"], 4)
+    every_expert |= {"n_group": 1, "topk_group": 1}
+    model, stock = fused_and_stock(case, device, torch.bfloat16, initializer_range=0.04, **every_expert)
+    ids, _ = padded_prompts(70, sequences=1)
+    result = generate(model, ids, 10)
+    assert calls(model)["fused"] == 1
+    expected = logits(stock, result.sequences[:, :-1])[0, -10:]
+    assert relative_error(torch.cat(result.logits), expected) < MODEL_ERROR[torch.bfloat16]
+
+
+def wrongly_read(**changes):
+    """A patch for the reader, that changes these fields of each mixture of experts."""
+    read = ExpertsReader.read
+    return lambda *arguments: dataclasses.replace(read(*arguments), **changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"selection_bias": None},
+        {"groups": None},
+        {"groups": ExpertGroups(size=3, top_k=2, summed=1)},
+        {"scoring": "softmax"},
+        {"normalizes": False},
+        {"weight_scale": 1.0},
+        {"logit_scale": 1.2},
+    ],
+    ids=str,
+)
+@pytest.mark.skipif(not compat.IS_V5, reason="the fused step needs transformers 5 for these experts")
+def test_the_load_check_finds_wrong_routing(changes, monkeypatch):
+    monkeypatch.setattr(ExpertsReader, "read", wrongly_read(**changes))
+    with pytest.raises(RuntimeWarning, match=r"fused router 'model.layers.1.mlp.gate' does not"):
+        fused_and_stock("DeepseekV3ForCausalLM-groups")
+
+
+@pytest.mark.skipif(not compat.IS_V5, reason="transformers 4 has no paged cache that the fused step can use")
+def test_latent_attention_runs_beneath_continuous_batching():
+    model, stock = fused_and_stock("DeepseekV3ForCausalLM-groups")
+    prompts = [ids[: 5 + 4 * row].tolist() for row, ids in enumerate(padded_prompts(sequences=1)[0].expand(3, -1))]
+    settings = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    results = model.generate_batch(prompts, settings, progress_bar=False)
+    for result in results.values():
+        expected = generate(stock, torch.tensor([result.prompt_ids]), 6).sequences[0, -6:]
+        assert result.generated_tokens == expected.tolist()
+    assert len(results) == 3 and calls(model)["stock"] == 0 and calls(model)["fused"] > 0
+
+
+def test_latent_attention_refuses_what_it_would_get_wrong(monkeypatch):
+    model, _ = fused_and_stock("DeepseekV2ForCausalLM-usual")
+    with pytest.raises(NotCoveredError, match="no FP8 cache for latent attention"):
+        FusedStep(describe(model), lambda _: PortableOperations(), has_fp8_cache=True)
+    monkeypatch.delattr(type(model.model.layers[0].self_attn), "expand_kv")
+    with pytest.raises(NotCoveredError, match="caches latent attention's expanded keys"):
+        describe(model)
+
+
+def test_the_load_check_finds_a_wrong_layout_of_the_latent_cache(monkeypatch):
+    family = dataclasses.replace(FAMILIES["DeepseekV3ForCausalLM"], rotation="interleaved")
+    monkeypatch.setitem(FAMILIES, "DeepseekV3ForCausalLM", family)
+    with pytest.raises(RuntimeWarning, match="fused attention of block 0"):
+        fused_and_stock("DeepseekV3ForCausalLM-groups")
+
+
+@pytest.mark.parametrize("case", ["DeepseekV2ForCausalLM-groups", "DeepseekV3ForCausalLM-groups"])
+def test_latent_attention_goes_on_from_the_cache_of_transformers(case):
+    model, stock = fused_and_stock(case)
+    ids, _ = padded_prompts(sequences=1)
+    cache = compat.new_cache(stock.config)
+    logits(stock, ids[:, :-3], past_key_values=cache)
+    actual = logits(model, ids[:, -3:], past_key_values=cache)
+    assert relative_error(actual, logits(stock, ids)[:, -3:]) < LOGIT_ERROR
+    assert calls(model)["fused"] == 1
+
+
+@pytest.mark.parametrize("case", [*KINDS, *ROUTED_KINDS])
 def test_bits_are_the_same_alone_padded_cached_or_not(case, device):
     model, _ = fused_and_stock(case, device, torch.bfloat16, options={"batch_invariant": True})
     ids, mask = padded_prompts(150, sequences=19)
@@ -241,7 +358,7 @@ def test_bits_are_the_same_alone_padded_cached_or_not(case, device):
     assert calls(model)["stock"] == 0
 
 
-@pytest.mark.parametrize("case", KINDS)
+@pytest.mark.parametrize("case", [*KINDS, "DeepseekV3ForCausalLM-groups"])
 def test_long_prompts_and_answers_go_through_chunks_and_growing_caches(case, monkeypatch):
     monkeypatch.setattr(session, "PREFILL_TOKENS", 96)
     monkeypatch.setattr(session, "ROOM_AHEAD", 4)
@@ -293,14 +410,14 @@ def test_dynamic_rope_remembers_and_forgets_as_in_transformers():
     assert calls(model)["fused"] == 1
 
 
-@pytest.mark.parametrize("case", KINDS)
+@pytest.mark.parametrize("case", [*KINDS, *ROUTED_KINDS])
 def test_every_tensor_can_be_edited_in_place(case):
     model, stock = fused_and_stock(case)
     ids, _ = padded_prompts(sequences=1)
     generate(model, ids, 3)
     stock_tensors = dict(stock.named_parameters()) | dict(stock.named_buffers())
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if name in stock_tensors and tensor.is_floating_point():
+        if name in stock_tensors and tensor.is_floating_point() and not isinstance(tensor, LazyParameter):
             factors = torch.empty_like(tensor).uniform_(0.7, 0.9)
             tensor.data.mul_(factors)
             stock_tensors[name].data.mul_(factors)
@@ -334,7 +451,15 @@ def test_a_recurrent_state_does_not_leak_into_the_next_call(case, device):
     assert relative_error(runs[1][0], runs[0][0]) < MODEL_ERROR[torch.bfloat16]
 
 
-@pytest.mark.parametrize("case", ["Gemma4ForCausalLM-usual", "Qwen3_5ForCausalLM-usual", "MistralForCausalLM-unusual"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "DeepseekV3ForCausalLM-groups",
+        "Gemma4ForCausalLM-usual",
+        "Qwen3_5ForCausalLM-usual",
+        "MistralForCausalLM-unusual",
+    ],
+)
 @pytest.mark.parametrize("search", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}])
 def test_other_searches_give_what_transformers_does(case, search):
     model, stock = fused_and_stock(case)
@@ -357,7 +482,7 @@ def test_a_second_turn_goes_on_from_the_cache_of_the_first(case):
     assert calls(model)["fused"] == 6  # the first call, and a forward for each token of the second
 
 
-@pytest.mark.parametrize("case", KINDS)
+@pytest.mark.parametrize("case", [*KINDS, *ROUTED_KINDS])
 def test_the_portable_operations_compute_what_transformers_does(case, plugins, monkeypatch):
     monkeypatch.setattr(type(plugins.backend("cpu")), "operations", lambda *_: PortableOperations())
     model, stock = fused_and_stock(case)
@@ -409,7 +534,9 @@ def gemma_image(config):
     [
         ("Gemma3ForConditionalGeneration", gemma_image, "token_type_ids"),
         ("Qwen3VLForConditionalGeneration", qwen_image, "mm_token_type_ids"),
+        ("Qwen3VLMoeForConditionalGeneration", qwen_image, "mm_token_type_ids"),
         ("Qwen3_5ForConditionalGeneration", qwen_image, "mm_token_type_ids"),
+        ("Qwen3_5MoeForConditionalGeneration", qwen_image, "mm_token_type_ids"),
     ],
 )
 def test_the_fused_step_decodes_after_a_prompt_with_an_image(name, image, types):
@@ -423,10 +550,13 @@ def test_the_fused_step_decodes_after_a_prompt_with_an_image(name, image, types)
     assert_generates_alike(model, stock, ids[:1, :9], 6, suppress_tokens=inputs["suppress_tokens"])  # then text alone
 
 
-@pytest.mark.parametrize("case", ["Gemma4ForCausalLM-usual", "Qwen3_5ForCausalLM-usual", "Olmo3ForCausalLM-usual"])
+@pytest.mark.parametrize(
+    "case",
+    ["DeepseekV3ForCausalLM-usual", "Gemma4ForCausalLM-usual", "Qwen3_5ForCausalLM-usual", "Olmo3ForCausalLM-usual"],
+)
 def test_the_plan_counts_the_state_that_generation_holds(case):
     model, stock = fused_and_stock(case, max_position_embeddings=8192)
-    generate(model, padded_prompts(4094, sequences=1)[0], 2)
+    model.generate(padded_prompts(4094, sequences=1)[0], max_new_tokens=2)  # a returned cache would get room to go on
     (idle,) = kept_sessions(model)
     planned = qbackend.plan(stock, "nf4", "cpu", dtype="float32", context=4096).to_dict()["devices"]["cpu"]["cache"]
     assert planned == pytest.approx(state_bytes(idle), rel=0.05)

@@ -38,6 +38,8 @@ _MISTRAL = Family(slides_everywhere=True)
 _GEMMA = Family(norm_offset=1.0)
 _INTERLEAVED = Family(rotation="interleaved")
 _GRANITE = Family(logits="divided")
+_SIGMOID_ROUTED = Family(scoring="sigmoid", float32_router=True)
+_DEEPSEEK_V3 = replace(_SIGMOID_ROUTED, rotation="by_config")
 
 FAMILIES: dict[str, Family] = {
     "ArceeForCausalLM": _LLAMA,
@@ -45,9 +47,13 @@ FAMILIES: dict[str, Family] = {
     "Cohere2ForCausalLM": Family(rotation="interleaved", rotates_only_sliding_layers=True),
     "CohereForCausalLM": _INTERLEAVED,
     "CwmForCausalLM": _LLAMA,
+    "DeepseekV2ForCausalLM": Family(rotation="interleaved", float32_router=True, normalizes_experts=False),
+    "DeepseekV3ForCausalLM": _DEEPSEEK_V3,
+    "Dots1ForCausalLM": _SIGMOID_ROUTED,
     "Emu3ForCausalLM": _LLAMA,
     "Ernie4_5ForCausalLM": _INTERLEAVED,
     "Exaone4ForCausalLM": Family(rotates_only_sliding_layers=True),
+    "ExaoneMoeForCausalLM": replace(_SIGMOID_ROUTED, rotates_only_sliding_layers=True),
     "FlexOlmoForCausalLM": _LLAMA,
     "GPT2LMHeadModel": _LLAMA,
     "GPTNeoForCausalLM": _LLAMA,
@@ -61,7 +67,10 @@ FAMILIES: dict[str, Family] = {
     "Gemma4UnifiedForConditionalGeneration": Family(text_models=("Gemma4UnifiedTextModel",)),
     "GemmaForCausalLM": _GEMMA,
     "Glm4ForCausalLM": _INTERLEAVED,
+    "Glm4MoeForCausalLM": _SIGMOID_ROUTED,
+    "Glm4MoeLiteForCausalLM": _DEEPSEEK_V3,
     "GlmForCausalLM": _INTERLEAVED,
+    "GptOssForCausalLM": _LLAMA,
     "GraniteForCausalLM": _GRANITE,
     "GraniteMoeForCausalLM": _GRANITE,
     "GraniteSWAForCausalLM": _GRANITE,
@@ -89,14 +98,19 @@ FAMILIES: dict[str, Family] = {
     "Phi3ForCausalLM": replace(_MISTRAL, recomputes_at_rope_switch=True),
     "PhiForCausalLM": _LLAMA,
     "Qwen2ForCausalLM": _LLAMA,
+    "Qwen2MoeForCausalLM": _LLAMA,
     "Qwen3ForCausalLM": _LLAMA,
     "Qwen3MoeForCausalLM": _MISTRAL,
     "Qwen3VLForConditionalGeneration": Family(text_models=("Qwen3VLTextModel",)),
+    "Qwen3VLMoeForConditionalGeneration": Family(text_models=("Qwen3VLMoeTextModel",)),
     "Qwen3_5ForCausalLM": _GEMMA,
     "Qwen3_5ForConditionalGeneration": replace(_GEMMA, text_models=("Qwen3_5TextModel",)),
+    "Qwen3_5MoeForCausalLM": _GEMMA,
+    "Qwen3_5MoeForConditionalGeneration": replace(_GEMMA, text_models=("Qwen3_5MoeTextModel",)),
     "SeedOssForCausalLM": _LLAMA,
     "SmolLM3ForCausalLM": _LLAMA,
     "SmolVLMForConditionalGeneration": Family(text_models=("LlamaModel",)),
+    "SolarOpenForCausalLM": _SIGMOID_ROUTED,
     "StableLmForCausalLM": _LLAMA,
     "Starcoder2ForCausalLM": _MISTRAL,
     "VaultGemmaForCausalLM": _GEMMA,

@@ -11,7 +11,6 @@ from qbackend.core.model_spec import (
     MLP,
     Activation,
     Convolution,
-    DenseLinear,
     GatedDeltaNet,
     Layer,
     Mixer,
@@ -24,9 +23,8 @@ from qbackend.core.model_spec import (
     Sublayer,
 )
 from qbackend.generation.reader.attention import AttentionReader
+from qbackend.generation.reader.experts import ExpertsReader
 from qbackend.generation.reader.parts import Module, PartReader, child
-from qbackend.nn.experts import expert_stacks
-from qbackend.utils import compat
 
 # The layers that lead into an MLP. Two are a gate and a value, and `gate_up_proj` is both in one.
 UP_LAYERS = (("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",), ("up_proj",), ("c_fc",), ("fc1",))
@@ -45,6 +43,7 @@ class _Reader:
         self.model = model
         self.parts = PartReader(model)
         self.attention = AttentionReader(self.parts)
+        self.experts = ExpertsReader(self.parts)
         self.family = self.parts.family
         self.body = self.parts.body
         self.config = self.body.config
@@ -151,8 +150,11 @@ class _Reader:
 
         branch_scale = getattr(block, "residual_multiplier", 1.0)
         mixer = self._token_mixer(block, index, earlier)
-        mlp = self._mlp(child(block, "mlp", "feed_forward", "block_sparse_moe"))
+        mlp = self._mlp_or_experts(child(block, "mlp", "feed_forward", "block_sparse_moe"))
         mlp_norm = self.parts.norm(before_mixer if shares_norm else before_mlp)
+        if child(block, "experts") is not None and isinstance(mlp, MLP):
+            mlp = self.experts.read_beside_mlp(block, mlp, mlp_norm)
+            mlp_norm = None
         sublayers = [
             Sublayer(self.parts.norm(before_mixer), mixer, self.parts.norm(after_mixer), branch_scale),
             Sublayer(mlp_norm, mlp, self.parts.norm(after_mlp), branch_scale, parallel=is_parallel),
@@ -172,9 +174,13 @@ class _Reader:
         )
         return Sublayer(None, mixer, self.parts.norm(block.post_per_layer_input_norm))
 
-    def _mlp(self, mlp: Module) -> MLP | MoE:
-        if child(mlp, "experts") is not None:
-            return self._moe(mlp)
+    def _mlp_or_experts(self, mlp: Module) -> MLP | MoE:
+        if child(mlp, "experts") is None:
+            return self._mlp(mlp)
+        shared = child(mlp, "shared_expert", "shared_experts")
+        return self.experts.read(mlp, None if shared is None else self._mlp(shared))
+
+    def _mlp(self, mlp: Module) -> MLP:
         names = next((names for names in UP_LAYERS if all(name in mlp._modules for name in names)), ("dense_h_to_4h",))
         gated = len(names) == 2 or names == ("gate_up_proj",)
         down = child(mlp, "down_proj", "w2", "c_proj", "fc2", "dense_4h_to_h")
@@ -188,27 +194,6 @@ class _Reader:
             gated=gated,
             inner_norm=self.parts.norm(child(mlp, "ffn_sub_norm"), inner),
         )
-
-    def _moe(self, mlp: Module) -> MoE:
-        experts = mlp.experts
-        found = expert_stacks(experts)
-        if found is None or any("order" in stack.packed or stack.spec.fp8_inputs for stack in found[:3]):
-            raise NotCoveredError("the fused step needs experts that are quantized alike, with no column order")
-        gate, up, down = stacks = found[:3]
-        inner = down.spec.columns
-        shapes = [(stack.spec.rows, stack.spec.columns) for stack in stacks]
-        router = child(mlp, "gate", "router")
-        if shapes != [(inner, self.hidden)] * 2 + [(self.hidden, inner)] or not 0 < router.top_k <= down.count:
-            raise NotCoveredError(
-                f"the experts of {self.parts.names[mlp]} do not have the shapes that the fused step needs"
-            )
-        has_bias = found.gate_bias is not None or found.down_bias is not None
-        if has_bias or not compat.has_plain_gating(experts) or self.parts.activation(experts.act_fn) != "silu":
-            raise NotCoveredError("the fused step supports only SwiGLU experts")
-        self.parts.visited.update(experts.modules())
-        weight = self.parts.tensor(router, "weight", (down.count, self.hidden))
-        normalizes = getattr(router, "norm_topk_prob", True)
-        return MoE(DenseLinear(self.parts.names[router], weight, None), gate, up, down, router.top_k, normalizes)
 
     def _token_mixer(self, block: Module, index: int, earlier: list[Layer]) -> Mixer:
         if (delta_net := child(block, "linear_attn")) is not None:
