@@ -17,8 +17,9 @@ from qbackend.generation.edits import TRAINING
 from qbackend.generation.engine import Engine
 from qbackend.generation.families import family_of, in_family
 from qbackend.generation.forward import forward, forward_before_checks
-from qbackend.generation.loop import Request, plan_generation
+from qbackend.generation.loop import plan_generation
 from qbackend.generation.multimodal import HAS_MEDIA
+from qbackend.generation.request import Request
 from qbackend.utils import compat
 
 StockCall = Callable[[], Any]  # the same call on transformers' own code

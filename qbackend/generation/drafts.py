@@ -1,47 +1,28 @@
 """Speculative decoding: a step also runs some guessed tokens, whose logits are there if the guesses come true."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from qbackend.core.fused_ops import NotCoveredError
 from qbackend.generation.batches import POSITIONS, PaddedBatch, read_batch
+from qbackend.generation.drafters import Assistant, Drafter, PromptLookup
+from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.request import Request
 from qbackend.generation.session import Session
+from qbackend.nn.state import state_of
 
-LONGEST_DRAFT = 63
-
-
-class PromptLookup:
-    """Guesses that what followed the first occurrence of the latest n-gram will follow it again."""
-
-    def __init__(self, text: list[int], longest_ngram: int, draft_length: int) -> None:
-        self._longest_ngram = longest_ngram
-        self._draft_length = min(draft_length, LONGEST_DRAFT)
-        self._text: list[int] = []
-        self._first_ends: dict[tuple[int, ...], int] = {}
-        for token in text:
-            self.append(token)
-
-    def _latest_ngrams(self) -> list[tuple[int, ...]]:
-        """The longest first."""
-        return [tuple(self._text[-size:]) for size in range(min(self._longest_ngram, len(self._text)), 0, -1)]
-
-    def append(self, token: int) -> None:
-        self._text.append(token)
-        for ngram in self._latest_ngrams():
-            self._first_ends.setdefault(ngram, len(self._text))
-
-    def draft(self) -> list[int]:
-        for ngram in self._latest_ngrams():
-            end = self._first_ends[ngram]
-            if end < len(self._text):
-                return self._text[end : end + self._draft_length]
-        return []
+OpenDrafter = Callable[[], AbstractContextManager[Drafter | None]]
 
 
 class DraftingSession:
     """Decodes one sequence. The loop still chooses each token in turn, so drafts change only how many steps run."""
 
-    def __init__(self, session: Session, drafter: PromptLookup, prompt: PaddedBatch, limit: int) -> None:
+    def __init__(self, session: Session, drafter: Drafter, prompt: PaddedBatch, limit: int) -> None:
         """The session holds the prompt, and the text will have at most `limit` tokens."""
         self.device = session.device
         self._session = session
@@ -75,3 +56,37 @@ class DraftingSession:
 
     def commit(self) -> None:
         self._session.states.length = self._length
+
+
+def plan_drafter(step: FusedStep, request: Request, limit: int) -> OpenDrafter:
+    """The drafter that a request asks for, if the step can roll back. Without it the tokens are the same."""
+    config = request.config
+    if not request.has_plain_drafts or not can_roll_back(step):
+        return nullcontext
+    text = request.ids[0].tolist()
+    if request.assistant is None or request.wants_lookup:
+        lookup = PromptLookup(text, config.max_matching_ngram_size or 2, config.prompt_lookup_num_tokens)
+        return partial(nullcontext, lookup)
+    engine = state_of(request.assistant).engine
+    assert engine is not None
+    own_step = engine.paths_for(request.assistant).step
+    if own_step is None or not can_roll_back(own_step) or _vocabulary(own_step) != _vocabulary(step):
+        raise NotCoveredError("the assistant has no fused step that can roll back, or has another vocabulary")
+    own_step.require_length(limit)
+
+    @contextmanager
+    def open_assistant() -> Iterator[Drafter]:
+        engine.calls.count("fused")
+        with engine.sessions.lease((own_step, 1, False), partial(Session, own_step, 1)) as lease:
+            yield Assistant(lease.session, text, limit)
+
+    return open_assistant
+
+
+def can_roll_back(step: FusedStep) -> bool:
+    """A recurrent state cannot forget a token, nor can a cache that was filled again at LongRoPE's switch."""
+    return not step.is_recurrent and step.spec.rope_switch is None
+
+
+def _vocabulary(step: FusedStep) -> tuple[int, int]:
+    return len(step.spec.embedding), step.spec.lm_head.out_features

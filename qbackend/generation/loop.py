@@ -1,18 +1,16 @@
 """Greedy search and sampling over a recorded step, with the processors and criteria that `generate()` prepared."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
-from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
+from transformers import PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.generation.arguments import (
-    Arguments,
     cache_in,
     cached_length,
     length_limit,
@@ -27,46 +25,18 @@ from qbackend.generation.batches import read_batch
 from qbackend.generation.cache_bridge import require_usable_cache
 from qbackend.generation.calls import Path
 from qbackend.generation.continuation import continuing, limit_with_room
-from qbackend.generation.drafts import DraftingSession, PromptLookup
+from qbackend.generation.drafts import DraftingSession, can_roll_back, plan_drafter
 from qbackend.generation.engine import Engine, FastPaths
 from qbackend.generation.families import family_of
 from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments, text_positions
+from qbackend.generation.request import Request
 from qbackend.generation.sampling import make_sampler
 from qbackend.generation.session import DecodeSession, Session
 from qbackend.generation.static_graph import StaticSession
 from qbackend.utils import compat
 
-OTHER_DRAFT_SETTINGS = ("assistant_early_exit", "assistant_ensemble_weight")
-
 Generated = Tensor | GenerateDecoderOnlyOutput
-
-
-@dataclass(frozen=True)
-class Request:
-    """What `generate()` hands to its decoding loop."""
-
-    ids: Tensor
-    processors: LogitsProcessorList
-    criteria: StoppingCriteriaList
-    config: GenerationConfig
-    streamer: BaseStreamer | None
-    arguments: Arguments  # for the forward
-
-    @property
-    def returned_cache(self) -> Cache | None:
-        """The cache that the caller will see afterwards, if any."""
-        cache = cache_in(self.arguments)
-        return cache if self.config.return_dict_in_generate or compat.is_users_cache(cache) else None
-
-    @property
-    def is_greedy_prompt_lookup(self) -> bool:
-        """Whether it asks for drafts from the prompt and nothing more. Sampling draws differently with them."""
-        config = self.config
-        sizes = (config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
-        others = (getattr(config, name, None) for name in OTHER_DRAFT_SETTINGS)
-        is_valid = len(self.ids) == 1 and config.use_cache and all(type(size) is int and size > 0 for size in sizes)
-        return bool(is_valid) and not config.do_sample and all(setting is None for setting in others)
 
 
 def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) -> tuple[Path, Callable[[], Generated]]:
@@ -129,25 +99,18 @@ def _plan_fused(
         require_no_rope_switch(model, start, limit + max(0, batch.span - prompt_length))
     cache = request.returned_cache
     planned = _planned_length(request, limit)
+    open_drafter = plan_drafter(step, request, limit)
 
     def run() -> Generated:
         with continuing(engine.sessions, step, cache, batch.mask[:, :past], prompt_length, planned) as lease:
             logits = lease.session.prefill(batch, planned, recomputes)
-            drafter = _drafter(step, request)
-            if drafter is None:
-                return _decode_fused(lease.session, logits, request, limit)
-            drafting = DraftingSession(lease.session, drafter, batch, limit)
-            return _with_cache(_decode(drafting, logits, request, limit, False, drafting.commit), request)
+            with open_drafter() as drafter:
+                if drafter is None:
+                    return _decode_fused(lease.session, logits, request, limit)
+                drafting = DraftingSession(lease.session, drafter, batch, limit)
+                return _with_cache(_decode(drafting, logits, request, limit, False, drafting.commit), request)
 
     return run
-
-
-def _drafter(step: FusedStep, request: Request) -> PromptLookup | None:
-    """The one that the request asks for, if the step can roll back. Without it the tokens are the same."""
-    config = request.config
-    if not request.is_greedy_prompt_lookup or step.is_recurrent or step.spec.rope_switch is not None:
-        return None
-    return PromptLookup(request.ids[0].tolist(), config.max_matching_ngram_size or 2, config.prompt_lookup_num_tokens)
 
 
 def _planned_length(request: Request, limit: int) -> int:
@@ -182,8 +145,7 @@ def _plan_after_stock_prefill(
 
 def _decode_fused(session: Session, next_logits: Tensor, request: Request, limit: int) -> Generated:
     cache = request.returned_cache
-    # A step run ahead would leave one token too many in a recurrent state.
-    may_run_ahead = cache is None or not (session.step.is_recurrent or session.step.spec.rope_switch)
+    may_run_ahead = cache is None or can_roll_back(session.step)
     return _with_cache(_decode(session, next_logits, request, limit, may_run_ahead, session.commit), request)
 
 

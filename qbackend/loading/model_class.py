@@ -18,7 +18,7 @@ from qbackend.errors import OptionError
 from qbackend.generation.arguments import cache_in
 from qbackend.generation.dispatch import dispatch_batching, dispatch_forward, dispatch_generate, dispatch_loop
 from qbackend.generation.engine import Engine
-from qbackend.generation.loop import Request
+from qbackend.generation.request import Request
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.peft_copies import dequantize_trainable_copies, refuse_untrainable_copies
 from qbackend.nn.state import STOCK_CLASS_ATTRIBUTE, state_of, stock_class
@@ -88,7 +88,7 @@ def _read_request(args: tuple[Any, ...], kwargs: dict[str, Any], unused: tuple[s
     """None if a loop is called in an unknown way. Then transformers' own loop runs, and the load check notices."""
     if len(args) != 1 or not kwargs.keys() >= set(LOOP_ARGUMENTS):
         return None
-    not_for_forward = (*LOOP_ARGUMENTS, "streamer", *unused)
+    not_for_forward = (*LOOP_ARGUMENTS, "streamer", "assistant_model", *unused)
     return Request(
         ids=args[0],
         processors=kwargs["logits_processor"],
@@ -96,6 +96,7 @@ def _read_request(args: tuple[Any, ...], kwargs: dict[str, Any], unused: tuple[s
         config=kwargs["generation_config"],
         streamer=kwargs.get("streamer"),
         arguments={name: value for name, value in kwargs.items() if name not in not_for_forward},
+        assistant=kwargs.get("assistant_model"),
     )
 
 
@@ -110,7 +111,7 @@ def _assisted_decoding(base: ModelClass, model: PreTrainedModel, *args: Any, **k
     engine = _engine_of(model)
     stock = partial(getattr(base, cache_compat.ASSISTED_METHOD), model, *args, **kwargs)
     request = _read_request(args, kwargs, unused=("inputs_tensor",))
-    if engine is None or request is None or not request.is_greedy_prompt_lookup:
+    if engine is None or request is None or not request.has_plain_drafts or kwargs.get("assistant_tokenizer"):
         return stock()
     return dispatch_loop(model, engine, request, stock)
 
