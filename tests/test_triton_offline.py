@@ -84,6 +84,10 @@ class DenseParts(Parts):
         weight = self.normal(out_features, in_features) / in_features**0.5
         return DenseLinear("layer", weight, self.normal(out_features) if has_bias else None)
 
+    def moe(self, num_experts=4, **fields):
+        """Experts are never dense."""
+        return CudaParts(self.device, self.dtype).moe(num_experts, **{"router": self.linear(num_experts), **fields})
+
 
 def sublayer_outputs(ops, sublayer, parts, steps, padding=3):
     """Run one padded sequence through a sublayer, so many tokens at a time."""
@@ -264,7 +268,7 @@ def interpret_sublayers():
     ops = operations.CudaOperations(HOST, torch.float32, batch_invariant=False)
     parts = DenseParts(HOST, torch.float32)
     for name, make in SUBLAYERS.items():
-        sublayer = make(CudaParts(HOST, parts.dtype) if name.startswith("moe") else parts)  # experts are never dense
+        sublayer = make(parts)
         steps = [70, 70, 1] if name == "attention_sliding" else [2, 18, 1, 1]  # the first wraps the ring
         if name.startswith(("attention_latent", "delta_net", "moe")):  # which have many programs
             steps = [5, 1]
