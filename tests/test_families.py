@@ -14,7 +14,7 @@ from tiny_configs import tiny_stock_model
 
 import qbackend
 from qbackend.core.fused_ops import NotCoveredError, Operations
-from qbackend.core.model_spec import ExpertGroups
+from qbackend.core.model_spec import MLP, ExpertGroups
 from qbackend.generation import session
 from qbackend.generation.coverage import describe
 from qbackend.generation.families import FAMILIES, IN_TRANSFORMERS_4
@@ -504,6 +504,23 @@ def test_a_sublayer_that_the_backend_refuses_runs_on_the_portable_operations(dev
     assert calls(model)["fused"] == 1
     expected = logits(stock, result.sequences[:, :-1])[:, -8:]
     assert relative_error(torch.stack(result.logits, dim=1), expected) < MODEL_ERROR[dtype]
+
+
+def test_the_load_check_follows_fp8_inputs_on_the_portable_operations(plugins, monkeypatch):
+    norm = PortableOperations.norm
+
+    def jittered_norm(self, x, spec):
+        """Off in the last places, as another order of sums would leave it."""
+        return norm(self, x, spec) * (1 + 2**-14 * (torch.arange(x.shape[1]) % 3 - 1))
+
+    class WithoutMlps(PortableOperations):
+        def refusal(self, sublayer):
+            return "no MLPs" if isinstance(sublayer.mixer, MLP) else None
+
+    monkeypatch.setattr(PortableOperations, "norm", jittered_norm)
+    monkeypatch.setattr(type(plugins.backend("cpu")), "operations", lambda *_: WithoutMlps())
+    with pytest.warns(qbackend.SlowPathWarning, match="4 sublayers run on the portable"):
+        fused_and_stock("LlamaForCausalLM-usual", quant=qbackend.FP8(activations=True), portable=4, hidden_size=256)
 
 
 def test_operations_written_for_the_first_release_are_named_as_the_reason(plugins, monkeypatch):

@@ -9,6 +9,7 @@ from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.model_spec import MLP, Clamp, DenseLinear, ExpertGroups, MoE, Norm
 from qbackend.generation.reader.parts import Module, PartReader, child
 from qbackend.nn.experts import expert_stacks
+from qbackend.nn.linear import QuantizedLinear
 from qbackend.utils import compat
 
 
@@ -88,6 +89,8 @@ class ExpertsReader:
 
     def _router(self, module: Module, count: int) -> DenseLinear:
         name = self.parts.names[module]
+        if isinstance(module, QuantizedLinear):
+            raise NotCoveredError(f"the fused step needs the router {name} to be dense")
         shape = (count, self.hidden)
         if self.family.float32_router:
             return DenseLinear(name, self._maybe_float32(module, "weight", shape), bias=None)
