@@ -87,6 +87,9 @@ class Backend(ABC):
         """
         return work
 
+    def warm_up(self, device: torch.device) -> None:  # noqa: B027 (optional)
+        """Start, in the background, any slow setup that the device's first kernel would wait for. A load calls it."""
+
     def rehearse(self, device: torch.device, work: Callable[[], object]) -> None:  # noqa: B027 (optional)
         """Precompile, all at once, the programs that `work` launches. The load check would compile them one by one.
 

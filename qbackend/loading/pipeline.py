@@ -5,7 +5,8 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -121,6 +122,8 @@ def build_model(
         links = probe_links(list(placement.usage))
     record = LoadRecord(source.name, placement, links)
 
+    for device in placement.usage:
+        registry().backend(device.type).warm_up(device)
     opened = source.open(placement.dtype, placement.layers)
     model = opened.model.eval()
     stop_weight_rescaling(model)
@@ -133,11 +136,11 @@ def build_model(
     conversion.install(placement.quantizer, calibrated, options.check)
 
     check_started = time.perf_counter()
-    with working("Checking"):
+    with working("Checking"), ExitStack() as unfinished:
         trace = None
         if options.check:
             record.bandwidth = measure_residency(model)
-            trace = _check_whole_blocks(conversion, options.check, record)
+            trace = _check_whole_blocks(conversion, options.check, record, unfinished)
         source.attach_adapter(model)
         engines = _build_fast_paths(model, trace, options)
     record.check_seconds = time.perf_counter() - check_started
@@ -177,8 +180,13 @@ def _calibrate(
     return conversion.calibrate(batch)
 
 
-def _check_whole_blocks(conversion: Conversion, check: Check, record: LoadRecord) -> BlockTrace | None:
-    """Compare blocks with the CPU reference, if the model runs on tokens alone. Returns the trace, for reuse."""
+def _check_whole_blocks(
+    conversion: Conversion, check: Check, record: LoadRecord, unfinished: ExitStack
+) -> BlockTrace | None:
+    """Compare blocks with the CPU reference, if the model runs on tokens alone. Returns the trace, for reuse.
+
+    The comparison may go on until `unfinished` closes.
+    """
     if not is_text_model(conversion.model):
         return None
     try:
@@ -188,7 +196,17 @@ def _check_whole_blocks(conversion: Conversion, check: Check, record: LoadRecord
         return None
     gather_block = conversion.tensor_parallel.gather_block if conversion.tensor_parallel else None
     record.largest_activation = check_range(trace)
-    record.block_errors = check_blocks(trace, check == "full", gather_block)
+
+    @torch.no_grad()
+    def compare() -> None:
+        record.block_errors = check_blocks(trace, check == "full", gather_block)
+
+    home = conversion.placement.home
+    if gather_block or registry().backend(home.type).work_device(home).type == "cpu":
+        compare()
+    else:  # the reference needs the host's cores, and the checks that follow need the accelerator
+        executor = unfinished.enter_context(ThreadPoolExecutor(1))
+        unfinished.callback(executor.submit(compare).result)
     return trace
 
 

@@ -14,6 +14,7 @@ import torch
 from qbackend.backends.cuda.graphs import Result, capture
 from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel, triton_refusal
 from qbackend.backends.cuda.precompile import compile_in_parallel
+from qbackend.backends.cuda.warm_up import finish_warm_up, start_warm_up
 from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, Operations, hookimpl
 
 qbackend_api = 1
@@ -75,7 +76,12 @@ class CudaBackend(Backend):
     def capture(self, device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
         return capture(device, work)
 
+    def warm_up(self, device: torch.device) -> None:
+        if not triton_refusal(device):
+            start_warm_up(device)
+
     def rehearse(self, device: torch.device, work: Callable[[], object]) -> None:
+        finish_warm_up()
         compile_in_parallel(device, work)
 
     def work_device(self, device: torch.device) -> torch.device:
