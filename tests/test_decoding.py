@@ -200,6 +200,20 @@ def test_the_sampling_shortlist_keeps_the_distribution(pair, top_k):
     assert (shares - stock.scores[0][0].softmax(0)).abs().max() < 0.04
 
 
+def test_top_p_draws_the_tokens_of_transformers_own_warper(device):
+    model, texts = load_fused("llama", device), []
+    options = {"do_sample": True, "top_k": 0, "top_p": 0.7, "max_new_tokens": 30, "return_dict_in_generate": True}
+    for needs_the_warper in (False, True):
+        torch.manual_seed(1)
+        texts.append(model.generate(tokens(4).to(device), output_scores=needs_the_warper, **options).sequences)
+    assert torch.equal(*texts)
+
+
+def test_sampling_from_nan_is_an_error(pair):
+    with pytest.raises(RuntimeError, match="NaN"):
+        pair[0].generate(tokens(), do_sample=True, top_k=0, top_p=0.9, logits_processor=[lambda _, x: x * torch.nan])
+
+
 def test_a_streamer_gets_the_prompt_then_each_token(device):
     class Collector(list):
         def put(self, ids):

@@ -77,8 +77,11 @@ class TopPSampler(Sampler):
         totals = weights.cumsum(1)
         optional = slice(None, -self._top_p.min_tokens_to_keep)
         weights[:, optional].masked_fill_(totals[:, optional] <= totals[:, -1:] * (1 - self._top_p.top_p), 0)
-        by_token = torch.empty_like(weights).scatter_(1, tokens, weights)
-        return torch.multinomial(by_token, 1)[:, 0], logits
+        torch._assert_async(totals[:, -1].amin() > 0, "The scores to sample from hold NaN or inf.")
+        # What `multinomial` does, less its own checks, which take a GPU as long as the rest.
+        noise = torch.empty_like(weights).exponential_()
+        picks = weights.div_(noise.gather(1, tokens)).argmax(1, keepdim=True)
+        return tokens.gather(1, picks)[:, 0], logits
 
 
 def make_sampler(processor_list: LogitsProcessorList, config: GenerationConfig) -> Sampler:
