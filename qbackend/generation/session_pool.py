@@ -5,13 +5,17 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 from qbackend.core.registry import registry
-from qbackend.generation.session import DecodeSession
+from qbackend.generation.session import DecodeSession, Session
 from qbackend.generation.shared_cache import CacheLink
 
 KEPT_CONVERSATIONS = 4  # past so many, the oldest cache gets its own copy, and its session goes to the newest
+# Threads each need a session, and recording one takes as long as dozens of steps. So a few small ones are kept.
+MOST_SPARES = 15
+SPARE_BYTES = 2**30
 
 AnySession = TypeVar("AnySession", bound=DecodeSession)
 
@@ -33,7 +37,7 @@ class Lease(Generic[AnySession]):
 
 
 class SessionPool:
-    """When no call is running, it keeps one free session at most, and those that living caches are using."""
+    """It keeps the sessions that living caches are using, the latest free one, and spares."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -82,7 +86,7 @@ class SessionPool:
     def _take(self, key: Hashable, link: CacheLink | None) -> Lease[Any] | None:
         """The best session for a call, which may have another key or cache. Free ones that do not fit are dropped."""
         own = [lease for lease in self.idle if link is not None and lease.link is link and lease.key == key]
-        free = [lease for lease in self.idle if lease.link is None and lease.key == key]
+        free = [lease for lease in reversed(self.idle) if lease.link is None and lease.key == key]
         if not own and not free:
             self.idle = [lease for lease in self.idle if lease.link is not None]
         oldest = self.idle[:1] if len(self.idle) >= KEPT_CONVERSATIONS else []
@@ -97,6 +101,17 @@ class SessionPool:
             # After `clear`, the session may hold weights that the model has since replaced.
             if lease is not None and epoch == self._epoch:
                 self.idle.append(lease)
-            free = [kept for kept in self.idle if kept.link is None]
-            surplus = free[: -1 - self._in_use]
+            latest_first = [kept for kept in reversed(self.idle) if kept.link is None]
+            spare = latest_first[1 + self._in_use :]
+            totals = accumulate(_bytes_of(kept.session) for kept in spare)
+            surplus = [kept for kept, total in zip(spare, totals, strict=True) if total > SPARE_BYTES]
+            surplus += spare[MOST_SPARES:]
             self.idle = [kept for kept in self.idle if kept not in surplus]
+
+
+def _bytes_of(session: DecodeSession) -> int:
+    """The memory of its states. A static cache's counts as too much, since it may be sized for a far longer text."""
+    if not isinstance(session, Session):
+        return SPARE_BYTES + 1
+    states = session.states.own_states().values()
+    return sum(tensor.nbytes for state in states for tensor in (*state.cache_tensors(), *state.running_tensors()))
