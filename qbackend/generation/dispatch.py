@@ -8,18 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from qbackend.core.fused_ops import NotCoveredError
-from qbackend.generation.arguments import Arguments, is_batching_step
+from qbackend.generation.arguments import Arguments, cache_in, is_batching_step
 from qbackend.generation.calls import OTHER_SEARCH
 from qbackend.generation.edits import TRAINING
 from qbackend.generation.engine import Engine
 from qbackend.generation.families import family_of, in_family
 from qbackend.generation.forward import forward, forward_before_checks
+from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.loop import plan_generation
 from qbackend.generation.multimodal import HAS_MEDIA
 from qbackend.generation.request import Request
+from qbackend.nn.changes import is_hooked
 from qbackend.utils import compat
 
 StockCall = Callable[[], Any]  # the same call on transformers' own code
@@ -34,7 +36,9 @@ class _Generation:
 
     engine: Engine
     reached_loop: bool = False
-    reached_fused_forward: bool = False
+    # Set once a search in transformers' own loop has run a forward on the fused step.
+    step: FusedStep | None = None
+    cache: Cache | None = None
 
 
 _generation: ContextVar[_Generation | None] = ContextVar("generation", default=None)
@@ -61,9 +65,6 @@ def dispatch_forward(model: PreTrainedModel, engine: Engine, arguments: Argument
         reason = str(refusal)
     else:
         engine.calls.count("fused")
-        generation = _generation.get()
-        if generation is not None and generation.engine is engine:
-            generation.reached_fused_forward = True
         return output
     engine.calls.count("stock")
     # No faster path could train or see. For a model with no fused step, only `generate()` is slower than it could be.
@@ -77,13 +78,30 @@ def dispatch_forward(model: PreTrainedModel, engine: Engine, arguments: Argument
 def _fused_forward(model: PreTrainedModel, engine: Engine, arguments: Arguments) -> Any:
     if is_batching_step(arguments):  # first, since a CUDA graph may be capturing it
         raise NotCoveredError(engine.calls.batching_refusal)
-    if (output := forward_before_checks(model, engine, arguments)) is not None:
-        return output
+    search = _search_of(engine)
+    cache = cache_in(arguments)
+    if search is None:
+        if (output := forward_before_checks(model, engine, arguments)) is not None:
+            return output
+    elif search.step is not None and cache is not None and cache is search.cache and not is_hooked([model]):
+        # As in qbackend's own loop, edits to the model are looked for once, at the first step.
+        return forward(model, engine, search.step, arguments)
     family_of(model)
     paths = engine.paths_for(model)
     if paths.step is None:
         raise NotCoveredError(paths.step_refusal)
-    return forward(model, engine, paths.step, arguments)
+    output = forward(model, engine, paths.step, arguments)
+    if search is not None and search.step is None:
+        search.step = paths.step
+        search.cache = cache
+    return output
+
+
+def _search_of(engine: Engine) -> _Generation | None:
+    """This engine's generation in progress, if it has beams or drafts and runs in transformers' own loop."""
+    generation = _generation.get()
+    is_search = generation is not None and generation.engine is engine and not generation.reached_loop
+    return generation if is_search else None
 
 
 def dispatch_generate(model: PreTrainedModel, engine: Engine, stock: StockCall) -> Any:
@@ -94,7 +112,7 @@ def dispatch_generate(model: PreTrainedModel, engine: Engine, stock: StockCall) 
         output = stock()
     finally:
         _generation.reset(token)
-    if not generation.reached_loop and not generation.reached_fused_forward:
+    if not generation.reached_loop and generation.step is None:
         reason = engine.describe(model).loop_refusal or OTHER_SEARCH
         engine.calls.note_fallback(reason, warn=_is_decoder_only(model))
     return output
