@@ -1,11 +1,12 @@
 """Times the ordinary next steps after a first `generate()`, each as a share of that one's speed in the same run.
 
     python benchmarks/uses.py benchmarks/shapes/llama-3.1-8b.json --device cuda:0
-    python benchmarks/uses.py benchmarks/shapes/smollm2-360m.json --new 64 --long 4000 --rounds 3
+    python benchmarks/uses.py benchmarks/shapes/smollm2-360m.json --new 64 --long 4000
 
 A rate is new tokens over the time of whole calls, except that the long contexts time decoding alone and the prefills
 the prompt alone.
-The uses take turns with the plain call, and each shows its median. A use that leaves the fused step is an error.
+Each is a median after two warm-ups. The plain call is timed first and last, to show any drift.
+A use that leaves the fused step is an error.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import peft
@@ -140,10 +141,11 @@ class Uses:
         return self._generate(self.model, do_sample=True, top_k=0, top_p=0.9, temperature=0.7)
 
     def threads(self) -> float:
+        new = min(128, self.new)
         started = time.perf_counter()
         with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(self._generate, [self.model] * THREADS))
-        return THREADS * self.new / (time.perf_counter() - started)
+            list(pool.map(partial(self._generate, max_new_tokens=new), [self.model] * THREADS))
+        return THREADS * new / (time.perf_counter() - started)
 
     def long_context(self) -> float:
         return time_generation(self.model, 1, self.options.long, self.new, repeats=1).decode
@@ -187,22 +189,18 @@ class Uses:
 
 GPU_ONLY = ("fp8_activations", "fp8_activations_batch_256")
 NAMES = [name for name, member in vars(Uses).items() if callable(member) and not name.startswith("_")]
+WARM_UPS = 2  # a short prompt is recorded when its size comes again
 WARM_THEMSELVES = ("long_context", "long_context_fp8", "prefill_2048", "prefill_2048_invariant")
 
 
-def measure(uses: Uses, name: str, rounds: int) -> str:
+def median_rate(uses: Uses, name: str, repeats: int) -> float:
     use = getattr(uses, name)
-    if name not in WARM_THEMSELVES:
+    for _ in range(0 if name in WARM_THEMSELVES else WARM_UPS):
         use()
-    pairs = []
-    for _ in range(rounds):
-        own = use()
-        uses.model.generate(uses._ids(PROMPT), max_new_tokens=uses.new, **GREEDY)  # the use took its session
-        pairs.append((own, own / uses.plain()))
+    speed = statistics.median(use() for _ in range(repeats))
     if any(qbackend.report(model).to_dict()["calls"]["stock"] for model in uses.models):
         raise SystemExit(f"{name} left the fused step")
-    speed, share = map(statistics.median, zip(*pairs, strict=True))
-    return f"{name} | {speed:,.1f} | {share:.2f}"
+    return speed
 
 
 def main() -> None:
@@ -214,15 +212,19 @@ def main() -> None:
     parser.add_argument("--uses", nargs="+", default=NAMES, choices=NAMES)
     parser.add_argument("--new", type=int, default=256)
     parser.add_argument("--long", type=int, default=32_000, help="the long prompt; an own loop gets a quarter of it")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
 
     uses = Uses(options)
     print("use | tokens/s | share of plain")
+    plain = median_rate(uses, "plain", options.repeats)
+    print(f"plain | {plain:,.1f} | 1", flush=True)
     for name in options.uses:
-        if name not in GPU_ONLY or options.device.type == "cuda":
-            print(measure(uses, name, options.rounds), flush=True)
+        if name != "plain" and (name not in GPU_ONLY or options.device.type == "cuda"):
+            speed = median_rate(uses, name, options.repeats)
+            print(f"{name} | {speed:,.1f} | {speed / plain:.2f}", flush=True)
+    print(f"plain, at the end | {median_rate(uses, 'plain', options.repeats):,.1f} |")
 
 
 if __name__ == "__main__":
