@@ -26,6 +26,7 @@ from qbackend.utils import compat
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 only_v5 = pytest.mark.skipif(not compat.IS_V5, reason="earlier releases hold these experts in a list")
 SAME = MODEL_ERROR[torch.float32]
+OTHER_KINDS = ["JetMoeForCausalLM", "ErgoForCausalLM"] if compat.IS_V5 else ["GraniteMoeForCausalLM"]
 SIZES = {
     "vocab_size": 203,
     "hidden_size": 64,
@@ -75,6 +76,8 @@ def save_quietly(model, folder):
 @pytest.mark.parametrize("quant", QUANTS)
 @pytest.mark.parametrize("kind", ["gpt_oss", "llama4"])
 def test_unusual_experts_are_quantized_saved_and_reloaded(kind, quant, calibration, tmp_path):
+    if kind == "llama4" and calibration is not False and not compat.IS_V5:
+        pytest.skip("its router mixes up a batch's tokens there, so no two sequences can be paired")
     dense = stock_model(kind)
     dense.save_pretrained(tmp_path / "dense")
     model = load(tmp_path / "dense", quant, calibration=calibration)
@@ -88,7 +91,7 @@ def test_unusual_experts_are_quantized_saved_and_reloaded(kind, quant, calibrati
     assert torch.equal(logits(load(tmp_path / "quantized"), tokens()), logits(model, tokens()))
 
 
-@pytest.mark.parametrize("name", ["JetMoeForCausalLM", *["ErgoForCausalLM"] * hasattr(transformers, "ErgoForCausalLM")])
+@pytest.mark.parametrize("name", [name for name in OTHER_KINDS if hasattr(transformers, name)])
 def test_experts_of_one_projection_and_ungated_normed_ones(name):
     dense = tiny_stock_model(name)
     model = load(copy.deepcopy(dense), "nf4")
@@ -269,6 +272,7 @@ def test_copies_casts_and_a_full_graph(kind):
         ("gpt_oss", "nf4", "experts", True),
         ("llama4", "fp8", None, True),
         ("llama4", "nf4", None, True),
+        ("llama4", "nf4", "experts", True),
     ],
 )
 def test_stock_transformers_opens_what_is_saved_or_saving_warns(kind, quant, skip, opens, tmp_path):

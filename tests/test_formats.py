@@ -9,7 +9,7 @@ from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 from safetensors.torch import load_file
 
 import qbackend
-from qbackend.checkpoints.expert_layers import ExpertLayers
+from qbackend.checkpoints.expert_layers import stacked_weights
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.tree import quantized_layers
 from qbackend.utils import compat
@@ -45,7 +45,7 @@ def test_samples_match_their_expected_logits(name, device):
     layers = quantized_layers(model)
     assert "portable" not in {layer.choice.kernel.name for layer in layers.values()}
     weights = {key: layer.quantized_weight() for key, layer in layers.items() if isinstance(layer, QuantizedLinear)}
-    weights |= ExpertLayers(model).take_weights({})
+    weights |= stacked_weights(model)
     assert {f"rows.{layer}" for layer in weights} == {key for key in expected if key.startswith("rows.")}
     for key, weight in weights.items():
         assert torch.equal(weight.to("cpu").decode()[[0, -1]], expected[f"rows.{key}"])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qbackend.checkpoints.expert_layers import ExpertLayers
+from qbackend.checkpoints.expert_layers import ExpertLayers, stacked_weights
 from qbackend.checkpoints.files import ADAPTER_CONFIG
 from qbackend.checkpoints.staging import replace_files
 from qbackend.core.format import Format, Written
@@ -61,19 +61,20 @@ def save(
     dtypes = stored_dtypes(model)
     dtype = dtypes.get("", model.dtype)
     tensors = _restore_dtypes(_dense_tensors(model, layers, options.pop("state_dict", None)), dtypes)
-    if not keeps_original_names(model, layers):
-        options["save_original_format"] = False
-    weights: dict[str, QuantizedWeight | Tensor] = {
-        name: layer.quantized_weight().to("cpu") for name, layer in layers.items() if isinstance(layer, QuantizedLinear)
-    }
-    experts = ExpertLayers(model)
-    weights |= experts.take_weights(tensors)
-    dense_experts = {f"{name}.weight": x.contiguous() for name, x in weights.items() if isinstance(x, Tensor)}
+    use_original_names = keeps_original_names(model, layers) and options.get("save_original_format", True)
+    weights, dense_experts = _layer_weights(model, layers)
+    writer = _choose_format(weights) if weights else None
+    experts = ExpertLayers(model, use_original_names, writer.name if writer else "")
+    dense_experts |= experts.take_dense(tensors)
+    dense_experts = {f"{name}.weight": weight.contiguous() for name, weight in dense_experts.items()}
     tensors |= _restore_dtypes(dense_experts, dict.fromkeys(dense_experts, dtype))
     written = Written(tensors={}, config={})
-    if layers:
-        written = _write_layers(model, weights, dtype, use_original_names=options.get("save_original_format", True))
-        written = replace(written, caveats=[*written.caveats, *experts.caveats(written.config.get("quant_method", ""))])
+    if writer:
+        written = _write_layers(model, writer, weights, experts, dtype, use_original_names)
+    # Renamed here, since transformers would compile a pattern for each of the experts' many tensors.
+    options["save_original_format"] = False
+    if use_original_names:
+        tensors = compat.with_names_on_disk(model, tensors)
     tensors |= {key: tensor.contiguous() for key, tensor in written.tensors.items()}
 
     def write(folder: Path) -> None:
@@ -167,46 +168,52 @@ def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
             _set_dtype(value, dtype)
 
 
-def _write_layers(
-    model: PreTrainedModel, given: dict[str, QuantizedWeight | Tensor], dtype: torch.dtype, use_original_names: bool
-) -> Written:
-    """Have a format turn the quantized layers into tensors and a config. `given` has their weights, and dense experts'.
+def _layer_weights(
+    model: nn.Module, layers: Mapping[str, QuantizedLayer]
+) -> tuple[dict[str, QuantizedWeight], dict[str, Tensor]]:
+    """The quantized weights on the CPU, and the dense ones that stacks hold beside them. Each expert is a layer."""
+    linear = {name: layer for name, layer in layers.items() if isinstance(layer, QuantizedLinear)}
+    quantized = {name: layer.quantized_weight().to("cpu") for name, layer in linear.items()}
+    dense = {}
+    for name, weight in stacked_weights(model).items():
+        if isinstance(weight, Tensor):
+            dense[name] = weight
+        else:
+            quantized[name] = weight
+    return quantized, dense
 
-    The format works with the names that the layers will have on disk, since its config lists them. The tensors
-    are returned under the names in memory, since transformers renames them itself as it saves.
-    """
-    layers = {name: weight for name, weight in given.items() if isinstance(weight, QuantizedWeight)}
+
+def _write_layers(
+    model: PreTrainedModel,
+    writer: Format,
+    layers: dict[str, QuantizedWeight],
+    experts: ExpertLayers,
+    dtype: torch.dtype,
+    use_original_names: bool,
+) -> Written:
+    """Have a format turn the quantized layers into tensors and a config, under their names on disk."""
     weighted_routers = {name: router for name, router in routers(model).items() if hasattr(router, "weight")}
     shapes = {name: _weight_shape(model, name) for name in linear_layers(model) | weighted_routers}
-    for name, weight in given.items():
-        shapes.setdefault(name, weight.shape if isinstance(weight, Tensor) else (weight.spec.rows, weight.spec.columns))
-    dense = [name for name in shapes if name not in layers]
-    original_names = compat.names_on_disk(model, shapes)
-    name_on_disk = {name: (original_names[name] if use_original_names else None) or name for name in shapes}
+    original_names = compat.names_on_disk(model, shapes) | experts.names_on_disk()
+    dense = [name for name in original_names if name not in layers]
+    name_on_disk = {
+        name: (original if use_original_names else None) or name for name, original in original_names.items()
+    }
 
     weights = {name_on_disk[name]: weight for name, weight in layers.items()}
     # Some tools match skipped layers by their names in memory, and some by their names on disk.
     skipped = set(dense) | {name_on_disk[name] for name in dense}
-    written = _choose_format(weights).write(weights, sorted(skipped), dtype)
+    written = writer.write(weights, sorted(skipped), dtype)
 
     caveats = list(written.caveats)
     if not use_original_names and any(original_names[name] != name for name in layers):
         caveats.append(MEMORY_NAMES_CAVEAT)
-    name_in_memory = {name_on_disk[name]: name for name in layers}
-    tensors = {_rename_layer(key, name_in_memory): tensor for key, tensor in written.tensors.items()}
-    return replace(written, tensors=tensors, caveats=caveats)
+    caveats += experts.caveats()
+    return replace(written, caveats=caveats)
 
 
 def _weight_shape(model: nn.Module, layer: str) -> tuple[int, ...]:
     return cast(Tensor, model.get_submodule(layer).weight).shape
-
-
-def _rename_layer(key: str, new_names: Mapping[str, str]) -> str:
-    """Replace the layer's name at the start of a key. The rest may have dots too, as `weight.absmax` does."""
-    layer = key
-    while layer not in new_names:
-        layer = layer[: layer.rindex(".")]
-    return new_names[layer] + key.removeprefix(layer)
 
 
 def keeps_original_names(model: nn.Module, quantized: Collection[str]) -> bool:
@@ -222,7 +229,7 @@ def keeps_original_names(model: nn.Module, quantized: Collection[str]) -> bool:
     if None not in compat.names_on_disk(model, shapes | experts).values():
         return True
     conversions = compat.KeyConversions(model, key_mapping=None)
-    split = {projection.parameter_name for projection in ExpertLayers(model).projections}
+    split = {projection.parameter_name for projection in ExpertLayers(model, use_original_names=False).projections}
     split |= {stack.parameter_name for name, stack in stacks.items() if name in quantized}
     keys = [*(f"{name}.weight" for name in shapes), *dict(model.named_parameters()).keys() - split]
     if any(map(conversions.rearranges, keys)):

@@ -92,9 +92,12 @@ def _with_specs(name: str, stored: ExpertWeights, specs: StackSpec) -> ExpertWei
 
 def _join_dense(weights: Tensor | Sequence[Tensor], device: torch.device) -> Tensor:
     """Some experts' weights on a device, one below the other."""
-    if isinstance(weights, Tensor):
-        return weights.to(device).contiguous().flatten(0, 1)
-    return torch.cat([weight.to(device) for weight in weights])
+    if not isinstance(weights, Tensor):
+        return torch.cat([weight.to(device) for weight in weights])
+    # Transposed weights are copied as they lie, since the device transposes far faster than the host.
+    is_transposed = weights.stride(1) < weights.stride(2)
+    moved = weights.mT.to(device).mT if is_transposed else weights.to(device)
+    return moved.contiguous().flatten(0, 1)
 
 
 @dataclass

@@ -31,6 +31,7 @@ SAMPLE_METHOD = "_sample"  # the loop of greedy search and sampling
 LOOP_METHODS = ("prepare_inputs_for_generation", "_prefill", "_update_model_kwargs_for_generation")
 PLAIN_CACHE_LAYERS = frozenset({"DummyLayer", "DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer"})
 ATTENTION_SETTING = "_attn_implementation_internal"
+FORMATS_OF_MERGED_EXPERTS = ("compressed-tensors",)  # from which version 5 stacks quantized experts as it loads
 # Attributes of configs and modules that no fast path depends on, or that each call reads for itself.
 INERT_SETTINGS = frozenset(
     {
@@ -258,17 +259,12 @@ def use_stock_experts_forward(experts: Any) -> None:
         experts.config = experts.config.model_config
 
 
-def opens_quantized_experts(experts: torch.nn.Module, quant_method: str, are_merged: bool) -> bool:
-    """Whether stock transformers fills a module from a checkpoint that has a quantized layer for each expert.
-
-    `are_merged` says whether it would merge such layers if they were dense.
-    """
+def makes_list_of_experts(experts: torch.nn.Module, quant_method: str) -> bool:
+    """Whether transformers puts a module for each expert in this one's place, to read such a checkpoint."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-    replaced = cast("dict[str, dict[str, Any]]", MODULES_TO_PATCH_FOR_QUANTIZATION).get(type(experts).__name__)
-    if replaced and quant_method in replaced["quantization_methods"]:  # by a list of experts
-        return True
-    return are_merged and quant_method == "compressed-tensors"
+    patch = cast("dict[str, dict[str, Any]]", MODULES_TO_PATCH_FOR_QUANTIZATION).get(type(experts).__name__)
+    return patch is not None and quant_method in patch["quantization_methods"]
 
 
 def expert_layer_names(model: torch.nn.Module) -> tuple[str, str, str]:
@@ -352,8 +348,13 @@ class KeyConversions:
 
     def rearranges(self, key: str) -> bool:
         """Whether the tensor is split, merged or permuted."""
+        return self.rearranged(key) is not None
+
+    def rearranged(self, key: str) -> str | None:
+        """The name of the first tensor that this one is split, merged or permuted into, or None if it is not."""
         renamed = self.renamed(key)
-        return any(rule.rename_source_key(renamed)[1] is not None for rule in self._converters)
+        results = (rule.rename_source_key(renamed) for rule in self._converters)
+        return next((target for target, pattern in results if pattern is not None), None)
 
 
 def names_on_disk(model: torch.nn.Module, layers: Mapping[str, Sequence[int]]) -> dict[str, str | None]:
@@ -368,6 +369,19 @@ def names_on_disk(model: torch.nn.Module, layers: Mapping[str, Sequence[int]]) -
     saved = revert_weight_conversion(cast("transformers.PreTrainedModel", model), state_dict)
     keys = {id(weight): key.removesuffix(".weight") for key, weight in saved.items() if key.endswith(".weight")}
     return {name: keys.get(id(weight)) for name, weight in weights.items()}
+
+
+def with_names_on_disk(model: torch.nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict as version 5 would save it: with tied tensors once, and in the original checkpoint's layout."""
+    if not IS_V5:
+        return tensors
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    model = cast("transformers.PreTrainedModel", model)
+    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    kept = {key: tensor for key, tensor in tensors.items() if key not in ignored}
+    return revert_weight_conversion(model, remove_tied_weights_from_state_dict(kept, model))
 
 
 @contextmanager
