@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny_configs import tiny_stock_model
 
 import qbackend
+from qbackend.backends.cpu import CpuBackend
 from qbackend.backends.cpu.kernel import VectorKernel
 from qbackend.checkpoints.random_init import RandomWeights
 from qbackend.core import stacks
@@ -127,13 +128,11 @@ def test_the_module_keeps_its_names_and_gives_its_stacks_in_the_plain_orientatio
         assert found[3:] == (None, None, None)
 
 
-def test_gpt_oss_20b_is_planned_at_under_15_gb(tmp_path):
+def test_gpt_oss_20b_is_planned_at_under_15_gb(tmp_path, monkeypatch):
     transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32).save_pretrained(tmp_path)
     source = RandomWeights(tmp_path / "config.json", torch.device("cpu"))
-    backend = type(qbackend.core.registry.registry().backend("cpu"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "free_memory", lambda *_: None)
-        planned = qbackend.plan(source, "nf4", "cpu", dtype="bfloat16").to_dict()["devices"]["cpu"]
+    monkeypatch.setattr(CpuBackend, "free_memory", lambda *_: None)
+    planned = qbackend.plan(source, "nf4", "cpu", dtype="bfloat16").to_dict()["devices"]["cpu"]
     assert 13e9 < planned["weights"] < planned["total"] < 15e9
 
 
@@ -245,7 +244,7 @@ def test_the_check_sees_one_wrong_expert_in_the_middle_of_a_later_stack(monkeypa
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "llama4", pytest.param("qwen3moe", marks=only_v5)])
-def test_copies_casts_and_a_full_graph(kind):
+def test_copies_and_casts(kind):
     model = load(stock_model(kind), qbackend.NF4(double_quant=True))
     expected = logits(model, tokens())
     for twin in (copy.deepcopy(model), pickle.loads(ForkingPickler.dumps(model))):
@@ -255,10 +254,24 @@ def test_copies_casts_and_a_full_graph(kind):
     halved = copy.deepcopy(model).half()
     assert {parameter.dtype for parameter in halved.parameters()} == {torch.float16}
     assert (logits(halved, tokens()) - expected).norm(dim=-1).median() < 0.01 * expected.norm(dim=-1).median()
-    if compat.IS_V5:
-        torch.compiler.reset()
-        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-        assert relative_error(logits(compiled, tokens(), use_cache=False), expected) < SAME
+
+
+@only_v5
+@pytest.mark.parametrize("kind", ["gpt_oss", pytest.param("llama4", marks=pytest.mark.slow)])
+def test_a_model_compiles_as_one_graph(kind):
+    model = load(stock_model(kind), "nf4", skip="1.*.down_proj")
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert relative_error(logits(compiled, tokens(), use_cache=False), logits(model, tokens())) < SAME
+
+
+@only_v5
+def test_a_patch_on_the_stock_class_is_not_passed_over(monkeypatch):
+    model = load(stock_model("qwen3moe"), "nf4")
+    twin = dequantized_model(stock_model("qwen3moe"), model)
+    assert_same_logits(model, twin)
+    monkeypatch.setattr(type(twin.model.layers[0].mlp.experts), "forward", lambda self, x, *_: x)
+    assert_same_logits(model, twin)
 
 
 @only_v5

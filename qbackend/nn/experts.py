@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from qbackend.core.kernel import Stack
+from qbackend.nn.changes import is_stock
 from qbackend.nn.expert_adapters import convert_loading_adapter
 from qbackend.nn.expert_forward import FORWARDS, routed_forward
 from qbackend.nn.expert_layout import (
@@ -233,6 +234,8 @@ def expert_stacks(module: nn.Module) -> ExpertStacks | None:
     """
     if not isinstance(module, StackedExperts) or module.stacks().keys() != {"gate", "up", "down"}:
         return None
+    if not is_stock(module.stock_class.forward):  # a patch may compute anything
+        return None
     gate, up, down = (module.stacks()[role].as_kernel_stack() for role in ("gate", "up", "down"))
     if gate is None or up is None or down is None:
         return None
@@ -255,9 +258,9 @@ def notes_on_experts(model: nn.Module) -> list[str]:
     dense = [
         f"{name}.{leaf}"
         for name, module in model.named_modules()
-        if "Expert" in type(module).__name__ and "Norm" not in type(module).__name__
+        if "experts." in f"{name}." and "norm" not in name and not isinstance(module, StackedExperts | nn.Linear)
         for leaf, tensor in module.named_parameters(recurse=False)
-        if tensor.ndim > 1 and not isinstance(module, StackedExperts)
+        if tensor.ndim > 1
     ]
     if dense:
         notes.append(f"{len(dense)} tensors of experts have a layout of their own and stay dense, such as {dense[0]}")

@@ -6,7 +6,7 @@ import habana_frameworks.torch  # noqa: F401 (installs the card, which must come
 import pytest
 import torch
 from gaudi_card import card
-from helpers import tiny_model
+from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
 from test_placement import assert_split_matches_each_alone, deep_model
 
 import qbackend
@@ -20,6 +20,17 @@ def fresh_card():
 
 def test_a_split_matches_each_device_alone():
     assert_split_matches_each_alone("hpu:0")
+
+
+def test_experts_are_split_by_blocks():
+    options = {"dtype": torch.float32, "context": 64}
+    whole = qbackend.load(tiny_model("qwen3moe", num_hidden_layers=4), "nf4", "cpu", **options)
+    limit = {"hpu": qbackend.report(whole).to_dict()["bytes"]}
+    model = qbackend.load(
+        tiny_model("qwen3moe", num_hidden_layers=4), "nf4", ["hpu", "cpu"], max_memory=limit, **options
+    )
+    assert {block.mlp.experts.down_proj.device.type for block in model.model.layers} == {"hpu", "cpu"}
+    assert relative_error(logits(model, tokens()), logits(whole, tokens())) < MODEL_ERROR[torch.float32]
 
 
 def test_a_hop_that_drops_data_is_caught():
