@@ -11,6 +11,7 @@ from transformers import PretrainedConfig
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
 from qbackend.core.stacks import LayerSpec, count_specs
 from qbackend.core.weights import WeightSpec
+from qbackend.generation.families import in_family
 from qbackend.generation.session import PREFILL_TOKENS
 from qbackend.loading.block_state import cached_tokens, latent_features, recurrent_bytes
 from qbackend.nn.expert_layout import is_expert, projections
@@ -123,6 +124,9 @@ class Footprint:
         for name, projection in self._projections.items():
             tensor_bytes.pop(projection.parameter_name, None)
             tensor_bytes[f"{name}.weight"] = math.prod(projection.shape) * self._itemsize
+        # The fused step keeps a dense copy of latent attention's expansion.
+        expansions = [name for name in layers if name.endswith(".kv_b_proj") and in_family(self._model)]
+        tensor_bytes |= {f"{name}.copy": tensor_bytes[f"{name}.weight"] for name in expansions}
         tensor_bytes |= {f"{name}.weight": self._layer_bytes(name, layer) for name, layer in layers.items()}
 
         block_bytes = {OUTSIDE_BLOCKS: 0} | {name: 0 for blocks in self._block_lists for name in blocks}
