@@ -45,10 +45,11 @@ class CacheLink:
                 cache_compat.drop_tokens(self._ordinary, index)
             self._held = 0
         for index in self._layers:
-            layer: Any = cache.layers[index]
+            layer = cache.layers[index]
+            ordinary_class: type = type(layer)
             vars(layer).clear()
             vars(layer)[LINK] = (self, index)
-            layer.__class__ = _shared_class(type(layer))
+            layer.__class__ = _shared_class(ordinary_class)
 
     def _states_hold_everything(self, states: BatchStates) -> bool:
         """They lack masked tokens, which a later mask may show again, and what came before a window."""
