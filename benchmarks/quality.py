@@ -54,6 +54,8 @@ METHODS: dict[str, Callable[[str], PreTrainedModel]] = {
     "int8-plain": partial(qbackend.load, quant="int8", calibration=False),
     "int8-gptq": partial(qbackend.load, quant="int8"),
     "fp8": partial(qbackend.load, quant="fp8"),
+    "int8-fp8-cache": partial(qbackend.load, quant="int8", calibration=False, kv_cache="fp8"),
+    "nf4-fp8-cache": partial(qbackend.load, quant="nf4", kv_cache="fp8"),
     "int8-same-data": lambda name: qbackend.load(name, "int8", calibration=sampled_text(name)),
     "gptqmodel": with_gptqmodel,
     "smallest": partial(qbackend.load, preset="smallest"),
