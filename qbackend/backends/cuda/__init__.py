@@ -2,8 +2,8 @@
 
 `kernel` and `operations` are what the rest of qbackend calls. Both go through `matmul`, which selects one of the
 Triton kernels in `programs`, for `matmul_launches` to size by `tilings` and launch. In the fused step, `linear` puts
-`lora` and `fp8` around it. `activations`, `attention`, `grouping`, `norms` and `recurrent` launch the step's other
-kernels. `layout` describes how weights lie in memory.
+`lora` and `fp8` around it. `activations`, `attention`, `experts`, `grouping`, `latent`, `norms` and `recurrent` launch
+the step's other kernels. `layout` describes how weights lie in memory.
 """
 
 from collections.abc import Callable
