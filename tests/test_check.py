@@ -218,7 +218,7 @@ def test_a_rotation_that_is_wrong_only_at_high_positions(monkeypatch):
     def rounded(rotary, positions, is_long):
         return sublayers.rotary_rows(rotary, positions.bfloat16(), is_long)
 
-    monkeypatch.setattr("qbackend.generation.verify_attention.rotary_rows", rounded)
+    monkeypatch.setattr("qbackend.generation.verify.attention.rotary_rows", rounded)
     with pytest.warns(RuntimeWarning, match="fused attention of block 0, at position 2047"):
         load()
 

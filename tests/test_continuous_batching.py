@@ -20,8 +20,8 @@ from qbackend.utils import compat
 if not compat.IS_V5:
     pytest.skip("continuous batching runs the modules with transformers 4", allow_module_level=True)
 
-from qbackend.generation import verify_batching
-from qbackend.generation.paged_step import PagedStep
+from qbackend.generation.batching.paged_step import PagedStep
+from qbackend.generation.verify import batching as verify_batching
 from qbackend.utils import batching_compat
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::qbackend.errors.SlowPathWarning")
@@ -178,7 +178,7 @@ def test_padded_recordings_give_the_same_tokens(llama, monkeypatch):
 
 def test_a_request_can_outgrow_the_block_table(llama, monkeypatch):
     model, stock = llama
-    monkeypatch.setattr("qbackend.generation.paged_step.LEAST_ROOM", 4)
+    monkeypatch.setattr("qbackend.generation.batching.paged_step.LEAST_ROOM", 4)
     assert together(model, [[5, 6]], batching(), settings(max_new_tokens=40)) == alone(stock, [[5, 6]], 40)
 
 
@@ -296,7 +296,7 @@ def test_an_edit_during_a_pause_reaches_the_next_step(llama, monkeypatch):
     if not hasattr(transformers.ContinuousBatchingManager, "pause"):
         pytest.skip("this transformers cannot pause")
     model, _ = llama
-    monkeypatch.setattr("qbackend.generation.batching_worker.EDIT_INTERVAL", 3600)
+    monkeypatch.setattr("qbackend.generation.batching.worker.EDIT_INTERVAL", 3600)
     with model.continuous_batching_context_manager(settings(), True, None, batching()) as manager:
         manager.add_request([5, 6], max_new_tokens=400, streaming=True)
         result = manager.get_result(timeout=60)

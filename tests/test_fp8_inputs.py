@@ -10,7 +10,7 @@ from helpers import calls, needs_gpu, tiny_model, tokens
 import qbackend
 from qbackend.conformance import sublayers
 from qbackend.core.registry import registry
-from qbackend.generation import verify_step
+from qbackend.generation.verify import step as verify_step
 from qbackend.plugin import PackedLinear, PortableOperations
 
 HOST = torch.device("cpu")

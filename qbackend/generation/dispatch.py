@@ -149,7 +149,7 @@ def dispatch_batching(model: PreTrainedModel, engine: Engine, arguments: Argumen
 def _fused_manager(model: PreTrainedModel, engine: Engine, arguments: Arguments) -> Any:
     """Its modules are imported here, since they need a transformers that has what they name."""
     try:
-        from qbackend.generation.batching_manager import fused_manager
+        from qbackend.generation.batching.manager import fused_manager
 
         inspect.signature(fused_manager).bind(model, engine, **arguments)
     except (ImportError, TypeError) as error:

@@ -20,11 +20,11 @@ from qbackend.generation.calls import OTHER_SEARCH, CallLog
 from qbackend.generation.edits import EditTracker, Fingerprint, Settings
 from qbackend.generation.fused_step import FusedStep, backend_operations
 from qbackend.generation.session_pool import SessionPool
-from qbackend.generation.verify_attention import check_far_attention, check_fp8_cache
-from qbackend.generation.verify_common import require_close
-from qbackend.generation.verify_loop import bare_copy, generate_probe
-from qbackend.generation.verify_static import check_static_cache
-from qbackend.generation.verify_step import check_fused_step, check_recording
+from qbackend.generation.verify.attention import check_far_attention, check_fp8_cache
+from qbackend.generation.verify.common import require_close
+from qbackend.generation.verify.loop import bare_copy, generate_probe
+from qbackend.generation.verify.static import check_static_cache
+from qbackend.generation.verify.step import check_fused_step, check_recording
 from qbackend.nn.state import ModelState, set_state
 from qbackend.utils import compat
 from qbackend.utils.dtypes import autocast_dtype_on

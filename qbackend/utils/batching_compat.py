@@ -1,6 +1,6 @@
 """What qbackend knows of the insides of transformers' continuous batching, to run a `Worker` beneath its scheduler.
 
-It needs transformers 5, so import it only on use. `generation.verify_batching` holds it to what is assumed here.
+It needs transformers 5, so import it only on use. `generation.verify.batching` holds it to what is assumed here.
 """
 
 import copy

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qbackend.core.registry import registry
-from qbackend.generation.paged_step import Carried, StepOutput, upload
+from qbackend.generation.batching.paged_step import Carried, StepOutput, upload
 from qbackend.utils.batching_compat import Chunk, Processor, RequestState, Sampled
 
 RunStep = Callable[[Sequence[Chunk], Carried | None], StepOutput | None]

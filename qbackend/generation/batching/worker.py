@@ -9,12 +9,12 @@ from transformers import PreTrainedModel
 
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.errors import OptionError
-from qbackend.generation.batching_sampler import Sampler
+from qbackend.generation.batching.paged_step import PagedOptions, PagedStep, cache_sizes
+from qbackend.generation.batching.sampler import Sampler
 from qbackend.generation.engine import Engine
 from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.multimodal import has_media
-from qbackend.generation.paged_step import PagedOptions, PagedStep, cache_sizes
-from qbackend.generation.verify_batching import attention_failure
+from qbackend.generation.verify.batching import attention_failure
 from qbackend.nn.changes import is_hooked
 from qbackend.utils.batching_compat import Chunk, Processor, RequestState, Sampled, prompt_length
 

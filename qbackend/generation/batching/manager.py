@@ -13,13 +13,13 @@ from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
 from qbackend.errors import PlacementError
-from qbackend.generation.batching_worker import FusedWorker, covered_step
+from qbackend.generation.batching.paged_step import PagedOptions, cache_sizes
+from qbackend.generation.batching.worker import FusedWorker, covered_step
 from qbackend.generation.engine import Engine
 from qbackend.generation.families import family_of
 from qbackend.generation.fused_step import FusedStep
-from qbackend.generation.paged_step import PagedOptions, cache_sizes
 from qbackend.generation.session import PREFILL_TOKENS
-from qbackend.generation.verify_batching import scheduler_failure
+from qbackend.generation.verify.batching import scheduler_failure
 from qbackend.utils.batching_compat import (
     CacheShape,
     Manager,

@@ -16,7 +16,7 @@ from qbackend.generation.fused_step import PORTABLE, FusedStep
 from qbackend.generation.segments import kv_source
 from qbackend.generation.states import LayerState, poison
 from qbackend.generation.sublayers import StepInputs, attention_heads, latent_projections, projected_width, rotary_rows
-from qbackend.generation.verify_common import (
+from qbackend.generation.verify.common import (
     declared_sliding_window,
     first_of_each_kind,
     require_close,

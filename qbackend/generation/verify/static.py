@@ -10,7 +10,7 @@ from transformers import Cache, PreTrainedModel
 
 from qbackend.checks.blocks import BlockTrace, first_tensor
 from qbackend.generation.static_graph import StaticSession, static_forward
-from qbackend.generation.verify_common import (
+from qbackend.generation.verify.common import (
     declared_sliding_window,
     first_of_each_kind,
     require_close,

@@ -13,13 +13,13 @@ from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import Layer
 from qbackend.errors import ConsistencyError, first_line
 from qbackend.generation.batches import read_batch
-from qbackend.generation.batching_sampler import Sampler
+from qbackend.generation.batching.paged_step import Carried, StepOutput, attention_of, cache_sizes, split_heads
+from qbackend.generation.batching.sampler import Sampler
 from qbackend.generation.fused_step import FusedStep
-from qbackend.generation.paged_step import Carried, StepOutput, attention_of, cache_sizes, split_heads
 from qbackend.generation.segments import kv_source
 from qbackend.generation.states import LayerState
 from qbackend.generation.sublayers import StepInputs, attention_heads, projected_width
-from qbackend.generation.verify_common import require_close, seeded_normal
+from qbackend.generation.verify.common import require_close, seeded_normal
 from qbackend.utils import batching_compat, compat
 from qbackend.utils.batching_compat import CacheShape, Chunk, Manager, Processor, RequestState, Sampled
 

@@ -19,8 +19,8 @@ from qbackend.generation.fused_step import PORTABLE, FusedStep
 from qbackend.generation.session import Session
 from qbackend.generation.states import LayerState, poison
 from qbackend.generation.sublayers import StepInputs
-from qbackend.generation.verify_common import require_close
-from qbackend.generation.verify_routing import Choices, check_routing
+from qbackend.generation.verify.common import require_close
+from qbackend.generation.verify.routing import Choices, check_routing
 
 # Each block runs on all but the probe's last token as a prefill, and then on that token as a decode step.
 PREFILL = slice(None, -1)

@@ -1,0 +1,1 @@
+"""Runs the fused step beneath the scheduler of transformers' continuous batching."""

@@ -1,0 +1,1 @@
+"""Checks each fast path against the modules that it stands in for."""
