@@ -120,6 +120,7 @@ class Uses:
     @torch.no_grad()
     def _own_loop(self, context: int) -> float:
         output = self.model(self._ids(context), logits_to_keep=1)
+        output.logits.cpu()  # so that the prefill is not timed
 
         def loop() -> Tensor:
             latest = output
