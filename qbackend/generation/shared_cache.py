@@ -76,9 +76,8 @@ class CacheLink:
             ordinary = copy.copy(self._ordinary)
             ordinary.layers = [copy.copy(layer) for layer in self._ordinary.layers]
             with torch.inference_mode(self.in_inference_mode), torch.no_grad():
-                _synchronize(states)
                 CacheBridge(states.mask(), states.dtype).write(states.own_states(), ordinary, self._held)
-                _synchronize(states)
+                _wait_for_copies(states)
             self._states = None
             for index, reference in self._layers.items():
                 if (layer := reference()) is not None:
@@ -215,10 +214,12 @@ def _start_attention_layers(cache: Cache, states: BatchStates) -> None:
         cache.update(keys, values, index)
 
 
-def _synchronize(states: BatchStates) -> None:
-    """The states' last user, or their next, may be on another stream."""
+def _wait_for_copies(states: BatchStates) -> None:
+    """The cache's next reader may be on another stream. Waiting for a whole GPU would break any thread's recording."""
     for device in {spec.device for spec in states.cache_specs.values()}:
-        registry().backend(device.type).synchronize(device)
+        backend = registry().backend(device.type)
+        with backend.guard(device):
+            backend.fetch(torch.zeros(1, device=device))()
 
 
 def link_of(cache: Cache | None) -> CacheLink | None:
