@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, DynamicCache
 
 from qbackend.core.registry import registry
 from qbackend.generation.batch_states import BatchStates
@@ -224,7 +224,7 @@ def _wait_for_copies(states: BatchStates) -> None:
 
 def link_of(cache: Cache | None) -> CacheLink | None:
     """The link that stands behind all of a cache's layers, if one does."""
-    if cache is None or not cache.layers:
+    if type(cache) is not DynamicCache or not cache.layers:
         return None
     link, _ = _link_and_index(cache.layers[0])
     return link if link is not None and link.holds(cache) else None
