@@ -112,9 +112,10 @@ def dispatch_generate(model: PreTrainedModel, engine: Engine, stock: StockCall) 
         output = stock()
     finally:
         _generation.reset(token)
-    if not generation.reached_loop and generation.step is None:
-        reason = engine.describe(model).loop_refusal or OTHER_SEARCH
-        engine.calls.note_fallback(reason, warn=_is_decoder_only(model))
+    if not generation.reached_loop:
+        loop_refusal = engine.describe(model).loop_refusal
+        if loop_refusal or generation.step is None:
+            engine.calls.note_fallback(loop_refusal or OTHER_SEARCH, warn=_is_decoder_only(model))
     return output
 
 
