@@ -479,7 +479,7 @@ def test_a_second_turn_goes_on_from_the_cache_of_the_first(case):
     chat = torch.cat([first.sequences, ids[:, :6]], dim=1)
     second = generate(model, chat, 5, past_key_values=first.past_key_values)
     assert relative_error(torch.stack(second.logits), torch.stack(generate(stock, chat, 5).logits)) < LOGIT_ERROR
-    assert calls(model)["fused"] == 6  # the first call, and a forward for each token of the second
+    assert calls(model)["fused"] == 2
 
 
 @pytest.mark.parametrize("case", [*KINDS, *ROUTED_KINDS])

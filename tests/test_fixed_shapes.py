@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.fixture(autouse=True)
 def cpu_with_buckets(monkeypatch):
     monkeypatch.setattr(CpuBackend, "prompt_bucket", lambda _, count: -(-count // 16) * 16)
-    for name in ("Gemma2ForCausalLM", "GPT2LMHeadModel", "MixtralForCausalLM", "Phi3ForCausalLM"):
+    for name in ("Gemma2ForCausalLM", "GPT2LMHeadModel", "GptOssForCausalLM", "MixtralForCausalLM", "Phi3ForCausalLM"):
         monkeypatch.delitem(FAMILIES, name)  # as for similar classes that the fused step does not support
 
 

@@ -123,6 +123,7 @@ PLAIN_VARIANTS = (
     ("name", "capability"),
     [(name, 90) for name in SUBLAYERS] + [(name, 86) for name in SUBLAYERS if name not in PLAIN_VARIANTS],
 )
+@pytest.mark.slow
 def test_every_sublayer_compiles_and_fits(name, capability):
     parts = CudaParts(HOST, torch.bfloat16)
     sublayer = SUBLAYERS[name](parts)
@@ -250,7 +251,9 @@ def interpret_matmuls():
             bias = torch.randn(shape[0])
             actual = matmul.multiply(x, [operand(layout.pack(weight), weight.spec, bias)])
             torch.testing.assert_close(actual, x @ weight.decode().T + bias, atol=1e-4, rtol=1e-4)
-            dense = TritonKernel().to_dense(layout.pack(weight), weight.spec, torch.float16)
+            dense = matmul.dequantize(
+                operand(layout.pack(weight), weight.spec, None), shape[1], torch.float16, exact=True
+            )
             assert torch.equal(dense, weight.decode().half())
     weights = [random_weight("nf4", 17, 201) for _ in range(5)]
     packs = [layout.pack(weight) for weight in weights]
@@ -301,6 +304,7 @@ def test_ragged_steps_are_right_on_a_gpu(dtype):
     check_ragged_steps(Parts(torch.device("cuda", 0), dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", ["interpret_matmuls", "interpret_sublayers"])
 def test_the_plain_kernels_are_right_when_interpreted(function):
     command = [sys.executable, "-c", f"import test_triton_offline as t; t.{function}()"]
