@@ -100,6 +100,19 @@ def test_switching_scaling_and_training_take_effect_at_once():
         last = current
 
 
+def test_a_hot_swap_takes_effect_at_once(tmp_path):
+    from peft.utils import hotswap
+
+    adapted_pair(lora(lora_alpha=9))[1].save_pretrained(tmp_path)
+    pair = adapted_pair(lora())
+    for model in pair:
+        hotswap.prepare_model_for_compiled_hotswap(model.eval(), target_rank=8)
+    before = assert_fused_and_right(*pair)
+    for model in pair:
+        hotswap.hotswap_adapter(model, str(tmp_path), "default")
+    assert relative_error(assert_fused_and_right(*pair), before) > 0.05
+
+
 def test_an_adapter_keeps_batch_invariance(device):
     ours, _ = adapted_pair(lora(target_modules=["q_proj", "up_proj", "down_proj"]), device, batch_invariant=True)
     ids = tokens(19, 40)

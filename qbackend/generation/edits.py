@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from qbackend.generation.families import in_family
-from qbackend.generation.reader.adapters import is_wrapper
+from qbackend.generation.reader.adapters import has_scales, is_wrapper
 from qbackend.generation.reader.attention import is_stretched, rope_types, short_frequencies
 from qbackend.nn.changes import TORCH_ATTRIBUTES, Snapshot, has_global_hooks, is_hooked, tensor_addresses
 from qbackend.nn.layer import QuantizedLayer
@@ -126,6 +126,7 @@ class EditTracker:
         self._addresses = self._read_addresses(model)
         self._rotaries = [module for module in self._modules if in_family(model) and "rope_type" in vars(module)]
         self._scaled_embeddings = [module for module in self._modules if "embed_scale" in module._buffers]
+        self._adapter_scales = [vars(module)["scaling"] for module in self._modules if has_scales(module)]
         self._constants = self._read_constants()
         self._read_early: list[object] | None = None
 
@@ -147,7 +148,9 @@ class EditTracker:
         """The buffers that the fused step copies. By value, since context-extension code, for one, edits in place."""
         frequencies = [short_frequencies(*embedding) for embedding in self._rotary_embeddings()]
         scales = [module.get_buffer("embed_scale") for module in self._scaled_embeddings]
-        return [tensor.tolist() for tensor in (*frequencies, *scales)]
+        # PEFT's hot-swapping makes these tensors, and then changes them in place.
+        adapter_scales = [scale for by_name in self._adapter_scales for scale in by_name.values()]
+        return [*(tensor.tolist() for tensor in (*frequencies, *scales)), *map(float, adapter_scales)]
 
     def read_constants_now(self) -> None:
         """Read for the next `is_current` what it would otherwise have to wait for the device to give it."""

@@ -23,6 +23,11 @@ def is_wrapper(module: nn.Module) -> bool:
     return _class_path(module) in (LORA_LINEAR, LORA_EMBEDDING, SAVED_COPIES)
 
 
+def has_scales(module: nn.Module) -> bool:
+    """Whether the module is a LoRA layer, whose `scaling` has a number for each adapter."""
+    return _class_path(module) in (LORA_LINEAR, LORA_EMBEDDING)
+
+
 def unwrap(module: Any, name: str) -> tuple[Any, tuple[Adapter, ...]]:
     """The module that runs in this one's place, and the adapters that add to its output."""
     kind = _class_path(module)
