@@ -130,6 +130,15 @@ def test_other_kinds_of_adapter_run_on_the_modules_and_say_so(settings, reason):
         assert relative_error(logits(ours.eval(), tokens()), logits(stock, tokens())) < MODEL_ERROR[torch.float32]
 
 
+def test_a_model_that_is_prepared_for_training_generates_on_the_fused_step():
+    ours, stock = adapted_pair(lora())
+    ours.gradient_checkpointing_enable()
+    ours.enable_input_require_grads()
+    assert_fused_and_right(ours.eval(), stock)
+    with pytest.warns(qbackend.SlowPathWarning, match="hooks"):
+        assert ours.requires_grad_(False)(tokens()).logits.requires_grad
+
+
 def test_active_dropout_and_gradients_need_the_modules():
     ours, _ = adapted_pair(lora(lora_dropout=0.5))
     assert not torch.equal(logits(ours, tokens()), logits(ours, tokens()))

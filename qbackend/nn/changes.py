@@ -6,12 +6,13 @@ Much of this runs on every forward, so it uses `map` and `itertools` instead of 
 import copy
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, compress
 from operator import attrgetter, is_not, methodcaller
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -66,12 +67,16 @@ def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
+def _is_idle(hook: Callable[..., object]) -> bool:
+    return compat.is_output_recorder(hook) or (compat.only_asks_for_gradients(hook) and not torch.is_grad_enabled())
+
+
 def is_hooked(modules: Sequence[nn.Module]) -> bool:
     """Whether any of the modules has a forward hook, or a `forward` set on the instance."""
     if has_global_hooks() or any(map(attrgetter("_forward_pre_hooks"), modules)):
         return True
     hooks = list(_entries(modules, "_forward_hooks"))  # at once, since another thread may be adding one
-    if not all(map(compat.is_output_recorder, hooks)):
+    if not all(map(_is_idle, hooks)):
         return True
     instance_forwards = map(methodcaller("get", "forward"), map(vars, modules))
     patched = compress(modules, instance_forwards)

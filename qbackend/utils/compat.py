@@ -190,6 +190,12 @@ def seek_static_cache(cache: transformers.Cache, slots: Tensor) -> None:
             length.copy_(slots[0])
 
 
+def only_asks_for_gradients(hook: Callable[..., object]) -> bool:
+    """Whether this is the hook that gradient checkpointing leaves on the embedding. It changes no value."""
+    is_transformers = getattr(hook, "__module__", "").startswith("transformers.")
+    return is_transformers and getattr(hook, "__name__", "") == "make_inputs_require_grads"
+
+
 def is_output_recorder(hook: Callable[..., object]) -> bool:
     """Whether this is a hook that version 5 leaves in place once hidden states have been asked for.
 
