@@ -290,7 +290,7 @@ def test_a_cache_that_is_read_or_interrupted_during_a_generation_stays_whole(lla
 
     def look_then_stop(ids, scores):
         seen.append(ids)
-        assert cache.layers[0].keys.shape[2] >= text.shape[1]
+        assert cache.layers[0].keys.shape[2] == cache.get_seq_length() == ids.shape[1]
         if len(seen) == 4:
             raise KeyboardInterrupt
         return scores

@@ -42,10 +42,15 @@ def continuing(
         try:
             yield lease
         finally:
-            if cache is not None and session.states.length:
-                link = lease.link or CacheLink(cache, session.states)
-                link.in_inference_mode = torch.is_inference_mode_enabled()
-                lease.watched_link = weakref.ref(link)
+            keep_linked(lease, cache)
+
+
+def keep_linked(lease: Lease[Session], cache: Cache | None) -> None:
+    """Have the session stand behind the cache, if it does not yet, or no longer does since the cache was read."""
+    if cache is not None and lease.session.states.length:
+        link = lease.link or CacheLink(cache, lease.session.states)
+        link.in_inference_mode = torch.is_inference_mode_enabled()
+        lease.watched_link = weakref.ref(link)
 
 
 def _start(session: Session, cache: Cache | None, past_mask: Mask, length: int, limit: int) -> None:

@@ -24,7 +24,7 @@ from qbackend.generation.arguments import (
 from qbackend.generation.batches import read_batch
 from qbackend.generation.cache_bridge import require_usable_cache
 from qbackend.generation.calls import Path
-from qbackend.generation.continuation import continuing, limit_with_room
+from qbackend.generation.continuation import continuing, keep_linked, limit_with_room
 from qbackend.generation.drafts import DraftingSession, can_roll_back, plan_drafter
 from qbackend.generation.engine import Engine, FastPaths
 from qbackend.generation.families import family_of
@@ -33,6 +33,7 @@ from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments,
 from qbackend.generation.request import Request
 from qbackend.generation.sampling import make_sampler
 from qbackend.generation.session import DecodeSession, Session
+from qbackend.generation.session_pool import Lease
 from qbackend.generation.static_graph import StaticSession
 from qbackend.utils import compat
 
@@ -105,10 +106,8 @@ def _plan_fused(
         with continuing(engine.sessions, step, cache, batch.mask[:, :past], prompt_length, planned) as lease:
             logits = lease.session.prefill(batch, planned, recomputes)
             with open_drafter() as drafter:
-                if drafter is None:
-                    return _decode_fused(lease.session, logits, request, limit)
-                drafting = DraftingSession(lease.session, drafter, batch, limit)
-                return _with_cache(_decode(drafting, logits, request, limit, False, drafting.commit), request)
+                drafting = None if drafter is None else DraftingSession(lease.session, drafter, batch, limit)
+                return _decode_fused(lease, logits, request, limit, drafting)
 
     return run
 
@@ -138,21 +137,26 @@ def _plan_after_stock_prefill(
         logits = compat.prefill(model, request.ids, request.config, dict(request.arguments))
         with continuing(engine.sessions, step, cache, batch.mask, prompt_length, planned) as lease:
             lease.session.resume(batch, planned)
-            return _decode_fused(lease.session, logits, request, limit)
+            return _decode_fused(lease, logits, request, limit)
 
     return run
 
 
-def _decode_fused(session: Session, next_logits: Tensor, request: Request, limit: int) -> Generated:
+def _decode_fused(
+    lease: Lease[Session], next_logits: Tensor, request: Request, limit: int, drafting: DraftingSession | None = None
+) -> Generated:
     cache = request.returned_cache
-    may_run_ahead = cache is None or can_roll_back(session.step)
-    return _with_cache(_decode(session, next_logits, request, limit, may_run_ahead, session.commit), request)
+    session = drafting or lease.session
+    may_run_ahead = drafting is None and (cache is None or can_roll_back(lease.session.step))
 
+    def commit() -> None:
+        session.commit()
+        keep_linked(lease, cache)  # a caller's processors and criteria may read it
 
-def _with_cache(output: GenerateDecoderOnlyOutput, request: Request) -> Generated:
-    """What `generate()` returns."""
-    if request.returned_cache is not None:
-        output[compat.CACHE] = request.returned_cache
+    keep_linked(lease, cache)
+    output = _decode(session, next_logits, request, limit, may_run_ahead, commit)
+    if cache is not None:
+        output[compat.CACHE] = cache
     return output if request.config.return_dict_in_generate else output.sequences
 
 
