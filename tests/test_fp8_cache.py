@@ -38,6 +38,9 @@ def test_rounding_keeps_three_bits_at_any_size_and_is_exact_in_bfloat16():
     largest = x.abs().amax(1, keepdim=True)
     assert ((rounded(x) - x).abs() <= x.abs() / 16 + largest / 2**17).all()
     assert torch.equal(rounded(x).bfloat16().float(), rounded(x))
+    wide = rounded(torch.randn(4000, 64) * torch.logspace(-7, 0, 64))
+    codes, scales = quantize_heads(wide, may_be_rounded=True)
+    assert torch.equal(codes.float() * scales[:, None], wide)
     assert torch.equal(rounded(torch.zeros(1, 64)), torch.zeros(1, 64))
 
 

@@ -12,13 +12,16 @@ SMALLEST_MAGNITUDE = 2.0**-100  # stands in for a head of zeros, so that its sca
 FP8_HEADROOM = 2.0**-7  # puts a head's largest code in [128, 256]
 
 
-def quantize_heads(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_heads(x: Tensor, may_be_rounded: bool = False) -> tuple[Tensor, Tensor]:
     """The E4M3 codes of `x`, and a float32 scale for each head, whose features lie along the last axis.
 
-    A scale is a power of two, so that the dequantized values are exact in 16 bits.
+    A scale is a power of two, so that the dequantized values are exact in 16 bits. With `may_be_rounded`, values
+    that this function once gave come through whole, even if their largest was rounded up to a power of two.
     """
     x = x.float()
     largest = x.abs().amax(-1).clamp(min=SMALLEST_MAGNITUDE)
+    if may_be_rounded:
+        largest = largest.nextafter(torch.zeros_like(largest))
     power_of_two = (largest.view(torch.int32) & FLOAT32_EXPONENT).view(torch.float32)
     scales = power_of_two * FP8_HEADROOM
     return (x / scales[..., None]).to(torch.float8_e4m3fn), scales
@@ -63,11 +66,11 @@ class KVCache:
         scales = torch.stack([stored[pages, :, offsets] for stored in self.scales])
         return (entries.view(torch.float8_e4m3fn).float() * scales[..., None]).to(dtype)
 
-    def write(self, sequences: Tensor, slots: Tensor, entries: Tensor) -> None:
+    def write(self, sequences: Tensor, slots: Tensor, entries: Tensor, may_be_rounded: bool = False) -> None:
         """Store keys and values, shaped as `read` gives them. Any that go to the same place must be equal."""
         pages, offsets = self._locate(sequences, slots)
         if self.scales is not None:
-            codes, scales = quantize_heads(entries)
+            codes, scales = quantize_heads(entries, may_be_rounded)
             entries = codes.view(torch.uint8)
             for stored, new in zip(self.scales, scales, strict=True):
                 stored[pages, :, offsets] = new

@@ -102,7 +102,7 @@ class CacheBridge:
             kv_cache.values[:, :, start : self._length] = latest[1]
             return
         sequences, columns, slots = self._real_tokens(start, keys.device)
-        kv_cache.write(sequences, slots, torch.stack([x[sequences, :, columns] for x in latest]))
+        kv_cache.write(sequences, slots, torch.stack([x[sequences, :, columns] for x in latest]), may_be_rounded=True)
 
     def write(self, states: Mapping[int, LayerState], cache: Cache, past: int) -> None:
         """Add the rest of these layers' tokens to a cache that holds the first `past`."""
