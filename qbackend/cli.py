@@ -159,20 +159,21 @@ def run(
     tokenizer = source.tokenizer
     ids = encode_prompt(cast("PreTrainedModel", source.skeleton), tokenizer, prompt)
     loaded = load(source, **options)
-    load_report = report(loaded)
-    facts = load_report.to_dict()
-    if not as_json:
-        heading = load_report if show_report else printable(_one_line_summary(facts))
-        print(heading, end="\n\n", file=sys.stderr)
+    if not as_json and not show_report:
+        print(printable(_one_line_summary(report(loaded).to_dict())), end="\n\n", file=sys.stderr)
 
     started = time.perf_counter()
     tokens = answer(loaded, tokenizer, ids, max_new_tokens, sampling, stream=not as_json)
     rate = len(tokens) / (time.perf_counter() - started)
+    final_report = report(loaded)  # which counts the call
     if as_json:
+        facts = final_report.to_dict()
         text = tokenizer.decode(tokens, skip_special_tokens=True)
         print(json_text({"text": text, "tokens": len(tokens), "tokens_per_second": rate, "report": facts}), flush=True)
     else:
         print(f"\n{len(tokens)} tokens, {rate:.1f} tokens/s", file=sys.stderr)
+        if show_report:
+            print(f"\n{final_report}", file=sys.stderr)
 
 
 @app.command()
