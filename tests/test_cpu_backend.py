@@ -76,6 +76,27 @@ def test_lesser_instruction_sets(name):
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
 
+@pytest.mark.slow
+def test_the_tasks_for_avx_512_when_emulated():
+    if isa.instruction_set().has_bf16_dot:
+        pytest.skip("the other tests run them for real")
+    chosen = "operations and cpu and bfloat16 and matches_portable or adapters_of_odd_sizes_are"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "emulated_avx512",
+        "-qx",
+        "-k",
+        chosen,
+        "test_kernels.py",
+        __file__,
+    ]
+    result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
 def cross_compile(target, name, dtype, *constants):
     """The assembly of a task for one of `CROSS_TARGETS`."""
     llvm.initialize_all_targets()
