@@ -18,6 +18,7 @@ from tiny_configs import tiny_stock_model
 import qbackend
 from qbackend.generation.cache_bridge import CacheBridge
 from qbackend.generation.engine import Engine
+from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.session import Session
 from qbackend.generation.session_pool import KEPT_CONVERSATIONS
 from qbackend.utils import compat
@@ -111,6 +112,21 @@ def test_beams_are_reordered_in_place(pair, options, copies):
     assert torch.equal(*results)
     assert not copies
     assert calls(pair[0])["stock"] == before["stock"]
+
+
+def test_copies_of_a_prompt_are_run_once(pair, monkeypatch):
+    monkeypatch.setattr("qbackend.generation.session.PREFILL_TOKENS", 5 * 17)
+    monkeypatch.setattr("qbackend.generation.session.MOST_DRAFT_TOKENS", 1)
+    rows = [0, 0, 1, 1, 1]
+    ids, mask = tokens(2, 40)[rows], (torch.arange(40) >= torch.tensor([[0], [20]])).long()[rows]
+    caches = [compat.new_cache(model.config) for model in pair]
+    with mock.patch.object(FusedStep, "hidden", autospec=True, side_effect=FusedStep.hidden) as hidden:
+        outputs = [step(model, ids, cache, attention_mask=mask) for model, cache in zip(pair, caches, strict=True)]
+    assert sum(len(call.args[1].tokens) for call in hidden.call_args_list) == 2 * 40
+    assert relative_error(*(output[mask == 1] for output in outputs)) < SAME
+    longer = {"attention_mask": F.pad(mask, (0, 1), value=1)}
+    last = [step(model, tokens(5, 1), cache, **longer) for model, cache in zip(pair, caches, strict=True)]
+    assert relative_error(*last) < SAME
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])

@@ -43,24 +43,37 @@ class PaddedBatch:
         """Each sequence's new tokens from `start` up to `stop`."""
         return replace(self, fields=self.fields[:, :, start:stop], mask=self.mask[:, : self.past + stop])
 
-    def packed(self, longest: int) -> Tensor:
-        """One host tensor with a row for each tensor of a `TokenBatch`, filled up to `longest` tokens a sequence."""
-        num_tokens = self.num_sequences * self.count
-        width = self.num_sequences * longest + 1
+    def first_copies(self) -> NDArray[np.int64]:
+        """For each sequence, the first of the equal ones next to it. Beams all start from copies of one prompt."""
+        indices = np.arange(self.num_sequences)
+        if self.past:
+            return indices
+        is_copy = (self.fields[:, 1:] == self.fields[:, :-1]).all(axis=(0, 2))
+        return np.maximum.accumulate(np.where(np.append(False, is_copy), 0, indices))
+
+    def packed(self, longest: int, chosen: NDArray[np.int64] | None = None) -> Tensor:
+        """One host tensor with a row for each tensor of a `TokenBatch`, filled up to `longest` tokens a sequence.
+
+        With `chosen`, the sequences that it does not list have no tokens.
+        """
+        chosen = np.arange(self.num_sequences) if chosen is None else chosen
+        num_tokens = len(chosen) * self.count
+        width = max(len(chosen) * longest, self.num_sequences) + 1
         rows = np.zeros((STARTS + 1, width + width % 2), dtype=np.int64)  # even, so that each row is 16-byte aligned
-        rows[:SEQUENCES, :num_tokens] = self.fields.reshape(SEQUENCES, num_tokens)
+        rows[:SEQUENCES, :num_tokens] = self.fields[:, chosen].reshape(SEQUENCES, num_tokens)
         rows[SLOTS, num_tokens:] = -1
-        rows[SEQUENCES, :num_tokens] = np.arange(num_tokens) // self.count
-        rows[STARTS, : self.num_sequences + 1] = np.arange(0, num_tokens + 1, self.count)
+        rows[SEQUENCES, :num_tokens] = chosen.repeat(self.count)
+        rows[STARTS, : self.num_sequences + 1] = chosen.searchsorted(np.arange(self.num_sequences + 1)) * self.count
         return torch.from_numpy(rows)
 
-    def flat(self, device: torch.device) -> TokenBatch:
-        return unpack(self.packed(self.count).to(device), self.num_sequences, self.count)
+    def flat(self, device: torch.device, chosen: NDArray[np.int64] | None = None) -> TokenBatch:
+        num_tokens = self.count * (self.num_sequences if chosen is None else len(chosen))
+        return unpack(self.packed(self.count, chosen).to(device), self.num_sequences, self.count, num_tokens)
 
 
-def unpack(packed: Tensor, num_sequences: int, longest: int) -> TokenBatch:
+def unpack(packed: Tensor, num_sequences: int, longest: int, num_tokens: int | None = None) -> TokenBatch:
     """Views of what `PaddedBatch.packed` gave."""
-    tokens, positions, slots, context_lens, sequences = packed[:STARTS, : num_sequences * longest]
+    tokens, positions, slots, context_lens, sequences = packed[:STARTS, : num_tokens or num_sequences * longest]
     return TokenBatch(tokens, positions, slots, context_lens, sequences, packed[STARTS, : num_sequences + 1], longest)
 
 

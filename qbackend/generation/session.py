@@ -138,14 +138,20 @@ class Session:
         if longest is not None:
             return self._short_step(batch, longest)[: self.num_sequences * batch.count]
         first_kept = batch.count - keep if keep else 0
+        first_copies = batch.first_copies()
+        distinct, places = np.unique(first_copies, return_inverse=True)
+        has_copies = len(distinct) < self.num_sequences
         kept = []
         for start in range(0, batch.count, self._chunk):
             chunk = batch.part(start, start + self._chunk)
-            hidden = self.step.hidden(chunk.flat(self.device), self.states.layers, self._rotary)
+            hidden = self.step.hidden(chunk.flat(self.device, distinct), self.states.layers, self._rotary)
             self.states.mark_written(chunk.mask)  # so that an interrupted prefill leaves states that are whole
+            if has_copies:
+                self.states.reorder(first_copies)
             if start + chunk.count > first_kept:
-                kept.append(hidden.view(self.num_sequences, chunk.count, -1))
-        return kept[0] if len(kept) == 1 else torch.cat(kept, dim=1)
+                kept.append(hidden.view(len(distinct), chunk.count, -1))
+        hidden = kept[0] if len(kept) == 1 else torch.cat(kept, dim=1)
+        return hidden[:, -keep:][torch.from_numpy(places).to(self.device)] if has_copies else hidden
 
     def _short_step(self, batch: PaddedBatch, longest: int) -> Tensor:
         """It is filled up whether or not it is recorded, so that its bits are the same each time."""
