@@ -110,7 +110,7 @@ def _sample(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any)
 def _assisted_decoding(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     engine = _engine_of(model)
     stock = partial(getattr(base, cache_compat.ASSISTED_METHOD), model, *args, **kwargs)
-    request = _read_request(args, kwargs, unused=("inputs_tensor",))
+    request = _read_request(args, kwargs, unused=("inputs_tensor",)) if compat.IS_V5 else None
     if engine is None or request is None or not request.has_plain_drafts or kwargs.get("assistant_tokenizer"):
         return stock()
     return dispatch_loop(model, engine, request, stock)
