@@ -14,7 +14,7 @@ from offline_triton import compiling_for
 from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
 from qbackend.backends.cuda.launch import Card, Launch
 from qbackend.checks.tolerances import tolerance
-from qbackend.conformance.sublayers import Parts
+from qbackend.conformance.sample_sublayers import Parts
 from qbackend.core.weights import round_inputs
 from qbackend.plugin import DenseLinear, PackedLinear
 

@@ -18,7 +18,8 @@ from qbackend.backends.cuda import layout
 from qbackend.backends.cuda.kernel import TritonKernel
 from qbackend.backends.cuda.launch import Card
 from qbackend.backends.cuda.operands import operand
-from qbackend.conformance.sublayers import HIDDEN, PER_LAYER_SIZE, STEPS, SUBLAYERS, Parts
+from qbackend.conformance.sample_sublayers import HIDDEN, PER_LAYER_SIZE, SUBLAYERS, Parts
+from qbackend.conformance.sublayers import STEPS
 from qbackend.generation.states import new_state, poison
 from qbackend.generation.sublayers import StepInputs, rotary_rows, run_sublayer, sublayer_refusal
 from qbackend.plugin import Attention, DenseLinear, KVCache, PackedLinear, PortableOperations, Projections
