@@ -372,7 +372,9 @@ def test_a_window_bounds_the_cache(device):
     model, _ = fused_and_stock("MistralForCausalLM-unusual", device, torch.bfloat16, max_position_embeddings=8192)
     capacities = set()
     for length in (3000, 6000):
-        generate(model, padded_prompts(length, sequences=1)[0], 2)
+        ids = padded_prompts(length, sequences=1)[0].to(device)
+        # A cache that transformers 4 returns keeps every token.
+        model.generate(ids, max_new_tokens=2, eos_token_id=None, return_dict_in_generate=compat.IS_V5)
         (idle,) = kept_sessions(model)
         capacities |= {state.kv_cache.capacity for state in idle.states.layers}
     assert capacities == {session.WINDOWED_CHUNK + 128}

@@ -25,7 +25,8 @@ from qbackend.utils import compat
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::qbackend.SlowPathWarning")
 SAME = 1e-4
-GREEDY = {"eos_token_id": None, "do_sample": False}
+# The end token never comes. Prompt lookup in transformers 4.55 fails without one.
+GREEDY = {"eos_token_id": None if compat.IS_V5 else 10**6, "do_sample": False}
 KINDS = ["LlamaForCausalLM", *["Gemma3ForCausalLM", "Gemma4ForCausalLM", "Qwen3_5ForCausalLM"] * compat.IS_V5]
 
 
