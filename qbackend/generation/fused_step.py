@@ -283,5 +283,9 @@ class FusedStep:
 
 
 def _rotary_table(rotary: Rotary, length: int, is_long: bool) -> Tensor:
-    parts = torch.arange(length, device="cpu").split(ROTARY_PART)
-    return torch.cat([rotary_rows(rotary, part, is_long) for part in parts])
+    positions = torch.arange(length, device="cpu")
+    width = rotary_rows(rotary, positions[:1]).shape[1]
+    table = torch.empty((length, width), dtype=torch.float32, device="cpu")
+    for rows, part in zip(table.split(ROTARY_PART), positions.split(ROTARY_PART), strict=True):
+        rows.copy_(rotary_rows(rotary, part, is_long))
+    return table
