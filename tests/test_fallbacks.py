@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import threading
 import warnings
 from unittest import mock
@@ -142,6 +143,9 @@ def test_a_far_position_takes_little_more_memory_than_its_rotary_table():
         found = logits(model, tokens(), position_ids=positions)
     table_bytes = 100_352 * 32 * 4
     assert sum(event.cpu_memory_usage > table_bytes / 4 for event in profile.events() if not event.cpu_parent) == 1
+    in_order = sorted(profile.events(), key=lambda event: event.time_range.start)
+    peak = max(itertools.accumulate(event.self_cpu_memory_usage for event in in_order))
+    assert table_bytes < peak < 1.9 * table_bytes, peak / table_bytes
     assert relative_error(found, logits(twin, tokens(), position_ids=positions)) < SAME
 
 
