@@ -43,8 +43,7 @@ def kept_sessions(model):
 
 
 def state_bytes(session):
-    states = session.states.own_states().values()
-    return sum(tensor.nbytes for state in states for tensor in (*state.cache_tensors(), *state.running_tensors()))
+    return session.states.nbytes
 
 
 def relative_error(actual, expected):

@@ -57,13 +57,14 @@ class BatchStates:
                 self._allocate(tuple(indices[start : start + STACKED_LAYERS]), room)
         self._running = [tensor for state in self.layers for tensor in state.running_tensors()]
 
-    @property
-    def own_layers(self) -> list[int]:
-        """The indices of the layers whose state is their own."""
-        return [index for index in range(len(self.layers)) if index not in self._sources]
-
     def own_states(self) -> dict[int, LayerState]:
-        return {index: self.layers[index] for index in self.own_layers}
+        """By index, those of the layers that do not read another's."""
+        return {index: state for index, state in enumerate(self.layers) if index not in self._sources}
+
+    @property
+    def nbytes(self) -> int:
+        states = self.own_states().values()
+        return sum(tensor.nbytes for state in states for tensor in (*state.cache_tensors(), *state.running_tensors()))
 
     @property
     def can_roll_back(self) -> bool:

@@ -111,7 +111,4 @@ class SessionPool:
 
 def _bytes_of(session: DecodeSession) -> int:
     """The memory of its states. A static cache's counts as too much, since it may be sized for a far longer text."""
-    if not isinstance(session, Session):
-        return SPARE_BYTES + 1
-    states = session.states.own_states().values()
-    return sum(tensor.nbytes for state in states for tensor in (*state.cache_tensors(), *state.running_tensors()))
+    return session.states.nbytes if isinstance(session, Session) else SPARE_BYTES + 1

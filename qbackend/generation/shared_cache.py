@@ -37,7 +37,7 @@ class CacheLink:
         self._held = int(cache.get_seq_length())  # tokens that the ordinary layers still have
         if not self._held:
             _start_attention_layers(cache, states)
-        self._layers = {index: weakref.ref(cache.layers[index]) for index in states.own_layers}
+        self._layers = {index: weakref.ref(cache.layers[index]) for index in states.own_states()}
         self._ordinary = copy.copy(cache)
         self._ordinary.layers = [copy.copy(layer) for layer in cache.layers]
         if self._held and self._states_hold_everything(states):
