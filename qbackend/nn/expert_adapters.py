@@ -43,7 +43,8 @@ def _key(module: str, factor: str, adapter: str) -> str:
 def _take(tensors: dict[str, Tensor], module: str, adapter: str) -> Factors | None:
     """Remove and return a module's factors. PEFT puts the adapter's name only in keys that it has a place for."""
     for name in (adapter, ""):
-        a_key, b_key = _key(module, "A", name), _key(module, "B", name)
+        a_key = _key(module, "A", name)
+        b_key = _key(module, "B", name)
         if a_key in tensors and b_key in tensors:
             return Factors(tensors.pop(a_key), tensors.pop(b_key))
     return None

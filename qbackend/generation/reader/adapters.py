@@ -57,7 +57,8 @@ def _adapter(module: Any, key: str, name: str) -> Adapter:
     if key in getattr(module, "lora_variant", ()) or module.use_dora.get(key):
         raise NotCoveredError(f"the fused step supports only plain LoRA, and {name} has a variant such as DoRA")
     if _class_path(module) == LORA_EMBEDDING:
-        down, up = module.lora_embedding_A[key], module.lora_embedding_B[key]
+        down = module.lora_embedding_A[key]
+        up = module.lora_embedding_B[key]
     else:
         down, up = (_weight(layers[key], name) for layers in (module.lora_A, module.lora_B))
         if type(module.lora_dropout[key]) not in (nn.Dropout, nn.Identity):
