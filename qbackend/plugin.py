@@ -35,17 +35,30 @@ from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import hookimpl
 from qbackend.core.rounding import Hessian, block_absmax, round_weight
 from qbackend.core.scale_search import refit_scales, search_scales
-from qbackend.core.weights import E4M3_MAX, NF4_VALUES, QuantizedWeight, WeightSpec, ceil_div, code_values, input_scales
+from qbackend.core.scales import ScaleSpec
+from qbackend.core.weights import (
+    E2M1_VALUES,
+    E4M3_MAX,
+    NF4_VALUES,
+    WEIGHT_FEATURES,
+    QuantizedWeight,
+    WeightSpec,
+    ceil_div,
+    code_values,
+    input_scales,
+)
 from qbackend.errors import BackendUnavailableError, CheckpointError, OptionError, first_line
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.portable_ops import PortableOperations
 from qbackend.utils.progress import working
 
 __all__ = [
+    "E2M1_VALUES",
     "E4M3_MAX",
     "MLP",
     "NF4_VALUES",
     "SCALE_DTYPES",
+    "WEIGHT_FEATURES",
     "Activation",
     "Adapter",
     "Attention",
@@ -80,6 +93,7 @@ __all__ = [
     "QuantizedWeight",
     "Quantizer",
     "Rotary",
+    "ScaleSpec",
     "SharedOutput",
     "ShortConvolution",
     "Stack",

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.plugin import Kernel, Packed, WeightSpec, hookimpl
+from qbackend.plugin import WEIGHT_FEATURES, Kernel, Packed, WeightSpec, hookimpl
 
 qbackend_api = 1
 
@@ -14,9 +14,13 @@ class PortableKernel(Kernel):
 
     name = "portable"
     priority = 0
+    features = WEIGHT_FEATURES
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> None:
         return None
+
+    def look_up(self, indices: Tensor, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+        return self.restore(packed, spec).decode(indices).to(dtype)
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         weight = self.restore(packed, spec)

@@ -19,6 +19,7 @@ from qbackend.core.format import Format, Written
 from qbackend.core.registry import registry
 from qbackend.core.stacks import LayerSpec, single_specs
 from qbackend.core.weights import QuantizedWeight, WeightSpec
+from qbackend.core.widening import feature_refusal, known_forms, widen
 from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
 from qbackend.nn.expert_layout import layer_names, projections
 from qbackend.nn.layer import QuantizedLayer
@@ -63,7 +64,7 @@ def save(
     tensors = _restore_dtypes(_dense_tensors(model, layers, options.pop("state_dict", None)), dtypes)
     use_original_names = keeps_original_names(model, layers) and options.get("save_original_format", True)
     weights, dense_experts = _layer_weights(model, layers)
-    writer = _choose_format(weights) if weights else None
+    writer, weights = _choose_format(weights) if weights else (None, weights)
     experts = ExpertLayers(model, use_original_names, writer.name if writer else "")
     dense_experts |= experts.take_dense(tensors)
     dense_experts = {f"{name}.weight": weight.contiguous() for name, weight in dense_experts.items()}
@@ -239,15 +240,29 @@ def keeps_original_names(model: nn.Module, quantized: Collection[str]) -> bool:
     return False
 
 
-def _choose_format(weights: Mapping[str, QuantizedWeight]) -> Format:
-    """The format of the highest priority that accepts all the weights."""
-    refusals = []
-    for writer in sorted(registry().formats.values(), key=lambda writer: -writer.priority):
-        reason = writer.refusal(weights)
+def _choose_format(weights: Mapping[str, QuantizedWeight]) -> tuple[Format, dict[str, QuantizedWeight]]:
+    """The format of the highest priority that accepts all the weights, and the form in which it does.
+
+    A format that can keep the weights' own encoding comes before one that needs them widened.
+    """
+    writers = sorted(registry().formats.values(), key=lambda writer: -writer.priority)
+    needed = {feature for weight in weights.values() for feature in weight.spec.features}
+    attempts = [(writer, needed) for writer in writers if needed <= writer.features]
+    if needed:
+        attempts += [(writer, set()) for writer in writers]
+    refusals = {}
+    forms: dict[bool, dict[str, QuantizedWeight]] = {True: dict(weights)}
+    for writer, features in attempts:
+        is_as_stored = features == needed
+        if is_as_stored not in forms:
+            forms[is_as_stored] = {name: widen(weight, weight.spec.forms()[-1]) for name, weight in weights.items()}
+        given = forms[is_as_stored]
+        unknown = [weight.spec for weight in given.values() if not known_forms(weight.spec, writer.features)]
+        reason = feature_refusal(unknown[0], writer.features) if unknown else writer.refusal(given)
         if not reason:
-            return writer
-        refusals.append(f"{writer.name} {reason}")
-    raise CheckpointError(f"No standard format holds these weights exactly: {'; '.join(refusals)}.")
+            return writer, given
+        refusals[writer.name] = f"{writer.name} {reason}"
+    raise CheckpointError(f"No standard format holds these weights exactly: {'; '.join(refusals.values())}.")
 
 
 def require_format(layers: Mapping[str, LayerSpec]) -> None:
@@ -256,8 +271,9 @@ def require_format(layers: Mapping[str, LayerSpec]) -> None:
 
 
 def _placeholder(spec: WeightSpec) -> QuantizedWeight:
-    """A weight of zeros that takes no memory."""
-    codes = torch.zeros((), dtype=torch.uint8, device="cpu").expand(spec.code_shape)
-    scales = torch.ones((), dtype=torch.float32, device="cpu").expand(spec.scale_shape)
-    zeros = torch.zeros((), dtype=torch.int8, device="cpu").expand(spec.scale_shape)
-    return QuantizedWeight(spec, codes=codes, scales=scales, zeros=zeros if spec.has_zeros else None)
+    """A weight of ones and zeros that takes no memory."""
+    tensors = {
+        name: torch.full((), name.endswith("scales"), dtype=dtype, device="cpu").expand(shape)
+        for name, (dtype, shape) in spec.layouts().items()
+    }
+    return QuantizedWeight(spec, extras={}, **tensors)

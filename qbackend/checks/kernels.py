@@ -16,6 +16,7 @@ from qbackend.core.kernel import Kernel, Packed
 from qbackend.core.registry import registry
 from qbackend.core.stacks import WeightStack
 from qbackend.core.weights import QuantizedWeight, WeightSpec, ceil_div
+from qbackend.core.widening import form_for, widen
 from qbackend.errors import ConsistencyError, PlacementError, first_line
 from qbackend.nn import stack_parts
 from qbackend.nn.functional import multiply
@@ -92,7 +93,8 @@ class KernelChecker:
         weight = weight.without_order().to(registry().backend(device.type).work_device(device))
 
         def attempt(kernel: Kernel, key: _Key) -> tuple[Measurement | None, Packed]:
-            packed = {label: tensor.to(device) for label, tensor in kernel.prepare(weight).items()}
+            held = widen(weight, key.spec)
+            packed = {label: tensor.to(device) for label, tensor in kernel.prepare(held).items()}
             return self._measure_linear(kernel, packed, weight, bias, key), packed
 
         return self._first_to_pass(name, weight.spec, device, dtype, attempt)
@@ -106,7 +108,7 @@ class KernelChecker:
         def attempt(kernel: Kernel, key: _Key) -> tuple[Measurement | None, list[QuantizedPart]]:
             measurements = []
             parts = []
-            for part in stack_parts.pack(kernel, weights, device, dtype):
+            for part in stack_parts.pack(kernel, widen(weights, key.spec), device, dtype):
                 is_whole = len(part.experts) == len(weights)
                 own_weights = weights if is_whole else WeightStack.of([weights[index] for index in part.experts])
                 measurement, checked_part = self._measure_part(name, part, own_weights, key)
@@ -124,7 +126,7 @@ class KernelChecker:
         dtype: torch.dtype,
         attempt: Callable[[Kernel, _Key], tuple[Measurement | None, Held]],
     ) -> tuple[Choice, Held]:
-        """Try the kernels in order. `attempt` packs the weight for one and checks it, and raises if it is wrong."""
+        """Try the kernels in order. `attempt` packs the key's form of the weight and checks it, and raises if wrong."""
         backend = registry().backend(device.type)
         rejected: dict[str, str] = {}
         failures = []
@@ -132,11 +134,11 @@ class KernelChecker:
             key = _Key(kernel.name, spec, device, dtype)
             try:
                 with backend.guard(device), torch.no_grad():
-                    reason = self._failed.get(key) or kernel.refusal(spec, device, dtype)
-                    if reason:
-                        rejected[kernel.name] = reason
+                    form = self._failed.get(key) or form_for(kernel, spec, device, dtype)
+                    if isinstance(form, str):
+                        rejected[kernel.name] = form
                         continue
-                    measurement, held = attempt(kernel, key)
+                    measurement, held = attempt(kernel, key._replace(spec=form))
             except torch.OutOfMemoryError as error:
                 raise PlacementError(f"{device} ran out of memory at layer {name!r}: {first_line(error)}") from error
             except Exception as error:  # a kernel that cannot run gives way, as a wrong one does
@@ -147,7 +149,7 @@ class KernelChecker:
                 continue
             for failure in failures:
                 warnings.warn(f"{failure} Using {kernel.name!r}, which may be slower.", RuntimeWarning, stacklevel=2)
-            return Choice(kernel, rejected, measurement), held
+            return Choice(kernel, form, rejected, measurement), held
         reasons = "; ".join(f"{kernel!r} {reason}" for kernel, reason in rejected.items())
         raise ConsistencyError(f"No kernel computes layer {name!r} correctly on {device}: {reasons}.")
 
@@ -183,8 +185,8 @@ class KernelChecker:
     def _measure_linear(
         self, kernel: Kernel, packed: Packed, weight: QuantizedWeight, bias: Tensor | None, key: _Key
     ) -> Measurement | None:
-        sweep = [1, *(edge + step for edge in kernel.row_thresholds(weight.spec) for step in (0, 1))]
-        return self._measure(partial(multiply, kernel, packed, weight.spec, bias=bias), weight, bias, key, sweep)
+        sweep = [1, *(edge + step for edge in kernel.row_thresholds(key.spec) for step in (0, 1))]
+        return self._measure(partial(multiply, kernel, packed, key.spec, bias=bias), weight, bias, key, sweep)
 
     def _measure(
         self,

@@ -1,7 +1,6 @@
 """The inputs that a layer is tried on, and the reference's results for them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -94,16 +93,7 @@ def _sample_on_host(weight: QuantizedWeight, rows: Tensor) -> tuple[QuantizedWei
     """A weight on the CPU that holds these rows, and where they are in it. Copying all of a large one takes long."""
     if weight.spec.wraps or weight.codes.device.type == "cpu":
         return weight.to("cpu"), rows
-    spec = weight.spec
-    code_rows = rows.to(weight.codes.device)
-    block_rows = code_rows // spec.block[0]
-    sample = QuantizedWeight(
-        spec=replace(spec, rows=len(rows), block=(1, spec.block[1])),
-        codes=weight.codes[code_rows].cpu(),
-        scales=weight.scales[block_rows].cpu(),
-        zeros=None if weight.zeros is None else weight.zeros[block_rows].cpu(),
-    )
-    return sample, torch.arange(len(rows), device="cpu")
+    return weight.take_rows(rows.to(weight.codes.device)).to("cpu"), torch.arange(len(rows), device="cpu")
 
 
 @lru_cache(16)

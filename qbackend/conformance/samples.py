@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qbackend.core.packing import pack_codes
-from qbackend.core.weights import NF4_VALUES, QuantizedWeight, WeightSpec
+from qbackend.core.scales import ScaleSpec
+from qbackend.core.weights import E2M1_VALUES, NF4_VALUES, QuantizedWeight, ValueMap, WeightSpec
 from qbackend.nn.expert_layout import projections
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.stack import QuantizedStack
@@ -29,6 +32,43 @@ ENCODINGS: dict[str, SpecFor] = {
     "fp8-inputs": lambda rows, columns: WeightSpec(rows, columns, 8, "e4m3", (rows, columns), fp8_inputs=True),
 }
 
+_HALF = ScaleSpec("float16")
+_TWO_LEVEL = ScaleSpec("int8", 256, "float16")
+_CUBES = tuple((torch.linspace(-1, 1, 256, device="cpu") ** 3).tolist())
+
+
+def _in_groups(bits: int, values: ValueMap, width: int, scales: ScaleSpec) -> SpecFor:
+    offsets = scales if values == "uint" else None
+    return lambda rows, columns: WeightSpec(rows, columns, bits, values, (1, width), scales=scales, offsets=offsets)
+
+
+def _nvfp4(rows: int, columns: int, divides: bool) -> WeightSpec:
+    return WeightSpec(rows, columns, 4, E2M1_VALUES, (1, 16), scales=ScaleSpec("e4m3", columns, divides=divides))
+
+
+def _double_nf4(rows: int, columns: int) -> WeightSpec:
+    return replace(ENCODINGS["nf4"](rows, columns), scales=ScaleSpec(_CUBES, 256 * 64, flat=True))
+
+
+# Those that need some of `WEIGHT_FEATURES`, named after the formats that have them.
+COMPACT_ENCODINGS: dict[str, SpecFor] = {
+    "q4_0": _in_groups(4, "int", 32, _HALF),
+    "q4_1": _in_groups(4, "uint", 32, _HALF),
+    "q5_0": _in_groups(5, "int", 32, _HALF),
+    "q5_1": _in_groups(5, "uint", 32, _HALF),
+    "q8_0": _in_groups(8, "int", 32, _HALF),
+    "q4_k": _in_groups(4, "uint", 32, _TWO_LEVEL),
+    "q5_k": _in_groups(5, "uint", 32, _TWO_LEVEL),
+    "q6_k": _in_groups(6, "int", 16, _TWO_LEVEL),
+    "iq4_nl": _in_groups(4, NF4_VALUES, 32, _HALF),
+    "iq4_xs": _in_groups(4, NF4_VALUES, 32, _TWO_LEVEL),
+    "int4-bfloat16": _in_groups(4, "int", 128, ScaleSpec("bfloat16")),
+    "mxfp4": _in_groups(4, E2M1_VALUES, 32, ScaleSpec("e8m0")),
+    "nvfp4": partial(_nvfp4, divides=False),
+    "nvfp4-divided": partial(_nvfp4, divides=True),
+    "nf4-double": _double_nf4,
+}
+
 
 def random_weight(spec: WeightSpec) -> QuantizedWeight:
     """A random weight with every finite code, and scales of both signs that differ from block to block."""
@@ -36,10 +76,31 @@ def random_weight(spec: WeightSpec) -> QuantizedWeight:
     half = 2 ** (spec.bits - 1)
     codes = torch.randint(2**spec.bits, (spec.rows, spec.columns), dtype=torch.uint8)
     codes[table.isnan()[codes.long()]] = 0
-    # Float16 numbers, which every format can store.
-    scales = (torch.randn(spec.scale_shape) * 0.1 / table.nan_to_num().abs().max()).half().float()
-    zeros = torch.randint(-half, half, spec.scale_shape, dtype=torch.int8) if spec.has_zeros else None
-    return QuantizedWeight(spec, pack_codes(codes, spec.bits), scales, zeros)
+    tensors = _random_scales(spec, "scales", spec.scales, 0.1 / float(table.nan_to_num().abs().max()))
+    if spec.offsets:
+        tensors |= _random_scales(spec, "offsets", spec.offsets, 0.05)
+    if spec.has_zeros:
+        tensors["zeros"] = torch.randint(-half, half, spec.scale_shape, dtype=torch.int8)
+    return QuantizedWeight(spec, pack_codes(codes, spec.bits), extras={}, **tensors)
+
+
+def _random_scales(spec: WeightSpec, name: str, encoding: ScaleSpec, size: float) -> dict[str, Tensor]:
+    """The tensors of a weight's scales or offsets, which come to about `size`."""
+    if not encoding.is_8_bit:
+        # Float16 numbers, which every format can store.
+        return {name: (torch.randn(spec.scale_shape) * size).half().to(encoding.dtype)}
+    magnitudes = encoding.table().abs()
+    largest = magnitudes.nan_to_num().max() if encoding.super_block else 2 * size
+    is_usable = (magnitudes <= largest) & (magnitudes >= largest / 256)
+    codes = is_usable.nonzero().flatten().to(torch.uint8)
+    tensors = {name: codes[torch.randint(len(codes), spec.scale_shape)].view(encoding.dtype)}
+    if encoding.super_block:
+        dtype, shape = spec.layouts()[f"super_{name}"]
+        factors = (1 + torch.rand(shape)) * torch.randn(shape).sign() * size / largest
+        tensors[f"super_{name}"] = (1 / factors if encoding.divides else factors).to(dtype)
+    if encoding.flat:
+        tensors["scale_constant"] = torch.randn(1) * size
+    return tensors
 
 
 VOCABULARY = 203

@@ -117,6 +117,7 @@ class Format(ABC):
 
     name: ClassVar[str]  # the `quant_method` of the checkpoints that it reads
     priority: ClassVar[int] = 50  # a model is saved in the highest that accepts all its weights
+    features: ClassVar[frozenset[str]] = frozenset()  # those of `WEIGHT_FEATURES` that it writes, as for a `Kernel`
 
     def check_config(self, config: Config) -> None:  # noqa: B027 (optional)
         """Raise `CheckpointError` if the `quantization_config` is of a variant that cannot be read."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 
 # One weight in a kernel's own layout: the named tensors that `Kernel.prepare` returned, now on the device.
-# By default they are "codes", "scales" and, if there are zero points, "zeros", as in `QuantizedWeight`.
+# By default they are those of `QuantizedWeight.tensors`, such as "codes" and "scales".
 # The name "order" is reserved: qbackend keeps the weight's column order there, and applies it itself.
 Packed = Mapping[str, Tensor]
 
@@ -26,11 +26,15 @@ class Kernel(ABC):
     3. The load check compares `multiply` with the reference, `QuantizedWeight.decode`.
 
     The first kernel to pass all three is selected. A subclass needs only `name`, `refusal` and `multiply`.
+
+    A kernel sees only weights whose `spec.features` are among its own `features`. It is offered each such one of
+    `spec.forms()`, smallest first, so one that declares none gets float32 scales and codes of 4 or 8 bits.
     """
 
     name: ClassVar[str]
     device_type: ClassVar[str | None] = None  # the torch device type that it runs on; None for all
     priority: ClassVar[int] = 50  # the highest is tried first; the portable kernel's is 0
+    features: ClassVar[frozenset[str]] = frozenset()  # those of `WEIGHT_FEATURES` that it understands
     batch_invariant: ClassVar[bool] = False  # whether a token's output has the same bits in a batch of any size
     rounds_inputs: ClassVar[bool] = False  # whether it applies `spec.fp8_inputs` itself; else qbackend does
 
@@ -47,7 +51,7 @@ class Kernel(ABC):
 
     def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
         """Undo `prepare` exactly, so that the layer can be saved or moved to another device."""
-        return QuantizedWeight(spec, packed["codes"], packed["scales"], packed.get("zeros"))
+        return QuantizedWeight(spec, extras={}, **{name: packed[name] for name in spec.layouts()})
 
     def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         """Dequantize the whole weight, for gradients and for code that reads `.weight`.
@@ -55,6 +59,13 @@ class Kernel(ABC):
         An override must give exactly the same values, with any strides.
         """
         return self.restore(packed, spec).decode().to(dtype)
+
+    def look_up(self, indices: Tensor, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+        """Dequantize the rows at some int64 indices, which are in range, to exactly the values of `decode`.
+
+        A kernel that defines it can hold an embedding, which a tied output head then shares. It must not sync.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:

@@ -357,8 +357,10 @@ def features_of(part: object) -> set[str]:
     for inner in parts_of(part):
         if isinstance(inner, DenseLinear | PackedLinear) and inner.adapters:
             features.add("Adapter")
-        if isinstance(inner, PackedLinear | Stack) and inner.spec.fp8_inputs:
-            features.add("fp8_inputs")
+        if isinstance(inner, PackedLinear | Stack):
+            features |= inner.spec.features
+            if inner.spec.fp8_inputs:
+                features.add("fp8_inputs")
         if isinstance(inner, DenseLinear | PackedLinear | Stack):
             continue
         kind = type(inner).__name__

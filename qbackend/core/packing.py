@@ -1,6 +1,7 @@
-"""Two ways to pack 4-bit or 8-bit numbers, each along the last axis.
+"""Two ways to pack small numbers, each along the last axis.
 
-*Codes* are packed into bytes, with the first of a pair in the high half. `QuantizedWeight.codes` is stored so.
+*Codes* are packed into bytes, with the first in the highest bits. `QuantizedWeight.codes` is stored so. Codes of 5
+or 6 bits go in runs of 32: first 16 bytes with the low four bits of each, then 4 or 8 bytes with their high bits.
 *Fields* are packed into int32 words, with the first in the lowest bits. GPTQ, AWQ and compressed-tensors do so.
 """
 
@@ -8,21 +9,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+RUN = 32  # codes of 5 or 6 bits that are packed together
+
+
+def packing_unit(bits: int) -> int:
+    """The fewest codes that fill whole bytes of their own. Rows are padded to a multiple of it."""
+    return RUN if 8 % bits else 8 // bits
+
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """Pack uint8 codes into bytes. Two 4-bit codes share a byte, with the even column in the high half."""
     if bits == 8:
         return codes
-    if codes.shape[-1] % 2:
-        codes = F.pad(codes, (0, 1))
-    return codes[..., 0::2] * 16 + codes[..., 1::2]
+    if padding := -codes.shape[-1] % packing_unit(bits):
+        codes = F.pad(codes, (0, padding))
+    if bits == 4:
+        return codes[..., 0::2] * 16 + codes[..., 1::2]
+    runs = codes.unflatten(-1, (-1, RUN))
+    high_bits = (runs >> 4).unflatten(-1, (-1, 8 // (bits - 4))) << _shifts(bits - 4, codes.device)
+    return torch.cat([pack_codes(runs & 15, 4), high_bits.sum(-1, dtype=torch.uint8)], dim=-1).flatten(-2)
 
 
 def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
     """Undo `pack_codes`, giving one uint8 for each of `columns` codes."""
     if bits == 8:
         return packed
-    return torch.stack([packed >> 4, packed & 15], dim=-1).flatten(-2)[..., :columns]
+    if bits == 4:
+        return torch.stack([packed >> 4, packed & 15], dim=-1).flatten(-2)[..., :columns]
+    runs = packed.unflatten(-1, (-1, RUN * bits // 8))
+    low_bits = unpack_codes(runs[..., : RUN // 2], 4, RUN)
+    high_bits = (runs[..., RUN // 2 :, None] >> _shifts(bits - 4, packed.device)) & (2 ** (bits - 4) - 1)
+    return (low_bits + high_bits.flatten(-2) * 16).flatten(-2)[..., :columns]
+
+
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    """Where each number of so many bits lies in a byte."""
+    return torch.arange(8 - bits, -1, -bits, dtype=torch.int32, device=device).to(torch.uint8)
 
 
 def pack_fields(fields: Tensor, bits: int) -> Tensor:

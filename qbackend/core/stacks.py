@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from qbackend.core.weights import QuantizedWeight, WeightSpec, validate_values
+from qbackend.core.weights import QuantizedWeight, WeightSpec, WeightTensors
 
 WEIGHTS_IN_A_RUN = 2**25  # enough to keep an accelerator busy, while the temporaries stay small
 
@@ -46,6 +46,8 @@ def single_specs(layers: Mapping[str, LayerSpec]) -> dict[str, WeightSpec]:
 
 def can_join(spec: WeightSpec) -> bool:
     """Whether such weights, one below the other, make a single weight in which no block spans two of them."""
+    if spec.scales.flat:  # each has a constant of its own
+        return False
     if spec.wraps:
         return spec.rows * spec.columns % spec.block[1] == 0
     return spec.rows % spec.block[0] == 0
@@ -63,15 +65,8 @@ def expert_runs(spec: WeightSpec, count: int) -> list[slice]:
 
 
 @dataclass(frozen=True, eq=False)
-class WeightStack:
-    """Weights that are quantized alike. The fields are `QuantizedWeight`'s, with a first axis over the weights."""
-
-    spec: WeightSpec  # of one weight
-    codes: Tensor
-    scales: Tensor
-    zeros: Tensor | None = None
-    order: Tensor | None = None
-    extras: Mapping[str, Tensor] = field(default_factory=dict)
+class WeightStack(WeightTensors):
+    """Weights that are quantized alike. Each tensor has a first axis over the weights, and `spec` is that of one."""
 
     @classmethod
     def of(cls, weights: Sequence[QuantizedWeight]) -> "WeightStack":
@@ -95,16 +90,6 @@ class WeightStack:
     def __iter__(self) -> Iterator[QuantizedWeight]:
         return (self[index] for index in range(len(self)))
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Those of `codes`, `scales`, `zeros` and `order` that are present, by name."""
-        tensors = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros, "order": self.order}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
-
-    def to(self, device: torch.device | str) -> "WeightStack":
-        """The same weights on another device. Their `extras` stay where they are."""
-        moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
-        return WeightStack(self.spec, extras=self.extras, **moved)
-
     def joined(self, run: slice = slice(None)) -> QuantizedWeight:
         """A run of the weights as a single one, without a copy or their column orders. It needs `can_join`."""
         tensors = {name: tensor[run].flatten(0, 1) for name, tensor in self.tensors().items() if name != "order"}
@@ -116,7 +101,7 @@ class WeightStack:
             if tensor.ndim < 2 or len(tensor) != len(self):
                 raise ValueError(f"{name} must have a first axis over {len(self)} experts")
         self[0].validate()
-        validate_values(self.spec, self.codes, self.scales, self.order)
+        self.validate_values()
 
 
 # Each expert's weight. Those that are dense are `[out_features, in_features]` tensors.

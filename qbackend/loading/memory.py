@@ -1,6 +1,7 @@
 """The memory that a model will need, and how its blocks spread over devices."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle
 
@@ -9,14 +10,16 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
+from qbackend.core.registry import registry
 from qbackend.core.stacks import LayerSpec, count_specs
 from qbackend.core.weights import WeightSpec
+from qbackend.core.widening import form_for, host_bytes
 from qbackend.generation.families import in_family
 from qbackend.generation.session import PREFILL_TOKENS
 from qbackend.loading.block_state import cached_tokens, latent_features, recurrent_bytes
 from qbackend.nn.expert_layout import is_expert, projections
 from qbackend.nn.tree import block_lists
-from qbackend.parallel.shard_plan import Shard
+from qbackend.parallel.shard_plan import Shard, form_to_cut
 
 MARGIN = 0.03  # for the allocator's rounding and fragments
 OUTSIDE_BLOCKS = ""  # stands for all that is in no block, such as the embedding and the output head
@@ -63,10 +66,20 @@ class DeviceMap:
 
 def packed_bytes(spec: WeightSpec) -> int:
     """The size of a quantized weight as a kernel holds it."""
-    # Kernels repeat a scale that several rows have in common.
-    num_scales = spec.scale_shape[0] if spec.wraps else spec.rows * spec.scale_shape[1]
-    bytes_per_scale = 5 if spec.has_zeros else 4  # a float32, and a byte for its zero point
-    return math.prod(spec.code_shape) + num_scales * bytes_per_scale
+    by_row = replace(spec, block=(1, spec.block[1]))  # kernels repeat a scale that several rows have in common
+    return sum(by_row.tensor_bytes().values())
+
+
+def held_bytes(spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> int:
+    """What a quantized weight takes on a device, in the form that the first kernel to accept it needs."""
+    if not spec.features:
+        return packed_bytes(spec)
+    for kernel in registry().kernels_for(device):
+        with suppress(Exception):  # a kernel that cannot run gives way
+            form = form_for(kernel, spec, device, dtype)
+            if isinstance(form, WeightSpec):
+                return packed_bytes(form) + (host_bytes(spec, form) if device.type == "cpu" else 0)
+    return packed_bytes(spec)
 
 
 class Footprint:
@@ -77,6 +90,7 @@ class Footprint:
     ) -> None:
         self._has_fp8_cache = has_fp8_cache
         self._model = model
+        self._dtype = dtype
         self._itemsize = dtype.itemsize
         self._shards = shards
         self._num_ranks = num_ranks
@@ -91,34 +105,38 @@ class Footprint:
 
     def split(self, layers: dict[str, LayerSpec], context: int, budgets: Budgets) -> DeviceMap:
         """Assign the blocks in order: to accelerators in proportion to their budgets, and the overflow to the CPU."""
-        weights = self._weight_bytes(layers)
+        weights = {device: self._weight_bytes(layers, device) for device in budgets}
         caches = self._cache_bytes(context)
-        workspace = self._workspace_bytes(layers, context)
 
         home, *later_devices = budgets
-        usage = {device: Usage(workspace=workspace, budget=budget) for device, budget in budgets.items()}
-        usage[home] = usage[home].plus(weights.pop(OUTSIDE_BLOCKS))
+        usage = {
+            device: Usage(workspace=self._workspace_bytes(layers, context, device), budget=budget)
+            for device, budget in budgets.items()
+        }
+        usage[home] = usage[home].plus(weights[home].pop(OUTSIDE_BLOCKS))
 
         accelerators = [device for device in budgets if device.type != "cpu"]
         room = sum(budgets[device] or 1 for device in accelerators)
-        needed = sum(weights.values()) + sum(caches.values()) + sum(usage[device].total for device in accelerators)
+        needed = (
+            sum(weights[home].values()) + sum(caches.values()) + sum(usage[device].total for device in accelerators)
+        )
         # The last accelerator has no quota, so that it is full before the CPU gets anything.
         quotas = {device: needed * (1 + MARGIN) * (budgets[device] or 1) / room for device in accelerators[:-1]}
 
         blocks = {}
         device = home
-        for name, size in weights.items():
+        for name in weights[home]:
             cache = caches.get(name, 0)
             while later_devices:
                 is_under_quota = usage[device].total < quotas.get(device, math.inf)
-                if is_under_quota and usage[device].plus(size, cache).fits:
+                if is_under_quota and usage[device].plus(weights[device][name], cache).fits:
                     break
                 device = later_devices.pop(0)
             blocks[name] = device
-            usage[device] = usage[device].plus(size, cache)
+            usage[device] = usage[device].plus(weights[device][name], cache)
         return DeviceMap(blocks, {device: used for device, used in usage.items() if used.weights or device == home})
 
-    def _weight_bytes(self, layers: dict[str, LayerSpec]) -> dict[str, int]:
+    def _weight_bytes(self, layers: dict[str, LayerSpec], device: torch.device) -> dict[str, int]:
         """For each block, and for `OUTSIDE_BLOCKS`."""
         tensor_bytes = {name: tensor.numel() * self._itemsize for name, tensor in self._model.named_parameters()}
         for name, projection in self._projections.items():
@@ -127,7 +145,7 @@ class Footprint:
         # The fused step keeps a dense copy of latent attention's expansion.
         expansions = [name for name in layers if name.endswith(".kv_b_proj") and in_family(self._model)]
         tensor_bytes |= {f"{name}.copy": tensor_bytes[f"{name}.weight"] for name in expansions}
-        tensor_bytes |= {f"{name}.weight": self._layer_bytes(name, layer) for name, layer in layers.items()}
+        tensor_bytes |= {f"{name}.weight": self._layer_bytes(name, layer, device) for name, layer in layers.items()}
 
         block_bytes = {OUTSIDE_BLOCKS: 0} | {name: 0 for blocks in self._block_lists for name in blocks}
         for name, size in tensor_bytes.items():
@@ -139,15 +157,20 @@ class Footprint:
             block_bytes[owner] += size
         return block_bytes
 
-    def _layer_bytes(self, name: str, layer: LayerSpec) -> int:
+    def _layer_bytes(self, name: str, layer: LayerSpec, device: torch.device) -> int:
+        def size(spec: WeightSpec) -> int:
+            if name in self._shards:
+                spec = form_to_cut(spec, self._shards[name].axis, self._num_ranks)
+            return held_bytes(spec, device, self._dtype)
+
         if isinstance(layer, WeightSpec):
-            return packed_bytes(layer)
+            return size(layer)
         counts = count_specs([layer])
         _, rows, columns = self._projections[name].shape
         dense_bytes = (len(layer) - counts.total()) * rows * columns * self._itemsize
-        return dense_bytes + sum(count * packed_bytes(spec) for spec, count in counts.items())
+        return dense_bytes + sum(count * size(spec) for spec, count in counts.items())
 
-    def _workspace_bytes(self, layers: dict[str, LayerSpec], context: int) -> int:
+    def _workspace_bytes(self, layers: dict[str, LayerSpec], context: int, device: torch.device) -> int:
         """A prefill's widest activations and one layer dequantized for a large matmul, or what loading needs."""
         shapes = [(spec.rows, spec.columns) for spec in count_specs(layers.values())]
         if not shapes:
@@ -160,7 +183,7 @@ class Footprint:
         activations = min(context, PREFILL_TOKENS) * per_token
         largest_weight = max(map(math.prod, shapes))
         # A stack is held twice while a kernel repacks it.
-        largest_stack = max((self._layer_bytes(name, layers[name]) for name in stacks), default=0)
+        largest_stack = max((self._layer_bytes(name, layers[name], device) for name in stacks), default=0)
         return max((activations + largest_weight) * self._itemsize, largest_stack)
 
     def _cache_bytes(self, context: int) -> dict[str, int]:

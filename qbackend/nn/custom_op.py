@@ -6,14 +6,16 @@ An operator takes only tensors and plain values. So a layer passes its packed te
 
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from qbackend.core.kernel import Kernel, Packed
 from qbackend.core.registry import registry
+from qbackend.core.scales import ScaleSpec
 from qbackend.core.weights import WeightSpec
 from qbackend.nn.functional import multiply, to_dense
 
@@ -26,14 +28,17 @@ class _OpKey(NamedTuple):
 
 def encode_op_key(kernel: Kernel, packed: Packed, spec: WeightSpec) -> str:
     """The string that describes a layer's weight to the operators."""
-    return json.dumps([kernel.name, list(packed), vars(spec)])
+    return json.dumps([kernel.name, list(packed), asdict(spec)])
 
 
 @cache
 def _parse_op_key(op_key: str) -> _OpKey:
-    kernel_name, tensor_names, fields = json.loads(op_key)
+    return _OpKey(*json.loads(op_key, object_hook=_parse_spec))
+
+
+def _parse_spec(fields: dict[str, Any]) -> WeightSpec | ScaleSpec:
     fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-    return _OpKey(kernel_name, tensor_names, WeightSpec(**fields))
+    return WeightSpec(**fields) if "rows" in fields else ScaleSpec(**fields)
 
 
 def decode_weight(tensors: Iterable[Tensor], op_key: str) -> tuple[Kernel, Packed, WeightSpec]:

@@ -19,7 +19,8 @@ class QuantizedLayer(nn.Module):
 
     Attributes:
         name: The layer's name in the model, for messages.
-        spec: The weight's shape and encoding.
+        spec: The weight's shape and encoding, in the form that the kernel holds.
+        stored_spec: The same as the weight was given, and as it is saved.
         choice: The selected kernel, with its check's result and the reasons why others were passed over.
         device: Where it computes.
         dtype: The dtype in which it computes.
@@ -27,6 +28,7 @@ class QuantizedLayer(nn.Module):
 
     name: str
     spec: WeightSpec
+    stored_spec: WeightSpec
     choice: Choice
     device: torch.device
     dtype: torch.dtype

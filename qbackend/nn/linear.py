@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qbackend.core.kernel import Packed
 from qbackend.core.weights import QuantizedWeight
+from qbackend.core.widening import extras_for_narrowing, narrow, spec_of_scales, widen
 from qbackend.errors import OptionError
 from qbackend.nn import custom_op, functional
 from qbackend.nn.layer import QuantizedLayer
@@ -30,7 +31,6 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
     ) -> None:
         nn.Module.__init__(self)  # not nn.Linear's, which would allocate a dense weight
         self.name = name
-        self.spec = weight.spec
         self.checker = checker
         self.out_features = weight.spec.rows
         self.in_features = weight.spec.columns
@@ -48,7 +48,9 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         self.choice, packed = self.checker.select_kernel(self.name, weight, bias, device, dtype)
         self.device = device
         self.dtype = dtype
-        self.extras = weight.extras
+        self.spec = self.choice.spec
+        self.stored_spec = weight.spec
+        self.extras = extras_for_narrowing(weight, self.spec)
         self._buffers.clear()
         for name, tensor in packed.items():
             self.register_buffer(name, tensor, persistent=False)
@@ -63,7 +65,8 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
 
     def quantized_weight(self) -> QuantizedWeight:
         """The weight as a `QuantizedWeight`, unpacked from the kernel's layout."""
-        return replace(functional.restore(self.choice.kernel, self.packed, self.spec), extras=self.extras)
+        held = functional.restore(self.choice.kernel, self.packed, self.spec)
+        return narrow(replace(held, extras=self.extras), self.stored_spec)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -125,15 +128,6 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         for name, tensor in self.quantized_weight().tensors().items():
             destination[prefix + name] = tensor
 
-    def _weight_keys(self) -> list[str]:
-        """The names of the weight's tensors in a state dict."""
-        names = ["codes", "scales"]
-        if self.spec.has_zeros:
-            names.append("zeros")
-        if "order" in self.packed:
-            names.append("order")
-        return names
-
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -146,7 +140,8 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
     ) -> None:
         if prefix + "weight" in state_dict:  # with `strict=False`, as PEFT loads, it would be silently dropped
             error_msgs.append(f"{self.name} is quantized, and cannot take a dense weight")
-        names = self._weight_keys()
+        spec = spec_of_scales(self.stored_spec, state_dict.get(prefix + "scales"))
+        names = [*spec.layouts(), "order"] if "order" in self.packed else list(spec.layouts())
         loaded = {name: state_dict[prefix + name].clone() for name in names if prefix + name in state_dict}
         missing_keys.extend(prefix + name for name in names if name not in loaded)
         others = {key: tensor for key, tensor in state_dict.items() if key.removeprefix(prefix) not in names}
@@ -154,7 +149,7 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         if not loaded:
             return
         try:
-            current = self.quantized_weight().to("cpu")
+            current = widen(self.quantized_weight().to("cpu"), spec)
             weight = replace(current, extras={}, **loaded).to("cpu")
             self._set_weight(weight, self.bias, self.device, self.dtype)
         except ValueError as error:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qbackend.core.kernel import Kernel, Packed
 from qbackend.core.stacks import WeightStack
-from qbackend.core.weights import QuantizedWeight
+from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.nn.stack_parts import QuantizedPart
 
 
@@ -40,6 +40,7 @@ class Choice:
     """The kernel that was selected for a layer, and why."""
 
     kernel: Kernel
+    spec: WeightSpec  # the form in which it holds the weight
     rejected: dict[str, str]  # the name of each kernel of higher priority, and why it was passed over
     measurement: Measurement | None  # None if the check is off
 

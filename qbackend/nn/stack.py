@@ -10,7 +10,8 @@ from torch import Tensor
 from qbackend.core.kernel import Packed, Stack
 from qbackend.core.registry import registry
 from qbackend.core.stacks import ExpertWeights, WeightStack, group_alike, likeness
-from qbackend.core.weights import QuantizedWeight
+from qbackend.core.weights import QuantizedWeight, WeightSpec
+from qbackend.core.widening import extras_for_narrowing, narrow, spec_of_scales, widen
 from qbackend.nn import functional, stack_op, stack_parts
 from qbackend.nn.layer import QuantizedLayer
 from qbackend.nn.selection import Choice, KernelSelector, Measurement
@@ -41,6 +42,7 @@ class QuantizedStack(QuantizedLayer):
         parts: list[Part] = []
         choices = []
         extras: list[Mapping[str, Tensor]] = []
+        stored_specs: list[WeightSpec] = []
         for experts, alike in group_alike(weights).items():
             if isinstance(alike, Tensor):
                 parts.append(DensePart(experts, alike.detach().to(device, dtype)))
@@ -49,15 +51,18 @@ class QuantizedStack(QuantizedLayer):
             alike.validate()
             choice, packed_parts = self.checker.select_stack_kernel(self.name, alike, device, dtype)
             choices.append(choice)
+            kept = extras_for_narrowing(alike, choice.spec)
             for part in packed_parts:
                 indices = list(part.experts)
                 orders = {} if alike.order is None else {"order": alike.order[indices].to(device)}
                 stack = replace(part.stack, packed={**part.stack.packed, **orders})
                 parts.append(replace(part, experts=tuple(experts[index] for index in indices), stack=stack))
-                extras.append({name: tensor[indices] for name, tensor in alike.extras.items()})
+                extras.append({name: tensor[indices] for name, tensor in kept.items()})
+                stored_specs.append(alike.spec)
         self.device = device
         self.dtype = dtype
         self._extras = extras
+        self._stored_specs = stored_specs  # of the quantized parts
         self._hold(parts, choices)
 
     def _hold(self, parts: list[Part], choices: list[Choice]) -> None:
@@ -74,6 +79,7 @@ class QuantizedStack(QuantizedLayer):
         self.out_features = rows * sum(len(part.experts) for part in quantized)
         if quantized:
             self.spec = quantized[0].stack.spec
+            self.stored_spec = self._stored_specs[0]
             measurement = Measurement.overall([choice.measurement for choice in choices])
             self.choice = replace(choices[0], measurement=measurement)
 
@@ -99,18 +105,19 @@ class QuantizedStack(QuantizedLayer):
         """Every expert's weight, unpacked from the kernels' layouts."""
         parts = self.parts
         by_expert: dict[int, QuantizedWeight | Tensor] = {}
+        stored_specs = iter(self._stored_specs)
         for part, extras in zip(parts, self._extras, strict=True):
             if isinstance(part, DensePart):
                 by_expert.update(zip(part.experts, part.weight, strict=True))
                 continue
-            alike = replace(stack_parts.unpack(part), extras=extras)
+            alike = narrow(replace(stack_parts.unpack(part), extras=extras), next(stored_specs))
             if len(parts) == 1:
                 return alike
             by_expert.update(zip(part.experts, alike, strict=True))
         return [by_expert[expert] for expert in sorted(by_expert)]
 
     def expert_weight(self, expert: int) -> QuantizedWeight | Tensor:
-        """One expert's weight, without its `extras`."""
+        """One expert's weight as its kernel holds it, without `extras`."""
         part = next(part for part in self.parts if expert in part.experts)
         index = part.experts.index(expert)
         if isinstance(part, DensePart):
@@ -163,7 +170,7 @@ class QuantizedStack(QuantizedLayer):
     ) -> None:
         """Take tensors in either form that `_save_to_state_dict` writes."""
         given = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
-        weights = _stacked_if_alike(self.weights())
+        weights = _in_given_forms(_stacked_if_alike(self.weights()), given)
         is_stacked = isinstance(weights, WeightStack) and not any("." in name for name in given)
         current = weights.tensors() if isinstance(weights, WeightStack) and is_stacked else _tensors_by_expert(weights)
         missing_keys.extend(prefix + name for name in current if name not in given)
@@ -193,6 +200,18 @@ def _stacked_if_alike(weights: ExpertWeights) -> ExpertWeights:
     quantized = [replace(weight, extras={}) for weight in weights if isinstance(weight, QuantizedWeight)]
     is_alike = len(quantized) == len(weights) and len(set(map(likeness, quantized))) == 1
     return WeightStack.of(quantized) if is_alike else weights
+
+
+def _in_given_forms(weights: ExpertWeights, given: Mapping[str, Tensor]) -> ExpertWeights:
+    """The weights in the forms in which a state dict holds them."""
+    if isinstance(weights, WeightStack):
+        return widen(weights, spec_of_scales(weights.spec, given.get("scales", given.get("0.scales"))))
+    return [
+        weight
+        if isinstance(weight, Tensor)
+        else widen(weight, spec_of_scales(weight.spec, given.get(f"{expert}.scales")))
+        for expert, weight in enumerate(weights)
+    ]
 
 
 def _tensors_by_expert(weights: ExpertWeights) -> dict[str, Tensor]:

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from qbackend.core.stacks import LayerSpec, WeightStack, count_specs
-from qbackend.core.weights import QuantizedWeight, WeightSpec
+from qbackend.core.packing import packing_unit
+from qbackend.core.scales import ScaleSpec
+from qbackend.core.stacks import LayerSpec, count_specs
+from qbackend.core.weights import Weight, WeightSpec
+from qbackend.core.widening import widen
 from qbackend.errors import OptionError
 from qbackend.nn.expert_layout import experts_modules, projections, projections_of
 from qbackend.nn.tree import linear_layers, tied_parameters
@@ -19,8 +22,6 @@ from qbackend.utils import compat
 # A weight's axes.
 OUTPUTS = 0  # cut by a column-parallel layer
 INPUTS = 1  # cut by a row-parallel layer
-
-Weight = TypeVar("Weight", QuantizedWeight, WeightStack)
 
 
 @dataclass(frozen=True)
@@ -120,15 +121,24 @@ def _refusal(spec: WeightSpec, axis: int, num_ranks: int) -> str | None:
         return f"shards of {shard_size} would cut its quantization groups of {block}"
     if axis == INPUTS and spec.fp8_inputs:
         return "FP8 activations take their scales from whole rows"
-    if axis == INPUTS and shard_size * spec.bits % 8:
+    if axis == INPUTS and shard_size % packing_unit(spec.bits):
         return f"shards of {shard_size} would cut a byte"
     return None
+
+
+def form_to_cut(spec: WeightSpec, axis: int, num_ranks: int) -> WeightSpec:
+    """The form in which a weight is sharded: its own, or with float32 scales if shards would cut its super-blocks."""
+    super_blocks = [encoding.super_block for encoding in (spec.scales, spec.offsets) if encoding]
+    shard_size = spec.columns // num_ranks
+    is_cut = axis == INPUTS and any(size and size < spec.columns and shard_size % size for size in super_blocks)
+    return spec.with_float32_scales() if is_cut or spec.scales.flat else spec
 
 
 def cut(name: str, weight: Weight, axis: int, rank: int, num_ranks: int) -> Weight:
     """One rank's shard of the very codes and scales that a single process has, of one weight or of a stack."""
     if axis == INPUTS and weight.order is not None:
         raise OptionError(f"Layer {name!r} is stored in activation order, so each of its groups spans every rank.")
+    weight = widen(weight, form_to_cut(weight.spec, axis, num_ranks))
     dim = axis - 2
     tensors = {}
     for key, tensor in weight.tensors().items():
@@ -157,4 +167,10 @@ def _size(spec: WeightSpec, axis: int) -> int:
 def _resized(spec: WeightSpec, axis: int, size: int, block: int) -> WeightSpec:
     if axis == OUTPUTS:
         return replace(spec, rows=size, block=(block, spec.block[1]))
-    return replace(spec, columns=size, block=(spec.block[0], block))
+    offsets = spec.offsets and _within(spec.offsets, size)
+    return replace(spec, columns=size, block=(spec.block[0], block), scales=_within(spec.scales, size), offsets=offsets)
+
+
+def _within(encoding: ScaleSpec, columns: int) -> ScaleSpec:
+    """The same scales in rows that may be shorter than a super-block."""
+    return replace(encoding, super_block=encoding.super_block and min(encoding.super_block, columns))
