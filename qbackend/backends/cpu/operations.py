@@ -115,8 +115,8 @@ class CpuOperations(Operations):
     def embedding(self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
         shape = (indices.numel(), table.shape[1])
         with current_program() as program:
-            addresses = map(program.address, (table, indices, add))
-            return self._add_rowwise(program, "elementwise.embedding", shape, *addresses, float_argument(scale))
+            arguments = (*map(program.address, (table, indices, add)), float_argument(scale))
+            return self._add_rowwise(program, "elementwise.embedding", shape, *arguments, constants=(table.dtype,))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         with current_program() as program:

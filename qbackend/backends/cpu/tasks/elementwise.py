@@ -5,20 +5,22 @@ logits still use every thread. Sizes are run-time arguments, so all models share
 float32, and each result is rounded to the activations' dtype once, when it is stored.
 """
 
+import torch
+
 from qbackend.backends.cpu.tasks.activations import ACTIVATIONS, soft_cap
 from qbackend.backends.cpu.tasks.scheduler import Item
 from qbackend.backends.cpu.vectors import I32, I64, Emitter, Value
 from qbackend.plugin import Activation
 
 
-def embedding(e: Emitter, frame: Value) -> None:
+def embedding(e: Emitter, frame: Value, table_dtype: torch.dtype) -> None:
     """`out = table[indices] * scale`, plus `addend` unless that is null."""
     item = Item(e, frame)
     num_tokens, width, out, table, indices, addend = item.next_arguments(6)
     (scale,) = item.next_floats(1)
     for token, feature, lanes in item.vectors_of(num_tokens, width):
         table_row = e.load(indices + token * 8, I64)
-        values = e.read(table, table_row * width + feature, lanes) * scale
+        values = e.read(table, table_row * width + feature, lanes, table_dtype) * scale
         index = token * width + feature
         e.write(out, index, values + e.read_optional(addend, index, 0.0, lanes))
 
