@@ -6,14 +6,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import tiny_model
+import torch
+from helpers import needs_gpu, tiny_model
 from test_docs import blocks
 
 import qbackend
 
 TESTS = Path(__file__).parent
-ON_ANY_COUNT = ["logits_are_those_of_one_process", "a_rank_holds_its_share_as_planned"]
+ON_ANY_COUNT = ["the_fused_step_runs", "logits_are_those_of_one_process", "a_rank_holds_its_share_as_planned"]
 ON_TWO = [
+    "what_one_rank_does_alone_leaves_the_ranks_in_step",
+    "a_check_that_fails_on_one_rank_turns_the_step_off_on_all",
     "ranks_sample_the_same_text_and_refuse_what_a_share_would_get_wrong",
     "a_stored_checkpoint_is_shared_or_refused",
     "what_cannot_be_cut_is_refused",
@@ -33,10 +36,21 @@ def torchrun(ranks, *cases, script=TESTS / "ranks/cases.py"):
     [
         pytest.param(2, ON_ANY_COUNT + ON_TWO, id="two"),
         pytest.param(4, ON_ANY_COUNT, id="four", marks=pytest.mark.slow),
+        pytest.param(2, ["the_fused_step_follows_every_kind_of_plan"], id="plans", marks=pytest.mark.slow),
     ],
 )
 def test_ranks(ranks, cases):
     result = torchrun(ranks, *cases)
+    assert result.returncode == 0, result.stderr[:6000]
+
+
+@needs_gpu
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_fused_step_over_nccl(ranks, monkeypatch):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    monkeypatch.setenv("TEST_DEVICE", "cuda")
+    result = torchrun(ranks, "the_fused_step_runs")
     assert result.returncode == 0, result.stderr[:6000]
 
 

@@ -20,6 +20,7 @@ from qbackend.nn.inputs import run_inputs
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.private_copy import fp8_input_layers, map_tensors, private_copy
 from qbackend.nn.stack import QuantizedStack
+from qbackend.nn.state import state_of
 from qbackend.nn.tree import block_lists, convert_tensors, linear_layers, quantized_layers, routers, shallow_copy
 from qbackend.utils.dtypes import dtype_name
 
@@ -102,6 +103,8 @@ class BlockCall:
     dtype: torch.dtype  # the compute dtype; a model may keep the stream between its blocks wider
     routes: dict[str, Any]  # each router's output, by its name within the block
     layer_inputs: dict[str, Tensor] = field(default_factory=dict)  # of the layers that round theirs to FP8
+    # Under tensor parallelism, it gathers the block of which this process holds a shard.
+    gather: Callable[[str, nn.Module], nn.Module] | None = None
 
     @property
     def given(self) -> Tensor:
@@ -130,6 +133,8 @@ class BlockCall:
 
     def judge(self, output: Tensor, who: str) -> float:
         """The error of `output` against the reference. Over the limit, it raises a message that starts with `who`."""
+        if self.gather is not None:
+            return replace(self, block=self.gather(self.name, self.block), gather=None).judge(output, who)
         exact = self.reference(torch.float32)
         error = worst_token_error(output, exact, self.given)
         limit = tolerance("block", self.dtype)
@@ -255,6 +260,8 @@ def trace_blocks(
             raise NeedsOtherInputsError(
                 f"{type(model).__name__} does not run on token ids alone: {first_line(error)}"
             ) from error
+    if tensor_parallel := state_of(model).tensor_parallel:
+        recorded = [[replace(call, gather=tensor_parallel.gather_block) for call in calls] for calls in recorded]
     return BlockTrace(tokens, recorded, first_tensor(output))
 
 
@@ -302,17 +309,11 @@ def _chosen_calls(calls: list[BlockCall]) -> list[BlockCall]:
     return chosen
 
 
-def check_blocks(
-    trace: BlockTrace, every_block: bool, whole: Callable[[str, nn.Module], nn.Module] | None = None
-) -> dict[str, float]:
-    """Compare blocks with the CPU reference, and return each one's error. Raises if one is over its limit.
-
-    Under tensor parallelism, `whole` gathers the block of which this process holds a shard.
-    """
+def check_blocks(trace: BlockTrace, every_block: bool) -> dict[str, float]:
+    """Compare blocks with the CPU reference, and return each one's error. Raises if one is over its limit."""
     errors = {}
     for calls in trace.block_lists:
         checked = calls if every_block else _chosen_calls(calls)
         for call in checked:
-            judged = replace(call, block=whole(call.name, call.block)) if whole else call
-            errors[call.name] = judged.judge(call.output, "Block")
+            errors[call.name] = call.judge(call.output, "Block")
     return errors

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from qbackend.core.collectives import Collective, Collectives
 from qbackend.core.kernel import Kernel, Packed, Stack
 from qbackend.core.weights import WeightSpec
 
@@ -42,6 +43,7 @@ class DenseLinear:
     weight: Tensor  # contiguous `[out_features, in_features]`
     bias: Tensor | None
     adapters: tuple[Adapter, ...] = ()
+    collective: Collective | None = field(default=None, metadata=BY_STEP)  # for one rank's shard
 
     @property
     def out_features(self) -> int:
@@ -60,6 +62,7 @@ class PackedLinear:
     spec: WeightSpec
     bias: Tensor | None
     adapters: tuple[Adapter, ...] = ()
+    collective: Collective | None = field(default=None, metadata=BY_STEP)  # for one rank's shard
 
     @property
     def out_features(self) -> int:
@@ -228,6 +231,7 @@ class MoE:
     router_norm: Norm | None = field(default=None, metadata=BY_STEP)
     routed_norms: tuple[Norm, Norm] | None = field(default=None, metadata=BY_STEP)
     shared_norms: tuple[Norm, Norm] | None = field(default=None, metadata=BY_STEP)
+    collective: Collective | None = field(default=None, metadata=BY_STEP)  # for one rank's shard
 
     @property
     def stacks(self) -> tuple[Stack, Stack, Stack]:
@@ -337,6 +341,7 @@ class ModelSpec:
     logit_softcap: float | None = None
     max_seq_len: int | None = None  # the most tokens for which this description holds
     rope_switch: int | None = None  # a call that spans more positions than this uses `long_frequencies`
+    ranks: Collectives | None = None  # set if the model is one rank's shard
 
 
 def parts_of(part: object) -> Iterator[object]:

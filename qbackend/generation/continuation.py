@@ -36,13 +36,29 @@ def continuing(
     keeps_all = keeps_all_tokens(step, cache)
     make = partial(Session, step, num_sequences, keeps_all)
     with pool.lease((step, num_sequences, keeps_all), make, link_of(cache)) as lease:
-        session = lease.session
-        if lease.link is None or not np.array_equal(session.states.mask(), past_mask):
-            _start(session, cache, past_mask, length, limit)
+        holds_cache = lease.link is not None and np.array_equal(lease.session.states.mask(), past_mask)
+        if not _is_same_on_every_rank(lease, holds_cache):
+            lease.session = make()
+            holds_cache = False
+        if not holds_cache:
+            _start(lease.session, cache, past_mask, length, limit)
         try:
             yield lease
         finally:
             keep_linked(lease, cache)
+
+
+def _is_same_on_every_rank(lease: Lease[Session], holds_cache: bool) -> bool:
+    """Whether the ranks' sessions have one history, and so will record their collectives at the same steps.
+
+    They may not, if one rank has kept or read a cache that the others have not.
+    """
+    ranks = lease.session.step.ranks
+    if ranks is None:
+        return True
+    histories = ranks.all_gather_object((lease.last_call, holds_cache))
+    lease.last_call = ranks.num_calls
+    return len(set(histories)) == 1
 
 
 def keep_linked(lease: Lease[Session], cache: Cache | None) -> None:
@@ -62,7 +78,7 @@ def _start(session: Session, cache: Cache | None, past_mask: Mask, length: int, 
     try:
         session.start(length, limit)
     except torch.OutOfMemoryError as error:
-        if not past:
+        if not past or session.step.has_collectives:  # the other ranks are past falling back
             raise
         raise NotCoveredError("the device has no room for a copy of the KV cache") from error
     if cache is not None and past:

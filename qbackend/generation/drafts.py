@@ -61,7 +61,7 @@ class DraftingSession:
 def plan_drafter(step: FusedStep, request: Request, limit: int) -> OpenDrafter:
     """The drafter that a request asks for, if the step can roll back. Without it the tokens are the same."""
     config = request.config
-    if not request.has_plain_drafts or not can_roll_back(step):
+    if not request.has_plain_drafts or not can_roll_back(step) or step.has_collectives:  # ranks could draft apart
         return nullcontext
     text = request.ids[0].tolist()
     if request.assistant is None or request.wants_lookup:
@@ -72,6 +72,8 @@ def plan_drafter(step: FusedStep, request: Request, limit: int) -> OpenDrafter:
     own_step = engine.paths_for(request.assistant).step
     if own_step is None or not can_roll_back(own_step) or _vocabulary(own_step) != _vocabulary(step):
         raise NotCoveredError("the assistant has no fused step that can roll back, or has another vocabulary")
+    if own_step.has_collectives:
+        raise NotCoveredError("the assistant is tensor-parallel")
     own_step.require_length(limit)
 
     @contextmanager

@@ -17,7 +17,7 @@ from qbackend.generation.reader.adapters import has_scales, is_wrapper
 from qbackend.generation.reader.attention import is_stretched, rope_types, short_frequencies
 from qbackend.nn.changes import TORCH_ATTRIBUTES, Snapshot, has_global_hooks, is_hooked, tensor_addresses
 from qbackend.nn.layer import QuantizedLayer
-from qbackend.nn.move_hooks import has_move_hooks, without_move_hooks
+from qbackend.nn.step_hooks import has_step_hooks, without_step_hooks
 from qbackend.utils import compat
 
 Settings = dict[str, object]  # plain values by dotted name, such as "config.sliding_window"
@@ -99,8 +99,8 @@ class EditTracker:
         self._modules = list(model.modules())[1:]
         self._names = [names[module] for module in self._modules]
         self._mode_dependent = [module for module in self._modules if not _ignores_mode(module)]
-        self._moved = [module for module in self._modules if has_move_hooks(module)]
-        self._unmoved = [module for module in self._modules if not has_move_hooks(module)]
+        self._with_step_hooks = [module for module in self._modules if has_step_hooks(module)]
+        self._without_step_hooks = [module for module in self._modules if not has_step_hooks(module)]
         self._with_fixed_tensors = [module for module in self._modules if not _rewrites_its_frequencies(module)]
 
         owners: dict[str, object] = dict(_configs(model.config))
@@ -185,10 +185,10 @@ class EditTracker:
             return "a long sequence has stretched the dynamic rotary embedding, which only its module resets"
         if has_global_hooks():
             return "global forward hooks are registered"
-        modules = [*self._unmoved, *map(without_move_hooks, self._moved)]  # the step moves activations itself
+        modules = [*self._without_step_hooks, *map(without_step_hooks, self._with_step_hooks)]
         if not is_hooked(modules):
             return None
         for name, module in zip(self._names, self._modules, strict=True):
-            if is_hooked([without_move_hooks(module)]):
+            if is_hooked([without_step_hooks(module)]):
                 return f"{name} has forward hooks or a replaced forward"
         return None

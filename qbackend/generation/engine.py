@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from qbackend.checks.blocks import BlockTrace, trace_blocks
+from qbackend.core.collectives import Collectives, RanksDifferError
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError, first_line
@@ -25,7 +26,7 @@ from qbackend.generation.verify.common import require_close
 from qbackend.generation.verify.loop import bare_copy, generate_probe
 from qbackend.generation.verify.static import check_static_cache
 from qbackend.generation.verify.step import check_fused_step, check_recording
-from qbackend.nn.state import ModelState, set_state
+from qbackend.nn.state import ModelState, ranks_of, set_state
 from qbackend.utils import compat
 from qbackend.utils.dtypes import autocast_dtype_on
 
@@ -94,10 +95,9 @@ class Engine:
                 return FastPaths.off(reason)
             if paths := self._find(tracker.fingerprint):
                 return paths
-            with _plain_inference(model.device):
-                paths = self._plan(model, tracker)
-                if self.check:
-                    paths = self._verify(model, paths, trace)
+            build = partial(self._build, model, tracker, trace)
+            ranks = ranks_of(model)
+            paths = build() if ranks is None else _build_on_every_rank(ranks, build)
             self._built = [(tracker.fingerprint, paths), *self._built][:KEPT_STATES]
             return paths
 
@@ -132,6 +132,11 @@ class Engine:
                 self._built[index] = (fingerprint, paths)  # so that the next call compares by identity
                 return paths
         return None
+
+    def _build(self, model: PreTrainedModel, tracker: EditTracker, trace: BlockTrace | None) -> FastPaths:
+        with _plain_inference(model.device):
+            paths = self._plan(model, tracker)
+            return self._verify(model, paths, trace) if self.check else paths
 
     def _plan(self, model: PreTrainedModel, tracker: EditTracker) -> FastPaths:
         """Choose the paths, without checking them."""
@@ -197,6 +202,17 @@ class Engine:
         if self.batch_invariant and batch_size > 1 and step.is_long(span):
             message = f"batch_invariant does not hold past {step.spec.rope_switch} tokens, where LongRoPE switches."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _build_on_every_rank(ranks: Collectives, build: Callable[[], FastPaths]) -> FastPaths:
+    """The same paths on all the ranks: where one has to do without, they all do."""
+    try:
+        with ranks.building():
+            paths = build()
+            ranks.confirm("built", paths.step_refusal or paths.loop_refusal)
+    except RanksDifferError as difference:
+        return FastPaths.off(str(difference))
+    return paths
 
 
 def _check_step(model: PreTrainedModel, step: FusedStep, trace: BlockTrace) -> float:

@@ -11,6 +11,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
+from qbackend.core.collectives import CallPath
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.generation.arguments import Arguments, cache_in, require_covered_call, require_usual_cache_position
@@ -19,6 +20,7 @@ from qbackend.generation.cache_bridge import CacheBridge
 from qbackend.generation.continuation import continuing, limit_with_room
 from qbackend.generation.engine import Engine
 from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.lockstep import require_same_call
 from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments, text_positions
 from qbackend.generation.segments import kv_source
 from qbackend.generation.session import MOST_DRAFT_TOKENS, Session
@@ -49,6 +51,7 @@ def forward(
     returns_cache = _returns_cache(model, arguments)
     # A call that brings no cache often wants only the logits, and should then leave no session's memory behind.
     is_alone = cache is None and not (returns_cache and step.has_fp8_cache)
+    require_same_call(step, CallPath.FUSED_FORWARD, batch, logits_to_keep, is_alone)
     if cache is None and returns_cache:
         cache = compat.new_cache(model.config.get_text_config())
     if is_alone:
@@ -70,7 +73,7 @@ def forward_before_checks(
     if not isinstance(session, Session) or not registry().backend(session.device.type).runs_ahead:
         return None
     step = session.step
-    if step.is_recurrent:
+    if step.is_recurrent or step.has_collectives:
         return None
     try:
         batch = _read_inputs(model, step, arguments)

@@ -14,6 +14,7 @@ from qbackend.core.model_spec import Attention, Layer, ModelSpec, Rotary, Sublay
 from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
 from qbackend.generation.segments import OperationsOn, Segment, split_into_segments
+from qbackend.generation.sharding import linear
 from qbackend.generation.states import CacheSpec, LayerState, new_state
 from qbackend.generation.sublayers import RotaryTables, StepInputs, rotary_rows, run_sublayer, sublayer_refusal
 from qbackend.nn.portable_ops import PortableOperations
@@ -57,6 +58,7 @@ class FusedStep:
         portable_operations: Operations = PORTABLE,
     ) -> None:
         self.spec = spec
+        self.ranks = spec.ranks
         self.has_fp8_cache = has_fp8_cache
         self._portable_operations = portable_operations
         self.segments = split_into_segments(spec, operations_on)
@@ -106,7 +108,14 @@ class FusedStep:
         return {sublayer: reason for sublayer, reason in reasons.items() if reason}
 
     @property
+    def has_collectives(self) -> bool:
+        """If so, every rank must run the same steps, and record them at the same time."""
+        return self.ranks is not None
+
+    @property
     def batch_invariant(self) -> bool:
+        if self.has_collectives:  # the order of a sum over the ranks depends on the tensor's size
+            return False
         return not self.portable and all(segment.operations.batch_invariant for segment in self.segments)
 
     def without_fp8_cache(self) -> "FusedStep":
@@ -182,7 +191,7 @@ class FusedStep:
         if embedding is None:
             return [None] * len(self.spec.layers)
         looked_up = ops.embedding(embedding.table, batch.tokens, embedding.table_scale).view(-1, embedding.size)
-        projected = ops.linear(embedded, [embedding.projection]).view(-1, embedding.size)
+        projected = linear(ops, embedded, [embedding.projection]).view(-1, embedding.size)
         combined = ops.residual(looked_up, projected, embedding.norm, 1.0, embedding.output_scale)
         return list(combined.view(len(embedded), -1, embedding.size).unbind(1))[: len(self.spec.layers)]
 
@@ -223,7 +232,7 @@ class FusedStep:
 
     def logits(self, hidden: Tensor) -> Tensor:
         spec = self.spec
-        logits = self.operations.linear(self.operations.norm(hidden, spec.final_norm), [spec.lm_head])
+        logits = linear(self.operations, self.operations.norm(hidden, spec.final_norm), [spec.lm_head])
         if spec.logit_scale == 1 and spec.logit_softcap is None:
             return logits
         return self.operations.scale_logits(logits, spec.logit_scale, spec.logit_softcap)
@@ -231,7 +240,7 @@ class FusedStep:
     def last_logits(self, hidden: Tensor, num_sequences: int, count: int) -> Tensor:
         """`[sequences, count, vocabulary]` logits for each sequence's last tokens, or for all if `count` is 0."""
         kept = hidden.view(num_sequences, -1, hidden.shape[-1])[:, -count:].flatten(0, 1).contiguous()
-        return self.logits(kept).view(num_sequences, -1, self.spec.lm_head.out_features)
+        return self.logits(kept).unflatten(0, (num_sequences, -1))
 
     # Recording
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from qbackend.core.collectives import CallPath, Collectives
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.generation.arguments import (
@@ -29,6 +30,7 @@ from qbackend.generation.drafts import DraftingSession, can_roll_back, plan_draf
 from qbackend.generation.engine import Engine, FastPaths
 from qbackend.generation.families import family_of
 from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.lockstep import require_same_call
 from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments, text_positions
 from qbackend.generation.request import Request
 from qbackend.generation.sampling import make_sampler
@@ -101,6 +103,7 @@ def _plan_fused(
     cache = request.returned_cache
     planned = _planned_length(request, limit)
     open_drafter = plan_drafter(step, request, limit)
+    require_same_call(step, CallPath.FUSED_LOOP, batch, limit, cache is None, request.ids.device.type)
 
     def run() -> Generated:
         with continuing(engine.sessions, step, cache, batch.mask[:, :past], prompt_length, planned) as lease:
@@ -154,7 +157,7 @@ def _decode_fused(
         keep_linked(lease, cache)  # a caller's processors and criteria may read it
 
     keep_linked(lease, cache)
-    output = _decode(session, next_logits, request, limit, may_run_ahead, commit)
+    output = _decode(session, next_logits, request, limit, may_run_ahead, commit, lease.session.step.ranks)
     if cache is not None:
         output[compat.CACHE] = cache
     return output if request.config.return_dict_in_generate else output.sequences
@@ -167,6 +170,7 @@ def _decode(
     limit: int,
     may_run_ahead: bool = True,
     commit: Callable[[], None] = lambda: None,
+    ranks: Collectives | None = None,
 ) -> GenerateDecoderOnlyOutput:
     """Choose tokens until every sequence has finished.
 
@@ -194,6 +198,10 @@ def _decode(
             tokens = torch.where(finished, pad_token, tokens)
         ids = torch.cat([ids, tokens[:, None]], dim=1)
         finished = finished | request.criteria(ids, all_scores)
+        if ranks is not None:  # hosts can round differently, and a criterion can go by the clock
+            tokens, finished = ranks.broadcast_tensor(torch.stack([tokens, finished]))
+            ids[:, -1] = tokens
+            finished = finished.bool()
         wait_for_host_copy = registry().backend(ids.device.type).fetch(torch.stack([tokens, finished]))
         # A device with a queue starts the next step before Python learns whether it is needed.
         runs_ahead = may_run_ahead and backend.runs_ahead and ids.shape[1] < limit

@@ -28,6 +28,7 @@ class Lease(Generic[AnySession]):
     session: AnySession
     watched_link: "weakref.ref[CacheLink] | None" = None
     wait: Callable[[], object] | None = None  # for work that it left queued, since its next user may use another stream
+    last_call: int | None = None  # in a tensor-parallel model, the number of the call that it last ran
 
     @property
     def link(self) -> CacheLink | None:

@@ -17,7 +17,7 @@ from qbackend.core.kv_cache import CAPACITY_STEP
 from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
 from qbackend.generation.arguments import override_refusal
-from qbackend.nn.state import stock_class
+from qbackend.nn.state import ranks_of, stock_class
 from qbackend.utils import compat
 
 MOST_NEW_TOKENS = 4096  # every step attends over the whole capacity, so a far larger one costs more than it gains
@@ -31,6 +31,8 @@ def refusal(model: PreTrainedModel) -> str | None:
         return f"the {model.device.type} backend gains nothing from a static cache"
     if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:
         return "the model is split over devices"
+    if ranks_of(model) is not None:
+        return "the model is split over ranks"
     if compat.has_own_loop(model):
         return "the model has a generation loop of its own"
     if not compat.takes_static_cache(model):

@@ -22,6 +22,7 @@ from qbackend.core.model_spec import (
     Sublayer,
     parts_of,
 )
+from qbackend.generation.sharding import activated, experts, linear
 from qbackend.generation.states import LayerState
 
 RotaryTables = Mapping[Rotary, Tensor]
@@ -59,48 +60,48 @@ def run_sublayer(ops: Operations, sublayer: Sublayer, source: Tensor, stream: Te
 def _mix(ops: Operations, mixer: Mixer, x: Tensor, inputs: StepInputs, add: Tensor | None) -> Tensor:
     match mixer:
         case Attention():
-            return ops.linear(attention_heads(ops, mixer, ops.linear(x, mixer.qkv), inputs), [mixer.out], add)
+            return linear(ops, attention_heads(ops, mixer, linear(ops, x, mixer.qkv), inputs), [mixer.out], add)
         case MLP():
-            inner = ops.activated(x, mixer.up, mixer.activation, mixer.gated)
+            inner = activated(ops, x, mixer)
             if mixer.inner_norm is not None:
                 inner = ops.norm(inner, mixer.inner_norm)
-            return ops.linear(inner, [mixer.down], add)
+            return linear(ops, inner, [mixer.down], add)
         case MoE():
             return _mix_experts(ops, mixer, x, inputs, add)
         case GatedDeltaNet():
             assert inputs.state.conv is not None and inputs.state.recurrent is not None
-            projected = ops.linear(x, mixer.projections)
+            projected = linear(ops, x, mixer.projections)
             channels = len(mixer.conv.weight)
             qkv = ops.convolve(projected[:, :channels], mixer.conv, inputs.state.conv, inputs.batch)
             heads = ops.delta_rule(qkv, projected[:, channels:], mixer, inputs.state.recurrent, inputs.batch)
-            return ops.linear(heads, [mixer.out], add)
+            return linear(ops, heads, [mixer.out], add)
         case ShortConvolution():
             assert inputs.state.conv is not None
-            input_gate, output_gate, values = ops.linear(x, [mixer.projection]).chunk(3, dim=1)
+            input_gate, output_gate, values = linear(ops, x, [mixer.projection]).chunk(3, dim=1)
             gated = ops.gate(values, input_gate, "identity")
             convolved = ops.convolve(gated, mixer.conv, inputs.state.conv, inputs.batch)
-            return ops.linear(ops.gate(convolved, output_gate, "identity"), [mixer.out], add)
+            return linear(ops, ops.gate(convolved, output_gate, "identity"), [mixer.out], add)
         case PerLayerInput():
             assert inputs.per_layer_input is not None
-            gated = ops.gate(inputs.per_layer_input, ops.linear(x, [mixer.gate]), mixer.activation)
-            return ops.linear(gated, [mixer.out], add)
+            gated = ops.gate(inputs.per_layer_input, linear(ops, x, [mixer.gate]), mixer.activation)
+            return linear(ops, gated, [mixer.out], add)
 
 
 def _mix_experts(ops: Operations, moe: MoE, x: Tensor, inputs: StepInputs, add: Tensor | None) -> Tensor:
     logits, shared_gate = _router_outputs(ops, moe, x)
     chosen, weights = inputs.reroute(moe, x, logits) if inputs.reroute else ops.route(logits, moe)
     if moe.shared is None:
-        return ops.experts(x, moe, chosen, weights, add, shared=None)
+        return experts(ops, x, moe, chosen, weights, add, shared=None)
     if shared_gate is not None:
         shared_output = SharedOutput(_mix(ops, moe.shared, x, inputs, add=None), shared_gate)
-        return ops.experts(x, moe, chosen, weights, add, shared_output)
+        return experts(ops, x, moe, chosen, weights, add, shared_output)
     if moe.shared_norms is None or moe.routed_norms is None:
-        return ops.experts(x, moe, chosen, weights, _mix(ops, moe.shared, x, inputs, add), shared=None)
+        return experts(ops, x, moe, chosen, weights, _mix(ops, moe.shared, x, inputs, add), shared=None)
 
     before_shared, after_shared = moe.shared_norms
     before_routed, after_routed = moe.routed_norms
     shared = _mix(ops, moe.shared, ops.norm(x, before_shared), inputs, add=None)
-    routed = ops.experts(ops.norm(x, before_routed), moe, chosen, weights, add=None, shared=None)
+    routed = experts(ops, ops.norm(x, before_routed), moe, chosen, weights, add=None, shared=None)
     total = ops.norm(shared, after_shared) if add is None else ops.residual(add, shared, after_shared, 1.0, None)
     return ops.residual(total, routed, after_routed, 1.0, None)
 
@@ -113,8 +114,8 @@ def _router_outputs(ops: Operations, moe: MoE, x: Tensor) -> tuple[Tensor, Tenso
         assert isinstance(moe.router, DenseLinear) and moe.shared_gate is None
         return ops.float32_linear(x, moe.router), None
     if moe.shared_gate is None:
-        return ops.linear(x, [moe.router]), None
-    both = ops.linear(x, [moe.router, moe.shared_gate])
+        return linear(ops, x, [moe.router]), None
+    both = linear(ops, x, [moe.router, moe.shared_gate])
     return both[:, :-1], both[:, -1:]
 
 
@@ -141,7 +142,7 @@ def latent_projections(ops: Operations, attention: Attention, latent: Latent, pr
     """The inputs of `Operations.attend_latent`, from the outputs of the `qkv` layers."""
     query, entry = projected.split([projected.shape[1] - attention.head_size, attention.head_size], dim=1)
     if latent.query_norm is not None and latent.query_up is not None:
-        query = ops.linear(ops.norm(query, latent.query_norm), [latent.query_up])
+        query = linear(ops, ops.norm(query, latent.query_norm), [latent.query_up])
     entry = entry[:, None]
     heads = query.unflatten(1, (attention.heads, -1))
     return Projections(heads, key=entry[..., latent.rank :], value=entry[..., : latent.rank], gate=None)

@@ -194,15 +194,14 @@ def _check_whole_blocks(
     except NeedsOtherInputsError as reason:
         conversion.notes.append(f"its blocks were not checked, only its layers: {reason}")
         return None
-    gather_block = conversion.tensor_parallel.gather_block if conversion.tensor_parallel else None
     record.largest_activation = check_range(trace)
 
     @torch.no_grad()
     def compare() -> None:
-        record.block_errors = check_blocks(trace, check == "full", gather_block)
+        record.block_errors = check_blocks(trace, check == "full")
 
     home = conversion.placement.home
-    if gather_block or registry().backend(home.type).work_device(home).type == "cpu":
+    if conversion.tensor_parallel or registry().backend(home.type).work_device(home).type == "cpu":
         compare()
     else:  # the reference needs the host's cores, and the checks that follow need the accelerator
         executor = unfinished.enter_context(ThreadPoolExecutor(1))

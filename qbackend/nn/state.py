@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from qbackend.core.collectives import Collectives
+
 if TYPE_CHECKING:
     from qbackend.generation.engine import Engine
     from qbackend.loading.report import LoadRecord
@@ -33,6 +35,12 @@ _NO_STATE = ModelState()
 def state_of(model: nn.Module) -> ModelState:
     """The module's own state, which is empty unless `load` returned it. A wrapper does not answer for its model."""
     return vars(model).get(STATE_ATTRIBUTE, _NO_STATE)
+
+
+def ranks_of(model: nn.Module) -> Collectives | None:
+    """The collectives of a model that is one rank's shard."""
+    tensor_parallel = state_of(model).tensor_parallel
+    return None if tensor_parallel is None else tensor_parallel.ranks
 
 
 def set_state(model: nn.Module, state: ModelState) -> None:

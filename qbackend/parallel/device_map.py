@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from qbackend.errors import ConsistencyError
-from qbackend.nn.move_hooks import HOST, MoveHooks, remove_move_hooks
+from qbackend.nn.move_hooks import HOST, MoveHooks
+from qbackend.nn.step_hooks import remove_hooks
 from qbackend.nn.tree import block_lists
 
 LINK_TEST_BYTES = (64, 2**24)  # drivers route small and large copies differently
@@ -60,4 +61,4 @@ def disconnect_if_whole(model: nn.Module) -> None:
     if len(devices) != 1:
         return
     for module in model.modules():
-        remove_move_hooks(module)
+        remove_hooks(module, MoveHooks)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qbackend.core.collectives import Collectives
 from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError, OptionError, QBackendError, first_line
 
@@ -33,7 +34,7 @@ def _new_group(backend: str) -> dist.ProcessGroup:
     return cast(dist.ProcessGroup, dist.new_group(backend=backend))
 
 
-class Ranks:
+class Ranks(Collectives):
     """One model's collectives. Its process groups are its own, so they can be closed without touching the program's."""
 
     def __init__(self) -> None:
@@ -71,27 +72,34 @@ class Ranks:
                 raise
             raise QBackendError(first_failure) from error
 
-    def all_gather_object(self, value: Value) -> list[Value]:
-        """Every rank's Python value, through the host."""
+    def _exchange(self, value: Value) -> list[Value]:
         values = [value] * self.count
         dist.all_gather_object(values, value, self._groups["cpu"])
         return values
 
     def broadcast(self, value: Value) -> Value:
         """Rank 0's Python value."""
+        self.confirm("broadcast")
         values = [value]
         dist.broadcast_object_list(values, 0, self._groups["cpu"])
         return values[0]
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum of every rank's tensor."""
+    def broadcast_tensor(self, tensor: Tensor) -> Tensor:
+        self.confirm(("broadcast", tensor.shape))
+        dist.broadcast(tensor, 0, self._groups[tensor.device.type])
+        return tensor
+
+    def all_reduce(self, tensor: Tensor, add: Tensor | None = None) -> Tensor:
+        self.confirm(("sum", tensor.shape))
         # In float32, so that the result is rounded once however many ranks there are.
         total = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self._groups[tensor.device.type])
+        if add is not None:
+            total += add
         return total.to(tensor.dtype)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, concatenated along the last axis."""
+        self.confirm(("gather", tensor.shape))
         tensors = [tensor.new_empty(tensor.shape) for _ in range(self.count)]
         dist.all_gather(tensors, tensor.contiguous(), self._groups[tensor.device.type])
         return torch.cat(tensors, -1)

@@ -1,7 +1,7 @@
 """Makes one rank's shard of a model act as the whole, and refuses what a shard would get wrong.
 
 As in Megatron, a column-parallel layer feeds a row-parallel one, whose partial outputs are summed over the ranks.
-The collectives are forward hooks, so the model's own code runs unchanged.
+The collectives are forward hooks, so the model's own code runs unchanged. The fused step reads them, and does the same.
 """
 
 import zlib
@@ -17,13 +17,16 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from qbackend.checks.kernels import KernelChecker
+from qbackend.core.collectives import CallPath, Collective
 from qbackend.core.stacks import ExpertWeights, WeightStack, on_host
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import ConsistencyError, OptionError
 from qbackend.nn.expert_layout import Projection, projections
 from qbackend.nn.linear import QuantizedLinear, linear_from_weight
+from qbackend.nn.shard_hooks import ShardHooks
 from qbackend.nn.stack import QuantizedStack
 from qbackend.nn.state import ModelState, set_state
+from qbackend.nn.step_hooks import StepHooks
 from qbackend.nn.tree import dense_parameters, linear_layers, shallow_copy
 from qbackend.parallel.ranks import Ranks
 from qbackend.parallel.shard_plan import INPUTS, OUTPUTS, Shard, cut, join
@@ -32,7 +35,7 @@ COMPARED_VALUES = 4096  # of each unsharded parameter, to show that the ranks lo
 
 
 @dataclass
-class TensorParallel:
+class TensorParallel(StepHooks):
     """Shards a model's layers for this rank, and adds the collectives between them."""
 
     ranks: Ranks
@@ -52,7 +55,7 @@ class TensorParallel:
         if isinstance(weights, WeightStack):
             return cut(name, weights, axis, self.ranks.rank, self.ranks.count)
         return [
-            self._local_chunk(weight, axis) if isinstance(weight, Tensor) else self.shard_weight(name, weight)
+            self.ranks.local_chunk(weight, axis) if isinstance(weight, Tensor) else self.shard_weight(name, weight)
             for weight in weights
         ]
 
@@ -61,7 +64,7 @@ class TensorParallel:
         if bias is None or name not in self.shards:
             return bias
         if self.shards[name].axis == OUTPUTS:
-            return self._local_chunk(bias, 0).clone()
+            return self.ranks.local_chunk(bias, 0).clone()
         return bias if self.ranks.rank == 0 else None  # the ranks' outputs are summed, so only one adds it
 
     def shard_dense_layers(self, model: nn.Module, quantized: Collection[str]) -> None:
@@ -70,13 +73,13 @@ class TensorParallel:
         for name, layer in linear_layers(model).items():
             if name in dense:
                 assert isinstance(layer, nn.Linear)
-                weight = self._local_chunk(layer.weight, self.shards[name].axis)
+                weight = self.ranks.local_chunk(layer.weight, self.shards[name].axis)
                 layer.weight = nn.Parameter(weight, requires_grad=False)
                 _set_bias(layer, self.shard_bias(name, layer.bias))
                 layer.out_features, layer.in_features = weight.shape
         _replace_dense_experts(
             [projection for name, projection in projections(model).items() if name in dense],
-            lambda projection: self._local_chunk(projection.dense(), self.shards[projection.name].axis - 2),
+            lambda projection: self.ranks.local_chunk(projection.dense(), self.shards[projection.name].axis - 2),
         )
 
     def connect(self, model: PreTrainedModel) -> None:
@@ -86,7 +89,7 @@ class TensorParallel:
                 self._add_hooks(layer, self.shards[name])
         for name, projection in projections(model).items():
             if name in self.shards and projection.role == "down":
-                projection.module.register_forward_hook(self._reduce_output)  # one sum for all of a layer's experts
+                self._add_hooks(projection.module, self.shards[name])  # one sum for all of a layer's experts
         model.base_model.register_forward_pre_hook(self._require_same_call, with_kwargs=True)
         set_state(model, ModelState(tensor_parallel=self))
         self._require_same_model(model)
@@ -149,27 +152,11 @@ class TensorParallel:
             return None
         return biases[0] if axis == INPUTS else torch.cat(biases)
 
-    def _local_chunk(self, tensor: Tensor, axis: int) -> Tensor:
-        return tensor.chunk(self.ranks.count, axis)[self.ranks.rank]
-
     def _add_hooks(self, layer: nn.Module, shard: Shard) -> None:
         if shard.axis == INPUTS:
-            if shard.whole_outside:
-                layer.register_forward_pre_hook(self._split_input)
-            layer.register_forward_hook(self._reduce_output)
+            ShardHooks(Collective(self.ranks, "split_and_sum" if shard.whole_outside else "sum")).add_to(layer)
         elif shard.whole_outside:
-            layer.register_forward_hook(self._gather_output)
-
-    def _split_input(self, _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        return self._local_chunk(args[0], -1)
-
-    def _reduce_output(self, _: nn.Module, args: tuple, output: Tensor) -> Tensor:
-        _refuse_gradient(output)
-        return self.ranks.all_reduce(output)
-
-    def _gather_output(self, _: nn.Module, args: tuple, output: Tensor) -> Tensor:
-        _refuse_gradient(output)
-        return self.ranks.all_gather(output)
+            ShardHooks(Collective(self.ranks, "gather")).add_to(layer)
 
     def _require_same_model(self, model: nn.Module) -> None:
         sharded_experts = {each.parameter_name for name, each in projections(model).items() if name in self.shards}
@@ -190,9 +177,7 @@ class TensorParallel:
         shapes = [tensor.shape for tensor in tensors]
         # Floating-point inputs may differ by rounding from host to host.
         integers = [tensor for tensor in tensors if not tensor.is_floating_point()]
-        fingerprint = (shapes, _checksum(integers))
-        if any(other != fingerprint for other in self.ranks.all_gather_object(fingerprint)):
-            raise OptionError("The ranks were given different inputs. Every rank must make the same calls.")
+        self.ranks.agree_on_call(CallPath.MODULES, (shapes, _checksum(integers)))
 
 
 def _join_any(shards: Sequence[Any], axis: int) -> Any:
@@ -217,8 +202,3 @@ def _checksum(tensors: list[Tensor]) -> int:
         data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
         checksum = zlib.crc32(data.numpy().tobytes(), checksum)
     return checksum
-
-
-def _refuse_gradient(output: Tensor) -> None:
-    if output.requires_grad:
-        raise OptionError("A tensor-parallel model is for inference: gradients do not pass between its ranks.")

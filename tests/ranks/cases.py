@@ -3,21 +3,31 @@
 import copy
 import os
 import sys
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
+import transformers
+from helpers import MODEL_ERROR, calls, logits, relative_error, tiny_model, tokens
+from tiny_configs import tiny_stock_model
 
 import qbackend
+from qbackend.core.fused_ops import NotCoveredError
+from qbackend.generation.families import in_family
+from qbackend.generation.fused_step import FusedStep
+from qbackend.nn.shard_hooks import ShardHooks
 from qbackend.parallel.ranks import Ranks
-from qbackend.parallel.tensor_parallel import TensorParallel
+from qbackend.utils import compat
 
 RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+DTYPE = torch.float32 if DEVICE == "cpu" else torch.bfloat16  # CUDA has no fused step in float32
+SCORED = {"max_new_tokens": 5, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
 SAMPLES = Path(__file__).parents[1] / "checkpoints"
 
 
@@ -27,6 +37,91 @@ def dense(kind="llama", **changes):
 
 def shared(model, quant="nf4", **options):
     return qbackend.load(model, quant, DEVICE, parallel="tensor", **options)
+
+
+def is_the_same_everywhere(value):
+    values = [None] * COUNT
+    dist.all_gather_object(values, value)
+    return values == values[:1] * COUNT
+
+
+def and_whole(model):
+    """The model over the ranks, and in this process alone."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        return shared(copy.deepcopy(model), dtype=DTYPE), qbackend.load(model, "nf4", DEVICE, dtype=DTYPE)
+
+
+def assert_generates_as(whole, model, ids, **options):
+    result = model.generate(ids, **SCORED | options)
+    count = len(result.logits)
+    expected = logits(whole, result.sequences)[:, -count - 1 : -1]
+    assert relative_error(torch.stack(result.logits, dim=1), expected) < MODEL_ERROR[DTYPE]
+    assert is_the_same_everywhere(result.sequences.tolist())
+    return result
+
+
+def assert_fused(*kinds):
+    for kind in kinds:
+        torch.manual_seed(0)
+        sizes = SIZES | {"head_dim": 32, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+        stock = tiny_stock_model(kind, **sizes) if hasattr(transformers, kind) else None
+        if stock is None or not in_family(stock):
+            continue
+        model, whole = and_whole(stock)
+        result = assert_generates_as(whole, model, tokens().to(DEVICE), do_sample=True)
+        step = logits(model, result.sequences[:, -1:], **{compat.CACHE: result[compat.CACHE]})
+        assert relative_error(step, logits(whole, result.sequences)[:, -1:]) < MODEL_ERROR[DTYPE]
+        assert calls(model) == {"fused": 2, "static": 0, "stock": 0, "last_fallback": None}, kind
+        qbackend.release(model)
+
+
+def the_fused_step_runs():
+    assert_fused("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2MoeForCausalLM")
+
+
+def the_fused_step_follows_every_kind_of_plan():
+    assert_fused("Olmo2ForCausalLM", "Gemma4ForCausalLM", "GPTNeoXForCausalLM", "Glm4MoeForCausalLM")
+    assert_fused("Qwen3_5MoeForCausalLM", "OlmoeForCausalLM")
+
+
+def what_one_rank_does_alone_leaves_the_ranks_in_step():
+    model, whole = and_whole(dense())
+    ids = tokens().to(DEVICE)
+    kept = []
+    for _ in range(2):  # only rank 0's cache lives on, so only rank 0 would record a new session
+        kept.append(assert_generates_as(whole, model, ids))
+        kept = kept if RANK == 0 else []
+    stops_early = {"stopping_criteria": [lambda text, _: torch.tensor(text.shape[1] > ids.shape[1] + RANK + 1)]}
+    assert len(assert_generates_as(whole, model, ids, **stops_early).logits) == 2
+    assert_generates_as(whole, model, ids, logits_processor=[lambda _, scores: scores.roll(RANK, 1)])
+    if compat.IS_V5:
+        assert_generates_as(whole, model, ids[:1], prompt_lookup_num_tokens=2 + RANK)
+    assert calls(model)["stock"] == 0
+
+    for module, path in ((model, "fused"), (model.model.norm, "stock")):
+        before = calls(model)[path]
+        hook = module.register_forward_hook(lambda *_: None) if RANK == 1 else nullcontext()
+        with hook, pytest.warns(qbackend.SlowPathWarning) if path == "fused" else nullcontext():
+            assert_generates_as(whole, model, ids)
+        assert calls(model)[path] == before + SCORED["max_new_tokens"]
+    assert_generates_as(whole, model, ids)
+    assert calls(model)["stock"] == SCORED["max_new_tokens"]
+
+
+def a_check_that_fails_on_one_rank_turns_the_step_off_on_all():
+    whole = qbackend.load(dense(), "nf4", DEVICE, dtype=DTYPE)
+    embed = FusedStep.embed
+    for name, fault, cause in [
+        ("embed", lambda step, batch: embed(step, batch) * 2, "embedding is off"),
+        ("record", mock.Mock(side_effect=RuntimeError("no room")), "no room"),
+        ("_refusals", mock.Mock(side_effect=NotCoveredError("an old processor")), "an old processor"),
+    ]:
+        with mock.patch.object(FusedStep, name, fault if RANK == 1 else getattr(FusedStep, name)):
+            model = shared(dense(), dtype=DTYPE)
+        step = qbackend.report(model).to_dict()["fused_step"]
+        assert not step["on"] and "on rank 1" in step["reason"] and cause in step["reason"]
+        assert_generates_as(whole, model, tokens().to(DEVICE))
 
 
 def logits_are_those_of_one_process():
@@ -69,6 +164,8 @@ def ranks_sample_the_same_text_and_refuse_what_a_share_would_get_wrong():
     assert model.generate(ids, max_new_tokens=12, do_sample=True).tolist() != texts[0]
     with pytest.raises(qbackend.OptionError, match="different inputs"):
         model(ids.roll(RANK))
+    with pytest.raises(qbackend.OptionError, match="different inputs"):
+        model.generate(ids.roll(RANK), max_new_tokens=2)
     with pytest.raises(qbackend.OptionError, match="gradients"):
         model(inputs_embeds=model.get_input_embeddings()(ids).requires_grad_())
     with pytest.raises(qbackend.CheckpointError, match="single process"):
@@ -110,10 +207,11 @@ def a_fault_on_one_rank_stops_all_with_its_reason():
         raise OSError("the disk is full")
 
     add = Ranks.all_reduce
+    join = ShardHooks.join_outputs
     broken(qbackend.NF4, "quantize", full_disk, "disk is full")
-    broken(TensorParallel, "_reduce_output", full_disk, "disk is full")  # while the others wait in a collective
+    broken(ShardHooks, "join_outputs", full_disk, "disk is full")  # while the others wait in a collective
     broken(Ranks, "all_reduce", lambda self, x: add(self, x * (x.numel() < 2**20)), "sum of 2097152 numbers")
-    broken(TensorParallel, "_reduce_output", lambda self, *given: add(self.ranks, given[2] * 0), "Block .* is off")
+    broken(ShardHooks, "join_outputs", lambda self, *given: join(self, *given[:2], given[2] * 0), "Block .* is off")
     other = dense()
     other.model.norm.weight.data += RANK
     with pytest.raises(qbackend.QBackendError, match="different models"):

@@ -34,6 +34,8 @@ def covered_step(model: PreTrainedModel, engine: Engine, page_size: int) -> Fuse
         raise NotCoveredError(paths.step_refusal)
     if step.is_recurrent:
         raise NotCoveredError("transformers' paged cache holds no recurrent states")
+    if step.has_collectives:
+        raise NotCoveredError("each rank of a tensor-parallel model would schedule requests in its own way")
     if len(step.segments) > 1:
         raise NotCoveredError("transformers' paged cache is on one device, and the model is on several")
     if page_size < SMALLEST_PAGE or page_size.bit_count() != 1:

@@ -13,7 +13,8 @@ from qbackend.core.model_spec import (
     Rotary,
 )
 from qbackend.generation.reader.latent_attention import read_latent_attention
-from qbackend.generation.reader.parts import Module, PartReader, child
+from qbackend.generation.reader.parts import Module, PartReader, child, whole_shape
+from qbackend.generation.sharding import output_width
 from qbackend.generation.sublayers import projected_width
 from qbackend.utils import compat
 
@@ -60,7 +61,7 @@ class AttentionReader:
             return read_latent_attention(self.parts, module, self._latent_rotary(module, index))
         size = getattr(module, "head_dim", None) or module.head_size
         out = child(module, "o_proj", "out_proj", "c_proj", "dense")
-        heads = out.in_features // size
+        heads = whole_shape(out)[1] // size
         kv_heads = heads // getattr(module, "num_key_value_groups", 1)
         names = ("qkv_proj", "c_attn", "query_key_value", "q_proj", "k_proj", "v_proj", "g_proj")
         qkv = [module._modules[name] for name in names if module._modules.get(name) is not None]
@@ -84,14 +85,14 @@ class AttentionReader:
         )
         if child(module, "g_proj") is not None:
             attention = replace(attention, gate="per_head")
-        elif "q_proj" in module._modules and module.q_proj.out_features == 2 * heads * size:
+        elif "q_proj" in module._modules and whole_shape(module.q_proj)[0] == 2 * heads * size:
             attention = replace(attention, gate="per_feature")
         attention = self._with_head_norms(attention, module)
 
         is_whole = (
             kv_heads > 0 and heads % kv_heads == 0 and (attention.rotary is None or attention.rotary.size <= size)
         )
-        if not is_whole or sum(layer.out_features for layer in attention.qkv) != projected_width(attention):
+        if not is_whole or sum(map(output_width, attention.qkv)) != projected_width(attention):
             raise NotCoveredError(
                 f"the layers of {self.parts.names[module]} do not have the shapes that its heads imply"
             )

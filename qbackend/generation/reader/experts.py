@@ -10,6 +10,7 @@ from qbackend.core.model_spec import MLP, Clamp, DenseLinear, ExpertGroups, MoE,
 from qbackend.generation.reader.parts import Module, PartReader, child
 from qbackend.nn.experts import expert_stacks
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.shard_hooks import collective_of
 from qbackend.utils import compat
 
 
@@ -75,6 +76,7 @@ class ExpertsReader:
             normalizes=True,
             float32_logits=self.family.float32_router,
             scoring=self.family.scoring,
+            collective=collective_of(experts),
         )
         if experts.stock_class.__name__ == "GptOssExperts":
             return replace(

@@ -61,6 +61,8 @@ def _dense_weight(layer: Linear, dtype: torch.dtype) -> Tensor:
     """The step never runs this layer, but multiplies by parts of its weight, and by one of them transposed."""
     if layer.adapters or layer.bias is not None:
         raise NotCoveredError(f"the fused step does not support an adapter or a bias on {layer.name}")
+    if layer.collective is not None:
+        raise NotCoveredError(f"the fused step needs the whole of {layer.name}")
     if isinstance(layer, DenseLinear):
         return layer.weight
     if layer.spec.fp8_inputs:

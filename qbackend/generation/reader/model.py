@@ -24,7 +24,8 @@ from qbackend.core.model_spec import (
 )
 from qbackend.generation.reader.attention import AttentionReader
 from qbackend.generation.reader.experts import ExpertsReader
-from qbackend.generation.reader.parts import Module, PartReader, child
+from qbackend.generation.reader.parts import Module, PartReader, child, whole_shape
+from qbackend.generation.sharding import require_usual_sharding
 
 # The layers that lead into an MLP. Two are a gate and a value, and `gate_up_proj` is both in one.
 UP_LAYERS = (("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",), ("up_proj",), ("c_fc",), ("fc1",))
@@ -84,8 +85,10 @@ class _Reader:
             logit_scale=self._logit_scale(),
             logit_softcap=None if self.family.logits == "uncapped" else softcap,
             rope_switch=self.attention.rope_switch,
+            ranks=self.parts.ranks,
         )
         self.parts.require_all_read()
+        require_usual_sharding(spec)
         return replace(spec, max_seq_len=min(self.parts.limits, default=None))
 
     # The model's two ends
@@ -184,7 +187,7 @@ class _Reader:
         names = next((names for names in UP_LAYERS if all(name in mlp._modules for name in names)), ("dense_h_to_4h",))
         gated = len(names) == 2 or names == ("gate_up_proj",)
         down = child(mlp, "down_proj", "w2", "c_proj", "fc2", "dense_4h_to_h")
-        inner = down.in_features
+        _, inner = whole_shape(down)
         width = 2 * inner if names == ("gate_up_proj",) else inner
         activation = child(mlp, "act_fn", "activation_fn", "act")
         return MLP(

@@ -18,6 +18,8 @@ from qbackend.core.model_spec import (
 from qbackend.generation.families import family_of
 from qbackend.generation.reader.adapters import is_wrapper, require_adapter_shapes, unwrap
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.shard_hooks import collective_of
+from qbackend.nn.state import ranks_of
 
 Module = Any  # a transformers module, whose attributes differ from class to class
 
@@ -48,12 +50,21 @@ def text_model(model: nn.Module) -> Module:
     return body if inner is None else inner
 
 
+def whole_shape(layer: Module) -> tuple[int, int]:
+    """The widths of a linear layer's output and input, outside any collective of its own."""
+    collective = collective_of(layer)
+    if collective is None:
+        return layer.out_features, layer.in_features
+    return layer.out_features * collective.output_parts, layer.in_features * collective.input_parts
+
+
 class PartReader:
     """Checks each part's shape, and remembers the modules that it has seen, so that none is left out unnoticed."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.family = family_of(model)
         self.body = text_model(model)
+        self.ranks = ranks_of(model)
         self.names = {module: name for name, module in model.named_modules()}
         self.limits: list[int] = []  # lengths past which the description does not hold
         self.visited: set[nn.Module] = set()
@@ -87,6 +98,8 @@ class PartReader:
     def unwrapped(self, module: Module) -> tuple[Module, tuple[Adapter, ...]]:
         """What runs in the place of one of PEFT's wrappers, and its adapters. Any other module stands for itself."""
         if is_wrapper(module):
+            if self.ranks is not None:
+                raise NotCoveredError("a tensor-parallel model takes no adapters")
             self.visited.update(module.modules())
         return unwrap(module, self.names[module])
 
@@ -95,18 +108,21 @@ class PartReader:
         module, adapters = self.unwrapped(wrapped)
         if type(module) not in (nn.Linear, QuantizedLinear):
             raise NotCoveredError(f"{name} is a {type(module).__name__}, which the fused step does not support")
-        shape = (out_features or module.out_features, in_features)
+        shape = (out_features or whole_shape(module)[0], in_features)
+        collective = collective_of(module)
+        if collective is not None:
+            shape = (shape[0] // collective.output_parts, shape[1] // collective.input_parts)
         require_adapter_shapes(name, adapters, shape)
         bias = self.bias(module, shape[0])
         if type(module) is nn.Linear:
-            return DenseLinear(name, self.tensor(module, "weight", shape), bias, adapters)
+            return DenseLinear(name, self.tensor(module, "weight", shape), bias, adapters, collective=collective)
         if (module.spec.rows, module.spec.columns) != shape:
             raise NotCoveredError(f"{name} does not have the shape {list(shape)} that the fused step needs")
         if module.dtype != self.embedding.weight.dtype:
             raise NotCoveredError(f"{name} has another dtype than the embedding")
         self.visited.add(module)
         packed = {key: tensor.detach() for key, tensor in module.packed.items()}
-        return PackedLinear(name, module.choice.kernel, packed, module.spec, bias, adapters)
+        return PackedLinear(name, module.choice.kernel, packed, module.spec, bias, adapters, collective=collective)
 
     def norm(self, module: Module, width: int | None = None) -> Norm | None:
         if module is None:

@@ -14,6 +14,7 @@ from qbackend.generation.batches import PaddedBatch
 from qbackend.generation.cache_bridge import CacheBridge
 from qbackend.generation.fused_step import PORTABLE, FusedStep
 from qbackend.generation.segments import kv_source
+from qbackend.generation.sharding import output_width
 from qbackend.generation.states import LayerState, poison
 from qbackend.generation.sublayers import StepInputs, attention_heads, latent_projections, projected_width, rotary_rows
 from qbackend.generation.verify.common import (
@@ -61,11 +62,11 @@ def check_far_attention(model: PreTrainedModel, step: FusedStep) -> float:
         layout = step.cache_spec(layer).latent
         stock_keys, stock_values = (keys, values) if layout is None else layout.split(keys)
         cache.update(stock_keys, stock_values, index)
-        projections = projected[None].split([linear.out_features for linear in attention.qkv], dim=-1)
+        projections = projected[None].split(list(map(output_width, attention.qkv)), dim=-1)
         for linear, projection in zip(attention.qkv, projections, strict=True):
             clone.get_submodule(linear.name).register_forward_hook(lambda *_, output=projection: output.contiguous())
         out = clone.get_submodule(attention.out.name)
-        out.register_forward_pre_hook(lambda _, args, index=index: stock.update({index: args[0]}))
+        out.register_forward_pre_hook(lambda _, args, index=index: stock.update({index: args[0]}), prepend=True)
     clone(torch.zeros_like(position), position_ids=position, use_cache=True, **{compat.CACHE: cache})
 
     subject = f"The fused attention of block {{}}, at position {positions - 1} after {past} tokens,"
