@@ -299,7 +299,7 @@ def test_a_recording_repeats_the_sublayers_that_run_in_torch(refused):
     parts = sublayers.Parts(CPU, torch.float32)
     mixers = (parts.delta_net(1, 2, 128, 128), parts.attention())
     layers = tuple(Layer("layer", (mixer, parts.mlp("silu", True))) for mixer in mixers)
-    spec = ModelSpec(parts.normal(50, sublayers.HIDDEN), layers, parts.norm(), parts.linear(50))
+    spec = ModelSpec(parts.normal(50, sublayers.HIDDEN), layers, parts.norm(), parts.linear(50), torch.float32)
     all_tokens = torch.randint(50, (6, 2))
 
     def decode(ops, is_recorded):

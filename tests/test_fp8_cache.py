@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import qbackend
 from qbackend.cli import app
+from qbackend.core.devices import backend_operations
 from qbackend.core.kv_cache import quantize_heads
-from qbackend.generation.fused_step import backend_operations
 from qbackend.utils import compat
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -65,7 +65,7 @@ class RandomWeights(Source):
 
         def fill(name: str, tensor: Tensor) -> Tensor:
             if tensor.is_meta and name not in deferred:
-                return self._draw(name, tensor.shape, dtype)
+                return self._draw(name, tensor.shape, self.dtype).to(dtype)  # as if it had been saved
             return tensor
 
         convert_tensors(model, fill, set())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
+from qbackend.nn.narrow import stored
 
 LARGE_BYTES = 2**22  # under this, a launch takes longer than the read
 PAGING_GROUPS = 8  # timed apart, since a driver pages out only what does not fit
@@ -76,7 +77,7 @@ def _slowest_rate(tensors: Sequence[Tensor], paging_rate: float) -> float:
 def measure_residency(model: nn.Module) -> dict[str, dict[str, float | bool]]:
     """Time reads of the large weights on each device, and warn if the driver seems to have paged some out."""
     by_device = defaultdict(list)
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in map(stored, (*model.parameters(), *model.buffers())):
         if tensor.nbytes >= LARGE_BYTES:
             by_device[tensor.device].append(tensor)
     residency: dict[str, dict[str, float | bool]] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +16,16 @@ from qbackend.checks.tolerances import tolerance
 from qbackend.conformance.case import NotRunError, require
 from qbackend.conformance.kernels import same_bits
 from qbackend.conformance.sample_sublayers import HIDDEN, PER_LAYER_SIZE, SUBLAYERS, Parts
+from qbackend.core.devices import backend_operations
 from qbackend.core.fused_ops import NotCoveredError, Operations, TokenBatch
 from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import (
+    NARROW_WEIGHTS,
+    DenseLinear,
     PackedLinear,
     Sublayer,
 )
 from qbackend.core.registry import registry
-from qbackend.generation.fused_step import backend_operations
 from qbackend.generation.states import LayerState, new_state, poison
 from qbackend.generation.sublayers import (
     StepInputs,
@@ -214,6 +217,11 @@ def embedding_and_logits(device: torch.device, dtype: torch.dtype) -> None:
     ]
     if "scale_logits" in ops.features or isinstance(ops, PortableOperations):
         calls += [lambda one: one.scale_logits(logits, 0.3, None), lambda one: one.scale_logits(logits, 1.0, 7.0)]
+    if NARROW_WEIGHTS in ops.features and dtype == torch.float32:
+        for narrow_table in (table.bfloat16(), table.half()):
+            head = DenseLinear("layer", narrow_table, parts.normal(50), is_narrow=True)
+            calls.append(methodcaller("float32_embedding", narrow_table, indices, 2.5, add))
+            calls += [methodcaller("linear", add[:count], [head]) for count in (1, 3, 15)]
     with registry().backend(device.type).guard(device):
         error = max(worst_token_error(call(ops), call(PortableOperations())) for call in calls)
     limit = tolerance("kernel", dtype)

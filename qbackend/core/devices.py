@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from qbackend.core.backend import Backend, DeviceInfo
+from qbackend.core.fused_ops import NotCoveredError, Operations
 from qbackend.core.registry import registry
 from qbackend.errors import BackendUnavailableError, OptionError, first_line, unknown_choice
 from qbackend.utils.dtypes import COMPUTE_DTYPES, dtype_name
@@ -108,6 +109,22 @@ def _acquire(device_type: str, index: int) -> torch.device:
         raise BackendUnavailableError(reason)
     backend.acquire(devices[index])
     return devices[index]
+
+
+def backend_operations(device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations:
+    """Raises `NotCoveredError` if the device's backend has none."""
+    backend = registry().backend(device.type)
+    try:
+        operations = backend.operations(device, dtype, batch_invariant)
+    except TypeError as error:
+        if "abstract" not in str(error):
+            raise
+        raise NotCoveredError(
+            f"the {backend.name} backend's operations were written for qbackend 0.1, and must be ported to sublayers"
+        ) from error
+    if operations is None:
+        raise NotCoveredError(f"the {backend.name} backend has no fused decode step")
+    return operations
 
 
 def choose_dtype(

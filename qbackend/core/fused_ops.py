@@ -126,6 +126,12 @@ class Operations(ABC):
         """`(stream + branch_scale * norm(branch)) * output_scale`."""
         raise NotImplementedError
 
+    def float32_embedding(
+        self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None
+    ) -> Tensor:
+        """As `embedding`, for a 16-bit table where the compute dtype is float32. Feature: "narrow_weights"."""
+        raise NotImplementedError
+
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         """`x * activation(gate)`. The rows of both may be strided."""
         raise NotImplementedError

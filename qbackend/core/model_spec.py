@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qbackend.core.collectives import Collective, Collectives
@@ -22,6 +23,7 @@ from qbackend.core.weights import WeightSpec
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity"]
 
 BY_STEP = {"by_step": True}
+NARROW_WEIGHTS = "narrow_weights"  # the feature of 16-bit tables and dense weights in a model that computes in float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class DenseLinear:
     bias: Tensor | None
     adapters: tuple[Adapter, ...] = ()
     collective: Collective | None = field(default=None, metadata=BY_STEP)  # for one rank's shard
+    is_narrow: bool = False  # the weight is bfloat16 or float16, and the compute dtype is float32
 
     @property
     def out_features(self) -> int:
@@ -332,6 +335,7 @@ class ModelSpec:
     layers: tuple[Layer, ...]
     final_norm: Norm
     lm_head: Linear
+    dtype: torch.dtype  # the compute dtype. If it is float32, the tables of embeddings may have 16 bits
     embedding_scale: float = 1.0
     embedding_adapters: tuple[Adapter, ...] = ()  # their input is a token as a one-hot vector
     position_embedding: Tensor | None = None
@@ -362,6 +366,8 @@ def features_of(part: object) -> set[str]:
     for inner in parts_of(part):
         if isinstance(inner, DenseLinear | PackedLinear) and inner.adapters:
             features.add("Adapter")
+        if isinstance(inner, DenseLinear) and inner.is_narrow:
+            features.add(NARROW_WEIGHTS)
         if isinstance(inner, PackedLinear | Stack):
             features |= inner.spec.features
             if inner.spec.fp8_inputs:

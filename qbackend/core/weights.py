@@ -177,10 +177,15 @@ class WeightSpec:
 
     def row_runs(self, device: torch.device) -> Iterator[slice]:
         """Split the rows into slices that are small enough to dequantize at once on a device."""
-        # A CPU wants its temporaries in cache; an accelerator wants few launches.
-        weights_at_once = 2**19 if device.type == "cpu" else 2**25
-        step = max(1, weights_at_once // self.columns)
-        return (slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+        return row_runs(self.rows, self.columns, device)
+
+
+def row_runs(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
+    """Split a matrix's rows into slices whose float32 values are small enough to hold at once on a device."""
+    # A CPU wants its temporaries in cache; an accelerator wants few launches.
+    weights_at_once = 2**19 if device.type == "cpu" else 2**25
+    step = max(1, weights_at_once // columns)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def code_offset(values: ValueMap, bits: int) -> int:

@@ -138,7 +138,8 @@ class EditTracker:
         self.fingerprint = Fingerprint(addresses, settings)
 
     def _read_addresses(self, model: nn.Module) -> list[int]:
-        return tensor_addresses([model, *self._with_fixed_tensors])
+        with torch._C.DisableTorchFunctionSubclass():  # or a narrow weight would widen itself to give an address
+            return tensor_addresses([model, *self._with_fixed_tensors])
 
     def _rotary_embeddings(self) -> list[tuple[nn.Module, str, str]]:
         """Each one's module, the prefix of its attributes there, and its RoPE type."""

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from qbackend.checks.blocks import BlockTrace, trace_blocks
 from qbackend.core.collectives import Collectives, RanksDifferError
+from qbackend.core.devices import backend_operations
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError, first_line
@@ -19,7 +20,7 @@ from qbackend.generation import coverage, static_graph
 from qbackend.generation.arguments import config_refusal
 from qbackend.generation.calls import OTHER_SEARCH, CallLog
 from qbackend.generation.edits import EditTracker, Fingerprint, Settings
-from qbackend.generation.fused_step import FusedStep, backend_operations
+from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.session_pool import SessionPool
 from qbackend.generation.verify.attention import check_far_attention, check_fp8_cache
 from qbackend.generation.verify.common import require_close
@@ -151,7 +152,7 @@ class Engine:
         coverage.require_known_edits(self._loaded_settings or {}, tracker.fingerprint.settings)
         if spec.max_seq_len is not None and spec.max_seq_len < SHORTEST_SEQUENCE:
             raise NotCoveredError(f"the fused step needs room for {SHORTEST_SEQUENCE} tokens, not {spec.max_seq_len}")
-        operations_on = partial(backend_operations, dtype=spec.embedding.dtype, batch_invariant=self.batch_invariant)
+        operations_on = partial(backend_operations, dtype=spec.dtype, batch_invariant=self.batch_invariant)
         return FusedStep(spec, operations_on, self.has_fp8_cache)
 
     def _verify(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace | None) -> FastPaths:

@@ -10,8 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.core.fused_ops import NotCoveredError, Operations, TokenBatch
-from qbackend.core.model_spec import Attention, Layer, ModelSpec, Rotary, Sublayer, features_of, parts_of
-from qbackend.core.registry import registry
+from qbackend.core.model_spec import (
+    NARROW_WEIGHTS,
+    Attention,
+    Layer,
+    ModelSpec,
+    Rotary,
+    Sublayer,
+    features_of,
+    parts_of,
+)
 from qbackend.core.weights import ceil_div
 from qbackend.generation.segments import OperationsOn, Segment, split_into_segments
 from qbackend.generation.sharding import linear
@@ -26,22 +34,6 @@ MOST_POSITIONS = 2**20  # a rotary table has a row for each
 PORTABLE = PortableOperations()
 
 TablesByDevice = Mapping[torch.device, RotaryTables]
-
-
-def backend_operations(device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations:
-    """Raises `NotCoveredError` if the device's backend has none."""
-    backend = registry().backend(device.type)
-    try:
-        operations = backend.operations(device, dtype, batch_invariant)
-    except TypeError as error:
-        if "abstract" not in str(error):
-            raise
-        raise NotCoveredError(
-            f"the {backend.name} backend's operations were written for qbackend 0.1, and must be ported to sublayers"
-        ) from error
-    if operations is None:
-        raise NotCoveredError(f"the {backend.name} backend has no fused decode step")
-    return operations
 
 
 class FusedStep:
@@ -66,7 +58,7 @@ class FusedStep:
         # Those of the model's two ends.
         self.operations = self.segments[0].operations
         self.device = self.segments[0].device
-        self.dtype = spec.embedding.dtype
+        self.dtype = spec.dtype
         self.max_seq_len = min(spec.max_seq_len or MOST_POSITIONS, MOST_POSITIONS)
         self._require_ends()
         self.portable = self._refusals()
@@ -84,13 +76,17 @@ class FusedStep:
         """The backend must run the embedding and the head itself."""
         spec = self.spec
         layers = [spec.lm_head]
+        tables = [spec.embedding, spec.position_embedding]
         needed = features_of((spec.final_norm, spec.embedding_norm, spec.lm_head))
         if spec.logit_scale != 1 or spec.logit_softcap is not None:
             needed.add("scale_logits")
         if (per_layer := spec.per_layer_embedding) is not None:
+            tables.append(per_layer.table)
             layers.append(per_layer.projection)
             needed |= features_of((per_layer.norm, per_layer.projection))
             needed |= {"Sublayer.post_norm", "Sublayer.output_scale"}
+        if any(map(self._is_narrow, tables)):
+            needed.add(NARROW_WEIGHTS)
         for reason in (*map(self.operations.linear_refusal, layers), self.operations.feature_refusal(needed)):
             if reason:
                 raise NotCoveredError(reason)
@@ -167,13 +163,20 @@ class FusedStep:
 
     # Computation
 
+    def _is_narrow(self, table: object) -> bool:
+        return isinstance(table, Tensor) and table.dtype != self.dtype
+
+    def _look_up(self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
+        embedding = self.operations.float32_embedding if self._is_narrow(table) else self.operations.embedding
+        return embedding(table, indices, scale, add)
+
     def embed(self, batch: TokenBatch) -> Tensor:
         spec = self.spec
         ops = self.operations
         adapted = ops.run_torch(partial(self._embedding_adapters, batch)) if spec.embedding_adapters else None
-        x = ops.embedding(spec.embedding, batch.tokens, spec.embedding_scale, adapted)
+        x = self._look_up(spec.embedding, batch.tokens, spec.embedding_scale, adapted)
         if spec.position_embedding is not None:
-            x = ops.embedding(spec.position_embedding, batch.positions, add=x)
+            x = self._look_up(spec.position_embedding, batch.positions, add=x)
         return x if spec.embedding_norm is None else ops.norm(x, spec.embedding_norm)
 
     def _embedding_adapters(self, batch: TokenBatch) -> Tensor:
@@ -190,7 +193,7 @@ class FusedStep:
         embedding = self.spec.per_layer_embedding
         if embedding is None:
             return [None] * len(self.spec.layers)
-        looked_up = ops.embedding(embedding.table, batch.tokens, embedding.table_scale).view(-1, embedding.size)
+        looked_up = self._look_up(embedding.table, batch.tokens, embedding.table_scale).view(-1, embedding.size)
         projected = linear(ops, embedded, [embedding.projection]).view(-1, embedding.size)
         combined = ops.residual(looked_up, projected, embedding.norm, 1.0, embedding.output_scale)
         return list(combined.view(len(embedded), -1, embedding.size).unbind(1))[: len(self.spec.layers)]

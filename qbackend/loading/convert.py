@@ -39,9 +39,10 @@ from qbackend.nn.expert_layout import Projection, stacked_projections
 from qbackend.nn.experts import set_stacks
 from qbackend.nn.inputs import Batch
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.narrow import fits_exactly, narrow, save_as_stored
 from qbackend.nn.stack import QuantizedStack
 from qbackend.nn.state import set_state, state_of
-from qbackend.nn.tree import convert_tensors, matches, replace_modules, undo_point
+from qbackend.nn.tree import convert_tensors, matches, narrowable_weights, replace_modules, undo_point
 from qbackend.parallel.device_map import connect_blocks
 from qbackend.parallel.tensor_parallel import TensorParallel
 from qbackend.quantizers import Int8GPTQ
@@ -135,7 +136,7 @@ class Conversion:
         placement = self.placement
         if self.tensor_parallel:
             self.tensor_parallel.shard_dense_layers(self.model, quantized=self.opened.weights)
-        self._move_dense_tensors(placement.device_of, placement.dtype)
+        self._move_dense_tensors(placement.device_of, placement.dtype, placement.weight_dtype)
         self._replace_layers(quantizer, calibrated, KernelChecker.for_model(check, placement.num_quantized_weights))
         if len(placement.usage) > 1:
             connect_blocks(self.model, placement.blocks, placement.home, self.links)
@@ -199,7 +200,7 @@ class Conversion:
         device = self._work_device("")
         undo = undo_point(self.model)
         try:
-            self._move_dense_tensors(lambda _: device, dtype)
+            self._move_dense_tensors(lambda _: device, dtype, dtype)
             stream_layers(self.model, self.placement.layers, device, dtype, multiply)
             yield device
         finally:
@@ -223,8 +224,11 @@ class Conversion:
         device = self.placement.device_of(name)
         return registry().backend(device.type).work_device(device)
 
-    def _move_dense_tensors(self, device_of: Callable[[str], torch.device], dtype: torch.dtype) -> None:
-        """Move and cast every parameter and buffer outside the planned layers."""
+    def _move_dense_tensors(
+        self, device_of: Callable[[str], torch.device], dtype: torch.dtype, weight_dtype: torch.dtype
+    ) -> None:
+        """Move and cast every parameter and buffer outside the planned layers. `Placement` describes the dtypes."""
+        narrowable = narrowable_weights(self.model) if weight_dtype != dtype else set()
         keep_float32 = float32_patterns(self.model, dtype)
         state = self.model.state_dict(keep_vars=True)
         model_dtype = next((parameter.dtype for parameter in self.model.parameters()), dtype)
@@ -244,14 +248,15 @@ class Conversion:
             if name in stacked:
                 return tensor
             # A copy, so that the model does not change, or crash, when its file is overwritten.
-            moved = tensor.to(
-                device_of(name), new_dtype(name, tensor), copy=True, memory_format=torch.contiguous_format
-            )
+            is_narrow = state.get(name) in narrowable and fits_exactly(tensor, weight_dtype)
+            held_dtype = weight_dtype if is_narrow else new_dtype(name, tensor)
+            moved = tensor.to(device_of(name), held_dtype, copy=True, memory_format=torch.contiguous_format)
             if isinstance(state.get(name), nn.Parameter):
                 _require_finite(name, moved)
-            return moved
+            return narrow(moved) if is_narrow else moved
 
         convert_tensors(self.model, move, {self._linear(name) for name in self.opened.weights if name not in stacks})
+        save_as_stored(self.model)
 
     def _replace_layers(
         self, quantizer: Quantizer | None, calibrated: dict[str, QuantizedWeight], checker: KernelChecker

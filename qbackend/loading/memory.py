@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
@@ -18,7 +18,7 @@ from qbackend.generation.families import in_family
 from qbackend.generation.session import PREFILL_TOKENS
 from qbackend.loading.block_state import cached_tokens, latent_features, recurrent_bytes
 from qbackend.nn.expert_layout import is_expert, projections
-from qbackend.nn.tree import block_lists
+from qbackend.nn.tree import block_lists, narrowable_weights
 from qbackend.parallel.shard_plan import Shard, form_to_cut
 
 MARGIN = 0.03  # for the allocator's rounding and fragments
@@ -86,12 +86,20 @@ class Footprint:
     """Estimates the memory that one process needs for a model, from its shapes and its config."""
 
     def __init__(
-        self, model: nn.Module, dtype: torch.dtype, shards: dict[str, Shard], num_ranks: int, has_fp8_cache: bool
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        weight_dtype: torch.dtype,
+        shards: dict[str, Shard],
+        num_ranks: int,
+        has_fp8_cache: bool,
     ) -> None:
         self._has_fp8_cache = has_fp8_cache
         self._model = model
         self._dtype = dtype
         self._itemsize = dtype.itemsize
+        self._weight_itemsize = weight_dtype.itemsize
+        self._narrowable = narrowable_weights(model)
         self._shards = shards
         self._num_ranks = num_ranks
         self._config = _text_config(model)
@@ -138,7 +146,7 @@ class Footprint:
 
     def _weight_bytes(self, layers: dict[str, LayerSpec], device: torch.device) -> dict[str, int]:
         """For each block, and for `OUTSIDE_BLOCKS`."""
-        tensor_bytes = {name: tensor.numel() * self._itemsize for name, tensor in self._model.named_parameters()}
+        tensor_bytes = {name: self._dense_bytes(tensor) for name, tensor in self._model.named_parameters()}
         for name, projection in self._projections.items():
             tensor_bytes.pop(projection.parameter_name, None)
             tensor_bytes[f"{name}.weight"] = math.prod(projection.shape) * self._itemsize
@@ -156,6 +164,9 @@ class Footprint:
                 owner = _parent(owner)
             block_bytes[owner] += size
         return block_bytes
+
+    def _dense_bytes(self, tensor: Tensor) -> int:
+        return tensor.numel() * (self._weight_itemsize if tensor in self._narrowable else self._itemsize)
 
     def _layer_bytes(self, name: str, layer: LayerSpec, device: torch.device) -> int:
         def size(spec: WeightSpec) -> int:

@@ -20,6 +20,7 @@ from qbackend.generation.dispatch import dispatch_batching, dispatch_forward, di
 from qbackend.generation.engine import Engine
 from qbackend.generation.request import Request
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.narrow import narrow_dtype, narrow_in_place, save_as_stored
 from qbackend.nn.peft_copies import dequantize_trainable_copies, refuse_untrainable_copies
 from qbackend.nn.state import STOCK_CLASS_ATTRIBUTE, state_of, stock_class
 from qbackend.nn.tree import dense_parameters, quantized_layers
@@ -170,6 +171,19 @@ def _tie_weights(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs:
         base.tie_weights(model, *args, **kwargs)
 
 
+def _resize_token_embeddings(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    """Narrow weights stay so, unless they are to be trained. Only their new rows are rounded, which are random."""
+    dtypes = {name: narrow_dtype(module) for name, module in model.named_modules()}
+    embedding = base.resize_token_embeddings(model, *args, **kwargs)
+    for name, module in model.named_modules():
+        if (dtype := dtypes.get(name)) is not None:
+            weight = module.get_parameter("weight")
+            if narrow_dtype(module) is None and not weight.requires_grad:
+                narrow_in_place(weight, dtype)
+    save_as_stored(model)
+    return embedding
+
+
 def _setattr(base: ModelClass, model: PreTrainedModel, name: str, value: Any) -> None:
     base.__setattr__(model, name, value)
     if name == "peft_config":  # PEFT sets this once its adapter is in place
@@ -187,6 +201,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "load_adapter": _load_adapter,
     "num_parameters": _num_parameters,
     "tie_weights": _tie_weights,
+    "resize_token_embeddings": _resize_token_embeddings,
     "__setattr__": _setattr,
 }
 

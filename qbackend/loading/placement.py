@@ -17,6 +17,8 @@ from qbackend.errors import OptionError, PlacementError
 from qbackend.loading.memory import Budgets, DeviceMap, Footprint, Usage
 from qbackend.loading.options import MemoryLimits, Options
 from qbackend.nn.expert_layout import projections
+from qbackend.nn.narrow import NARROW_DTYPES
+from qbackend.nn.narrow_matmul import narrow_operations
 from qbackend.nn.tree import SKIPPED, dense_weight, linear_layers, reasons_to_stay_dense
 from qbackend.parallel.ranks import rank_count
 from qbackend.parallel.shard_plan import Shard, plan_shards
@@ -38,6 +40,7 @@ class Placement:
 
     quantizer: Quantizer | None  # None if the weights stay as they are stored
     dtype: torch.dtype
+    weight_dtype: torch.dtype  # of dense embeddings and linear layers, where that rounds nothing
     reasons: dict[str, str]  # for "device" and "dtype"
     layers: dict[str, LayerSpec]  # the quantized linear layers and stacks of experts
     dense: dict[str, str]  # the other linear layers, with reasons
@@ -89,7 +92,10 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
 
     num_ranks = rank_count() if options.parallel else 1
     shards = plan_shards(source.skeleton, layer_plan.layers, num_ranks) if options.parallel else {}
-    footprint = Footprint(source.skeleton, dtype, shards, num_ranks, has_fp8_cache=options.kv_cache == "fp8")
+    weight_dtype = _weight_dtype(source.dtype, dtype, offer.devices)
+    footprint = Footprint(
+        source.skeleton, dtype, weight_dtype, shards, num_ranks, has_fp8_cache=options.kv_cache == "fp8"
+    )
     max_positions = footprint.setting("max_position_embeddings") or DEFAULT_CONTEXT
     context = options.context or min(DEFAULT_CONTEXT, max_positions)
 
@@ -105,6 +111,7 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
     return Placement(
         quantizer=layer_plan.quantizer,
         dtype=dtype,
+        weight_dtype=weight_dtype,
         reasons={"device": offer.reason, "dtype": dtype_reason},
         layers=layer_plan.layers,
         dense=layer_plan.dense,
@@ -114,6 +121,12 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
         head=layer_plan.head,
         shards=shards,
     )
+
+
+def _weight_dtype(saved: torch.dtype, dtype: torch.dtype, devices: list[torch.device]) -> torch.dtype:
+    """The dtype that the model was saved in if every device widens that as it reads, or else the compute dtype."""
+    is_narrower = saved in NARROW_DTYPES and dtype == torch.float32
+    return saved if is_narrower and all(map(narrow_operations, devices)) else dtype
 
 
 def _plan_layers(source: Source, options: Options, dtype: torch.dtype) -> _LayerPlan:

@@ -25,6 +25,7 @@ from qbackend.core.model_spec import (
     Rotary,
 )
 from qbackend.nn.functional import multiply, multiply_groups
+from qbackend.nn.narrow_matmul import multiply_in_runs
 from qbackend.nn.portable_routing import choose_experts, expert_scores, expert_weights, selection_scores
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -149,7 +150,11 @@ def _attend_groups(query: Tensor, attention: Attention, cache: KVCache, batch: T
 
 
 def _linear(x: Tensor, layer: Linear) -> Tensor:
-    if isinstance(layer, DenseLinear):
+    if isinstance(layer, DenseLinear) and layer.is_narrow:
+        output = multiply_in_runs(x, layer.weight)
+        if layer.bias is not None:
+            output += layer.bias
+    elif isinstance(layer, DenseLinear):
         output = F.linear(x, layer.weight, layer.bias)
     else:
         output = multiply(layer.kernel, layer.packed, layer.spec, x, layer.bias)
@@ -194,6 +199,12 @@ class PortableOperations(Operations):
         rows = table.index_select(0, indices.flatten())
         if scale != 1:
             rows = rows * scale
+        return rows if add is None else rows + add
+
+    def float32_embedding(
+        self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None
+    ) -> Tensor:
+        rows = table.index_select(0, indices.flatten()).float() * scale
         return rows if add is None else rows + add
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:

@@ -67,6 +67,21 @@ def tied_parameters(model: nn.Module) -> set[nn.Parameter]:
     return {parameter for parameter, count in holders.items() if count > 1}
 
 
+def narrowable_weights(model: nn.Module) -> set[Tensor]:
+    """The weights that may be held in fewer bits than the compute dtype: those of embeddings and linear layers.
+
+    Routers, adapters and latent attention's expansion are small, and the fused step reads them in other ways.
+    """
+    in_routers = {module for router in routers(model).values() for module in router.modules()}
+    weights: set[Tensor] = set()
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight")
+        is_special = module in in_routers or matches(name, "lora_*") or matches(name, "kv_b_proj")
+        if isinstance(module, nn.Embedding | nn.Linear) and weight is not None and not is_special:
+            weights.add(weight)
+    return weights
+
+
 def dense_weight(layer: nn.Module) -> Tensor:
     """A linear layer's weight as `[out_features, in_features]`."""
     weight = cast(Tensor, layer.weight).detach()

@@ -54,7 +54,7 @@ FEATURES = frozenset({
     "MoE.shared_gate",
     "MLP", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
     "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity",
-    "scale_logits",
+    "scale_logits", "narrow_weights",
 })  # fmt: skip
 
 
@@ -117,6 +117,11 @@ class CpuOperations(Operations):
         with current_program() as program:
             arguments = (*map(program.address, (table, indices, add)), float_argument(scale))
             return self._add_rowwise(program, "elementwise.embedding", shape, *arguments, constants=(table.dtype,))
+
+    def float32_embedding(
+        self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None
+    ) -> Tensor:
+        return self.embedding(table, indices, scale, add)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         with current_program() as program:

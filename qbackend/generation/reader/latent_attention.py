@@ -29,7 +29,7 @@ def read_latent_attention(parts: PartReader, module: Module, rotary: Rotary) -> 
     source = parts.linear(module.kv_b_proj, rank, heads * (key_size + module.v_head_dim))
     latent = Latent(
         norm=norm,
-        expansion=_dense_weight(source, parts.embedding.weight.dtype).view(heads, -1, rank),
+        expansion=_dense_weight(source, parts.dtype).view(heads, -1, rank),
         key_size=key_size,
         source=source,
         caches_halves=rotary.interleaved and parts.family.rotation == "by_config",

@@ -74,7 +74,7 @@ class _Reader:
             raise NotCoveredError("the model has no final norm")
         softcap = getattr(self.config, "final_logit_softcapping", None)
         spec = ModelSpec(
-            embedding=self.parts.tensor(self.embedding, "weight", self.embedding.weight.shape),
+            embedding=self.parts.matrix(self.embedding, self.embedding.weight.shape),
             embedding_scale=self._embedding_scale(self.embedding) * getattr(body, "embedding_multiplier", 1.0),
             position_embedding=self._position_embedding(),
             embedding_norm=final_norm if self.family.norms_embedding else None,
@@ -82,6 +82,7 @@ class _Reader:
             layers=tuple(layers),
             final_norm=final_norm,
             lm_head=self.parts.linear(self.model.get_output_embeddings(), self.hidden),
+            dtype=self.parts.dtype,
             logit_scale=self._logit_scale(),
             logit_softcap=None if self.family.logits == "uncapped" else softcap,
             rope_switch=self.attention.rope_switch,
@@ -104,7 +105,7 @@ class _Reader:
         if module is None:
             return None
         self.parts.limits.append(len(module.weight))
-        return self.parts.tensor(module, "weight", (len(module.weight), self.hidden))
+        return self.parts.matrix(module, (len(module.weight), self.hidden))
 
     def _per_layer_embedding(self) -> PerLayerEmbedding | None:
         body = self.body
@@ -118,12 +119,12 @@ class _Reader:
         norm = self.parts.norm(body.per_layer_projection_norm, size)
         assert norm is not None
         return PerLayerEmbedding(
-            table=self.parts.tensor(table, "weight", (len(table.weight), width)),
+            table=self.parts.matrix(table, (len(table.weight), width)),
             table_scale=self._embedding_scale(table),
             projection=self.parts.linear(body.per_layer_model_projection, self.hidden, width),
             # Scaling a norm's input comes to the same as scaling its epsilon the other way.
             norm=replace(norm, eps=norm.eps / body.per_layer_model_projection_scale**2),
-            output_scale=self.embedding.weight.new_tensor([body.per_layer_input_scale]),
+            output_scale=torch.tensor([body.per_layer_input_scale], dtype=self.parts.dtype, device=table.weight.device),
             size=size,
         )
 

@@ -18,6 +18,7 @@ from qbackend.core.model_spec import (
 from qbackend.generation.families import family_of
 from qbackend.generation.reader.adapters import is_wrapper, require_adapter_shapes, unwrap
 from qbackend.nn.linear import QuantizedLinear
+from qbackend.nn.narrow import NarrowTensor, stored
 from qbackend.nn.shard_hooks import collective_of
 from qbackend.nn.state import ranks_of
 
@@ -70,6 +71,7 @@ class PartReader:
         self.visited: set[nn.Module] = set()
         self.embedding, self.embedding_adapters = self.unwrapped(child(self.body, "embed_tokens", "wte", "embed_in"))
         self.visited.add(self.embedding)
+        self.dtype: torch.dtype = self.embedding.weight.dtype  # the compute dtype
         self.hidden: int = self.embedding.weight.shape[1]
         require_adapter_shapes("the embedding", self.embedding_adapters, (self.hidden, len(self.embedding.weight)))
 
@@ -81,13 +83,23 @@ class PartReader:
 
     def tensor(self, module: Module, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """It must have this shape, and the compute dtype unless another is given."""
+        tensor = self._checked(module, name, shape, dtype)
+        if isinstance(tensor, NarrowTensor):
+            raise NotCoveredError(f"the fused step needs {self.names[module]}.{name} to be held in the compute dtype")
+        return tensor
+
+    def matrix(self, module: Module, shape: tuple[int, ...]) -> Tensor:
+        """The weight of an embedding or a linear layer as it is held, which may be narrower than the compute dtype."""
+        return stored(self._checked(module, "weight", shape))
+
+    def _checked(self, module: Module, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         if is_wrapper(module):
             raise NotCoveredError(f"the fused step does not support an adapter on {self.names[module]}")
         tensor = getattr(module, name)
         where = f"{self.names[module]}.{name}"
         if tensor.shape != shape:
             raise NotCoveredError(f"{where} has the shape {list(tensor.shape)}, and the fused step needs {list(shape)}")
-        if tensor.dtype != (dtype or self.embedding.weight.dtype) or not tensor.is_contiguous():
+        if tensor.dtype != (dtype or self.dtype) or not tensor.is_contiguous():
             raise NotCoveredError(f"{where} is not contiguous, or has another dtype than the embedding")
         self.visited.add(module)
         return tensor.detach()  # keeps the memory that a recorded step reads, even if `tensor.data` is replaced
@@ -115,10 +127,12 @@ class PartReader:
         require_adapter_shapes(name, adapters, shape)
         bias = self.bias(module, shape[0])
         if type(module) is nn.Linear:
-            return DenseLinear(name, self.tensor(module, "weight", shape), bias, adapters, collective=collective)
+            weight = self.matrix(module, shape)
+            is_narrow = weight.dtype != self.dtype
+            return DenseLinear(name, weight, bias, adapters, collective=collective, is_narrow=is_narrow)
         if (module.spec.rows, module.spec.columns) != shape:
             raise NotCoveredError(f"{name} does not have the shape {list(shape)} that the fused step needs")
-        if module.dtype != self.embedding.weight.dtype:
+        if module.dtype != self.dtype:
             raise NotCoveredError(f"{name} has another dtype than the embedding")
         self.visited.add(module)
         packed = {key: tensor.detach() for key, tensor in module.packed.items()}

@@ -167,7 +167,8 @@ def _check_attention(step: FusedStep, page_size: int) -> None:
 def _attend(step: FusedStep, layer: Layer, state: LayerState, length: int) -> Tensor:
     """The attention of random inputs: all but the last as a prompt, and then that one as a decode step."""
     attention = attention_of(layer)
-    projected = seeded_normal((length, projected_width(attention)), 0, step.spec.embedding)
+    like = torch.empty(0, dtype=step.dtype, device=step.device)
+    projected = seeded_normal((length, projected_width(attention)), 0, like)
     batch = read_batch(step, torch.zeros((1, length), dtype=torch.int64, device="cpu"))
     rotary = step.rotary_tables(length, is_long=False)[step.device]
     outputs = []
