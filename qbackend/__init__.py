@@ -15,6 +15,7 @@ from qbackend.errors import (
 )
 
 if TYPE_CHECKING:
+    from qbackend.checkpoints.pretrained import load_tokenizer
     from qbackend.core.registry import register
     from qbackend.loading.load import load, plan
     from qbackend.loading.release import release
@@ -39,6 +40,7 @@ __all__ = [
     "compare",
     "devices",
     "load",
+    "load_tokenizer",
     "plan",
     "register",
     "release",
@@ -55,6 +57,7 @@ _LAZY_MODULES = {
     "save_trace": "tools.trace_file",
     "devices": "tools.inventory",
     "load": "loading.load",
+    "load_tokenizer": "checkpoints.pretrained",
     "plan": "loading.load",
     "register": "core.registry",
     "release": "loading.release",

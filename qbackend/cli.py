@@ -32,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+Model = Annotated[str, typer.Argument(help="A hub id, a folder, or a GGUF file such as owner/repository/model.gguf.")]
 Quant = Annotated[
     str | None,
     typer.Option(help="nf4, int8-gptq, fp8, a plugin's name, or none. [default: the checkpoint's, else nf4]"),
@@ -79,6 +79,7 @@ def _open(model: str, trust: bool, *, allow_config: bool = False, **flags: objec
 
     With `allow_config`, the model may be a config file, which stands for that shape with random weights.
     """
+    from qbackend.checkpoints.files import is_gguf_path
     from qbackend.checkpoints.pretrained import open_source
     from qbackend.checkpoints.random_init import RandomWeights
     from qbackend.core.devices import find_devices
@@ -93,7 +94,7 @@ def _open(model: str, trust: bool, *, allow_config: bool = False, **flags: objec
     home = find_devices(options["device"], options.get("fallback")).devices[0]
 
     source: Source
-    if allow_config and os.path.isfile(model):
+    if allow_config and os.path.isfile(model) and not is_gguf_path(model):
         source = RandomWeights(Path(model), registry().backend(home.type).work_device(home))
     else:
         source = open_source(model, {"trust_remote_code": trust})
@@ -194,7 +195,6 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model, write it with its side files as a standard checkpoint, and measure what was lost."""
-    from qbackend.checkpoints.pretrained import Checkpoint
     from qbackend.tools.quantize import export
 
     source, options = _open(
@@ -208,13 +208,12 @@ def quantize(
         calibration=calibration,
         kv_cache=kv_cache,
     )
-    assert isinstance(source, Checkpoint)
     _show(export(source, output, evaluation, **options), as_json)
 
 
 @app.command()
 def plan(
-    model: Annotated[str, typer.Argument(help="A hub id, a folder, or a config file.")],
+    model: Annotated[str, typer.Argument(help="A hub id, a folder, a GGUF file, or a config file.")],
     quant: Quant = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -254,7 +253,7 @@ def devices(as_json: Json = False) -> None:
 @app.command()
 def bench(
     model: Annotated[
-        str, typer.Argument(help="A hub id, a folder, or a config file for random weights.")
+        str, typer.Argument(help="A hub id, a folder, a GGUF file, or a config file for random weights.")
     ] = DEFAULT_MODEL,
     quant: Quant = None,
     device: Device = None,

@@ -56,7 +56,8 @@ def edit_json(path, edit):
         ({"preset": "~no-such-user/preset.yaml"}, OptionError, "Unknown preset"),
         ({"trust_remote_code": "false"}, OptionError, "trust_remote_code must be True or False"),
         ({"local_files_only": "false"}, OptionError, "local_files_only must be True or False"),
-        ({"gguf_file": "model.gguf"}, OptionError, "does not read GGUF"),
+        ({"gguf_file": "model.gguf"}, CheckpointError, "'model.gguf' of .* is missing"),
+        ({"gguf_file": 4}, OptionError, "gguf_file must be"),
         ({"load_in_8bit": True}, OptionError, "Use quant= instead"),
         ({"adapter": True}, CheckpointError, "needs adapter_config.json"),
         ({"max_memory": {"cpu": "lots"}}, OptionError, "not a size"),
@@ -86,12 +87,14 @@ def test_a_missing_device_becomes_the_cpu_only_on_request(folder):
 
 def test_things_that_are_no_model(tmp_path):
     (tmp_path / "file").touch()
+    (tmp_path / "empty").mkdir()
     (tmp_path / "llama").mkdir()
     (tmp_path / "llama" / "q4.gguf").write_bytes(b"GGUF")
     cases = {
-        tmp_path: "no config.json",
-        tmp_path / "llama": "holds GGUF files",
-        tmp_path / "llama" / "q4.gguf": "is a GGUF file",
+        tmp_path / "empty": "no config.json",
+        tmp_path: "holds GGUF files",
+        tmp_path / "llama": "q4.gguf is damaged",
+        tmp_path / "llama" / "q8.gguf": "There is no file",
         "a" * 300: "neither",
         "~no-such-user/model": "neither",
         tmp_path / "file": "is a file",

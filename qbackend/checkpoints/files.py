@@ -3,14 +3,16 @@
 import json
 import os
 import pickle
+import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import huggingface_hub
 import torch
-from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -20,9 +22,24 @@ from qbackend.utils import compat
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 ADAPTER_CONFIG = "adapter_config.json"
-NO_GGUF = "qbackend does not read GGUF, the format of llama.cpp. Load the model that it was converted from."
+GGUF_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+GGUF_SIDE_FILE = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)  # vision towers, statistics and drafters
 LFS_POINTER = b"version https://git-lfs."
 PARALLEL_DOWNLOADS = 8
+
+
+class GGUFChoiceError(CheckpointError):
+    """A folder or a repository holds its model as GGUF files, and none of them was named."""
+
+    filenames: Sequence[str] = ()
+
+
+def is_gguf_path(name: str) -> bool:
+    """Whether a model's name is that of a GGUF file, which need not exist."""
+    if os.path.isfile(name) and not name.lower().endswith(".gguf"):  # such as a blob in Ollama's store
+        with open(name, "rb") as file:
+            return file.read(4) == b"GGUF"
+    return name.lower().endswith(".gguf") and not os.path.isdir(name)
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -54,6 +71,8 @@ class Files:
         except Exception as error:  # the HTTP client's errors come through as they are
             if not is_required:
                 raise CheckpointError(f"Cannot fetch {filename} of {self.name!r}: {first_line(error)}") from error
+            if not self._may_be_on_hub(filename):  # the repository exists
+                return None
             raise CheckpointError(
                 f"Cannot open {self.name!r}: it is neither a folder nor a hub model that can be reached. Check the "
                 f"spelling, and pass token= if the model is private. ({first_line(error)})"
@@ -70,19 +89,56 @@ class Files:
 
     def read_config(self) -> dict[str, Any]:
         """Read config.json. A hub model's other files then come from the same commit, even if its branch moves."""
-        if self.name.lower().endswith(".gguf") and not self.is_local:
-            raise CheckpointError(f"{self.name!r} is a GGUF file. {NO_GGUF}")
         if os.path.isfile(self.name):
             raise CheckpointError(f"{self.name!r} is a file. Pass the folder that holds config.json and the weights.")
         path = self.find("config.json")
         if path is None:
             self._refuse_other_kinds()
             raise CheckpointError(f"{self.name!r} has no config.json, so it is not a transformers model.")
+        self._keep_to_commit("config.json", path)
+        return _parse_json(path)
+
+    def _keep_to_commit(self, filename: str, path: Path) -> None:
         if not self.is_local:
             # The cache keeps a file at snapshots/COMMIT/SUBFOLDER/NAME.
-            depth = len(PurePosixPath(self._subfolder).parts)
+            depth = len(PurePosixPath(self._subfolder, filename).parent.parts)
             self.hub_options = self.hub_options | {"revision": path.parents[depth].name}
-        return _parse_json(path)
+
+    def require_gguf(self, filename: str) -> Path:
+        """The local path of a GGUF file. A hub model's other files then come from the same commit."""
+        path = self.find(filename)
+        if path is None:
+            others = self._gguf_models()
+            choices = f" There are: {', '.join(others)}." if others else ""
+            raise CheckpointError(f"The file {filename!r} of {self.name!r} {self.absence(filename)}.{choices}")
+        self._keep_to_commit(filename, path)
+        return path
+
+    def _gguf_models(self) -> list[str]:
+        """The GGUF files that hold a model, or its first part. They may lie one folder down."""
+        names = [name for name in self._list_gguf_files() if name.count("/") <= 1 and not GGUF_SIDE_FILE.search(name)]
+        later_parts = {part[0] for part in map(GGUF_PART.fullmatch, names) if part and int(part["number"]) > 1}
+        return sorted(set(names) - later_parts)
+
+    def _list_gguf_files(self) -> list[str]:
+        """As the folder or the hub lists them. Without the hub, they are those in its cache."""
+        root = self.name
+        if not self.is_local:
+            options: dict[str, Any] = {name: self.hub_options.get(name) for name in ("revision", "token")}
+            if not self.hub_options.get("local_files_only"):
+                with suppress(Exception):  # its types depend on the HTTP library
+                    listed = map(PurePosixPath, huggingface_hub.list_repo_files(self.name, **options))
+                    inside = (path for path in listed if path.is_relative_to(self._subfolder))
+                    return [str(path.relative_to(self._subfolder)) for path in inside if path.suffix == ".gguf"]
+            try:
+                cache_dir = self.hub_options.get("cache_dir")
+                root = huggingface_hub.snapshot_download(
+                    self.name, cache_dir=cache_dir, local_files_only=True, **options
+                )
+            except (OSError, ValueError):
+                return []
+        folder = Path(root, self._subfolder)
+        return [path.relative_to(folder).as_posix() for path in (*folder.glob("*.gguf"), *folder.glob("*/*.gguf"))]
 
     def _refuse_other_kinds(self) -> None:
         """Raise if the folder or repository is known to hold something else: a lone adapter, or GGUF files."""
@@ -94,12 +150,14 @@ class Files:
                 f"{self.name!r} holds a PEFT adapter without its base model. Load {what_to_load}, "
                 f"then call model.load_adapter({self.name!r})."
             )
-        if self.is_local:
-            holds_gguf = any(Path(self.name, self._subfolder).glob("*.gguf"))
-        else:
-            holds_gguf = "gguf" in self.name.lower()
-        if holds_gguf:
-            raise CheckpointError(f"{self.name!r} holds GGUF files. {NO_GGUF}")
+        filenames = self._gguf_models()
+        if filenames:
+            error = GGUFChoiceError(
+                f"{self.name!r} holds GGUF files. Which one? Name it with gguf_file=, or as in "
+                f"{Path(self.name, filenames[0]).as_posix()!r}. There are: {', '.join(filenames)}."
+            )
+            error.filenames = filenames
+            raise error
 
     def _may_be_on_hub(self, filename: str) -> bool:
         """Whether a file that was not found may exist all the same, on a hub that could not be reached.
@@ -109,7 +167,7 @@ class Files:
         if self.is_local:
             return False
         path = PurePosixPath(self._subfolder, filename)
-        record = try_to_load_from_cache(
+        record = huggingface_hub.try_to_load_from_cache(
             self.name, str(path), cache_dir=self.hub_options.get("cache_dir"), revision=self.hub_options.get("revision")
         )
         return record is None
@@ -159,14 +217,17 @@ class Files:
             raise CheckpointError(f"{listed_in} names the file {filename!r}, which {self.absence(filename)}.")
         return path
 
+    def find_all_listed(self, filenames: Sequence[str], listed_in: str) -> list[Path]:
+        """The local paths of the files that another file names, which are downloaded side by side."""
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            return list(pool.map(lambda name: self._find_listed(name, listed_in), filenames))
+
     def _read_shards(self, index_name: str, weight_map: object) -> dict[str, Tensor]:
         if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
             raise CheckpointError(f"{index_name} has no weight_map from tensor names to file names.")
         shard_names = sorted(set(weight_map.values()))
-        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-            paths = list(pool.map(lambda name: self._find_listed(name, index_name), shard_names))
         tensors: dict[str, Tensor] = {}
-        for path in paths:
+        for path in self.find_all_listed(shard_names, index_name):
             shard = self.read_tensors(path)
             duplicates = shard.keys() & tensors.keys()
             if duplicates:

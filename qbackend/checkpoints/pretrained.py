@@ -8,7 +8,6 @@ import os
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from types import UnionType
 from typing import Any, cast
 
 import torch
@@ -20,8 +19,10 @@ from qbackend.checkpoints.adapter import Adapter, find_adapter
 from qbackend.checkpoints.assembly import Assembly
 from qbackend.checkpoints.config_limits import check_counts, check_settings
 from qbackend.checkpoints.contents import Contents
-from qbackend.checkpoints.files import HUB_OPTIONS, NO_GGUF, Files
+from qbackend.checkpoints.files import HUB_OPTIONS, Files, GGUFChoiceError, is_gguf_path
+from qbackend.checkpoints.gguf.source import GGUFSource, split_path
 from qbackend.checkpoints.key_mapping import KeyNames
+from qbackend.checkpoints.options import BUILD_OPTIONS, LOADING_OPTIONS, check_options, pop_options, without_unset
 from qbackend.checkpoints.quantized import take_layers, take_quantization
 from qbackend.checkpoints.source import ModuleSource, OpenedModel, Source
 from qbackend.checkpoints.validation import LoadingInfo
@@ -31,54 +32,7 @@ from qbackend.nn.expert_layout import stacked_projections
 from qbackend.utils import compat
 from qbackend.utils.building import BUILD_LOCK, building, empty_parameters
 
-BUILD_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
-# Options of `from_pretrained`, each with the option of qbackend that takes its place.
-REPLACED_OPTIONS = {
-    "device_map": "device",
-    "torch_dtype": "dtype",
-    "quantization_config": "quant",
-    "load_in_4bit": "quant",
-    "load_in_8bit": "quant",
-    "use_auth_token": "token",
-}
-# Each option's type, and that type in the words of an error message.
-OPTION_TYPES: dict[str, tuple[type | UnionType, str]] = {
-    "adapter": (bool, "True or False"),
-    "cache_dir": (str | os.PathLike, "a folder"),
-    "code_revision": (str, "a branch, tag or commit"),
-    "force_download": (bool, "True or False"),
-    "key_mapping": (dict, "a dict from patterns to their replacements"),
-    "local_files_only": (bool, "True or False"),
-    "revision": (str, "a branch, tag or commit"),
-    "subfolder": (str, "a folder's name"),
-    "token": (str | bool, "a token, True or False"),
-    "trust_remote_code": (bool, "True or False"),
-    "variant": (str, "a name such as 'fp16'"),
-}
-LOADING_OPTIONS = {*HUB_OPTIONS, *BUILD_OPTIONS, *OPTION_TYPES}
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
-
-
-def without_unset(options: dict[str, Any]) -> dict[str, Any]:
-    """Drop the loading options that are None. An override of a config field stays, since there None is a value."""
-    optional = {*LOADING_OPTIONS, *REPLACED_OPTIONS, "gguf_file"}
-    return {name: value for name, value in options.items() if value is not None or name not in optional}
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if name == "gguf_file":
-            raise OptionError(NO_GGUF)
-        if name in REPLACED_OPTIONS:
-            raise OptionError(f"qbackend does not take {name}=. Use {REPLACED_OPTIONS[name]}= instead.")
-        if name in OPTION_TYPES:
-            expected_type, description = OPTION_TYPES[name]
-            if not isinstance(value, expected_type):
-                raise OptionError(f"{name} must be {description}, not {type(value).__name__}.")
-
-
-def _pop_options(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return {name: options.pop(name) for name in names if name in options}
 
 
 class Checkpoint(Source):
@@ -92,14 +46,14 @@ class Checkpoint(Source):
         super().__init__()
         self._other_options = other_options
         options = without_unset(options)
-        _check_options(options)
+        check_options(options)
         self.name = name
-        self.files = Files(name, _pop_options(options, HUB_OPTIONS))
+        self.files = Files(name, pop_options(options, HUB_OPTIONS))
         self._variant = options.pop("variant", None)
         self._wants_adapter = options.pop("adapter", None)
         self._adapter: Adapter | None = None
-        self._build_options = _pop_options(options, BUILD_OPTIONS)
-        self._code_options = _pop_options(options, ["code_revision"])
+        self._build_options = pop_options(options, BUILD_OPTIONS)
+        self._code_options = pop_options(options, ["code_revision"])
         # An explicit False, since transformers would otherwise ask on the terminal.
         self._trusted = options.pop("trust_remote_code", False)
 
@@ -247,10 +201,10 @@ class Checkpoint(Source):
 
 
 def open_source(model: object, options: dict[str, Any], other_options: Collection[str] = ()) -> Source:
-    """The source for a hub id, a folder or a module. See `Checkpoint` for the other arguments."""
+    """The source for a hub id, a folder, a GGUF file or a module. See `Checkpoint` for the other arguments."""
     options = without_unset(options)
     if isinstance(model, str | os.PathLike):
-        return Checkpoint(os.path.expanduser(os.fspath(model)), options, other_options)
+        return _open_files(os.path.expanduser(os.fspath(model)), options, other_options)
     if not isinstance(model, Source | nn.Module):
         raise OptionError(f"model must be a hub id, a folder or a torch.nn.Module, not {type(model).__name__}.")
     if options:
@@ -258,3 +212,25 @@ def open_source(model: object, options: dict[str, Any], other_options: Collectio
             f"Unknown option {min(options)!r}. Options for transformers apply only to a hub id or folder."
         )
     return model if isinstance(model, Source) else ModuleSource(model)
+
+
+def _open_files(name: str, options: dict[str, Any], other_options: Collection[str]) -> Source:
+    check_options(options)
+    if "gguf_file" in options:
+        return GGUFSource(name, options.pop("gguf_file"), options, other_options)
+    if is_gguf_path(name):
+        return GGUFSource(*split_path(name), options, other_options)
+    try:
+        return Checkpoint(name, options, other_options)
+    except GGUFChoiceError as choice:
+        if len(choice.filenames) > 1 or "/" in choice.filenames[0]:
+            raise
+        return GGUFSource(name, choice.filenames[0], options, other_options)
+
+
+def load_tokenizer(model: str | os.PathLike[str], **options: Any) -> transformers.PreTrainedTokenizerBase:
+    """The tokenizer of a hub id, a folder or a GGUF file. `options` find the model, as they do in `load`.
+
+    For a GGUF file it gives the original model's token ids, which `AutoTokenizer` does not always do.
+    """
+    return open_source(model, options).tokenizer

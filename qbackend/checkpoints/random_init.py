@@ -12,7 +12,6 @@ import transformers
 from torch import Tensor
 
 from qbackend.checkpoints.config_limits import check_counts, check_settings
-from qbackend.checkpoints.files import NO_GGUF
 from qbackend.checkpoints.source import OpenedModel, Source, WeightReader
 from qbackend.errors import CheckpointError, first_line
 from qbackend.nn.expert_layout import stacked_projections
@@ -29,8 +28,6 @@ class RandomWeights(Source):
 
     def __init__(self, config_file: Path, device: torch.device) -> None:
         super().__init__()
-        if config_file.suffix.lower() == ".gguf":
-            raise CheckpointError(f"{config_file} is a GGUF file. {NO_GGUF}")
         if config_file.stat().st_size > MAX_CONFIG_BYTES:
             raise CheckpointError(f"{config_file} is too large to be a config. For weights, pass their folder.")
         try:

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
+from transformers import PreTrainedTokenizerBase
 
 from qbackend.checkpoints.files import Files, refuse_lfs_pointer
+from qbackend.checkpoints.source import Source
 from qbackend.checkpoints.staging import STALE, Moves
 from qbackend.errors import CheckpointError, first_line
 
@@ -44,6 +46,15 @@ class SideFiles:
 
     paths: dict[str, Path] = field(default_factory=dict)  # where each is on this machine, by its name in the model
     notes: list[str] = field(default_factory=list)
+    tokenizer: PreTrainedTokenizerBase | None = None  # of a source that has no files for it
+
+    @classmethod
+    def of(cls, source: Source) -> "SideFiles":
+        """The tokenizer alone, for a model that is one file."""
+        try:
+            return cls(tokenizer=source.tokenizer)
+        except CheckpointError as error:
+            return cls(notes=[f"no tokenizer was written. {error}"])
 
     @classmethod
     def fetch(cls, files: Files, output: Path) -> "SideFiles":
@@ -84,6 +95,8 @@ class SideFiles:
     def copy_to(self, staging: Path, output: Path) -> Moves:
         """Add the files to a staged checkpoint. Returns the moves that clear `output` for it, and delete nothing."""
         holds_a_model = _written_by_transformers(output / "config.json")
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(staging)
         for name, path in self.paths.items():
             target = staging / name
             if DOCUMENTS.fullmatch(name) and (output / name).is_file() and not holds_a_model:

@@ -90,7 +90,8 @@ def load(
     An option left as None takes the preset's value, or else its default.
 
     Args:
-        model: A hub id, a folder, or a module. A module is converted in place, and left as it was if the load fails.
+        model: A hub id, a folder, a GGUF file, or a module.
+            A module is converted in place, and left as it was if the load fails.
         quant: "nf4", "int8-gptq" (or "int8"), "fp8", a plugin's name, or a quantizer such as `NF4()`.
             By default the model keeps the format that it was saved in.
         device: "cuda", "cuda:1", "hpu", "cpu", a `torch.device`, or a list of them to split the model over.
@@ -111,7 +112,7 @@ def load(
         kv_cache: "fp8" holds keys and values in 8 bits, which costs some accuracy. "auto" is the compute dtype.
         batch_invariant: Whether to require that a sequence gives the same bits at any batch size. Off by default.
         parallel: "tensor" gives each process of a torchrun job one shard of every block. Off by default.
-        **kwargs: For transformers: `revision`, `token`, `cache_dir`, `subfolder`, `variant`,
+        **kwargs: For transformers: `revision`, `token`, `cache_dir`, `subfolder`, `variant`, `gguf_file`,
             `attn_implementation`, `trust_remote_code`, or a field of the config.
 
     Returns:
@@ -171,4 +172,4 @@ def plan(
     """
     options = gather_options(locals())
     source, placement = pipeline.open_and_place(model, options)
-    return Plan(source.name, placement)
+    return Plan(source.name, placement, source.notes)

@@ -44,6 +44,7 @@ class Plan(Result):
 
     name: str
     placement: Placement
+    notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         placement = self.placement
@@ -56,6 +57,7 @@ class Plan(Result):
             "context": placement.context,
             "quantized_layers": len(placement.layers),
             "dense_layers": placement.dense,
+            "notes": self.notes,
             "devices": {
                 str(device): {"blocks": blocks[device], **asdict(usage), "margin": usage.margin, "total": usage.total}
                 for device, usage in placement.usage.items()
@@ -71,6 +73,7 @@ class Plan(Result):
             ("dtype", f"{dtype_name(placement.dtype)}: {placement.reasons['dtype']}"),
             ("context", f"{placement.context} tokens"),
             *_dense_facts(placement.dense),
+            *(("note", note) for note in self.notes),
         ]
         yield table(["", ""], facts)
 

@@ -20,6 +20,7 @@ from qbackend.checkpoints.files import ADAPTER_CONFIG
 from qbackend.checkpoints.pretrained import Checkpoint
 from qbackend.checkpoints.save import keeps_original_names, require_format, stored_dtypes
 from qbackend.checkpoints.side_files import SideFiles
+from qbackend.checkpoints.source import Source
 from qbackend.checkpoints.staging import Moves, replace_files, require_writable
 from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
 from qbackend.loading.load import load, plan
@@ -81,14 +82,14 @@ class Export(Result):
         yield table(["worst layers", "output error"], worst_layers)
 
 
-def export(source: Checkpoint, output: str, evaluation: str | None, **options: Any) -> Export:
+def export(source: Source, output: str, evaluation: str | None, **options: Any) -> Export:
     """Load `source` with `load`'s options, write it to `output`, and measure the loss on the `evaluation` file."""
     # All that can be refused is refused first, since quantizing can take hours.
     folder = _output_folder(output, source)
     _refuse_adapter(source)
     text = _evaluation_text(source, evaluation)
     _require_saveable(source, options)
-    side_files = SideFiles.fetch(source.files, folder)
+    side_files = SideFiles.fetch(source.files, folder) if isinstance(source, Checkpoint) else SideFiles.of(source)
 
     model = load(source, **options)
     caveats: list[str] = []
@@ -114,7 +115,7 @@ def export(source: Checkpoint, output: str, evaluation: str | None, **options: A
     )
 
 
-def _output_folder(output: str, source: Checkpoint) -> Path:
+def _output_folder(output: str, source: Source) -> Path:
     if not output:
         raise OptionError("The output has no name. Name a folder.")
     folder = Path(os.path.expanduser(output))
@@ -122,22 +123,22 @@ def _output_folder(output: str, source: Checkpoint) -> Path:
         raise OptionError(f"The output {output!r} is in the home of a user who does not exist.")
     if os.path.isfile(folder):
         raise OptionError(f"The output {output!r} is a file. Name a folder.")
-    config = source.files.find("config.json")
+    config = source.files.find("config.json") if isinstance(source, Checkpoint) else None
     if config is not None and os.path.isdir(folder) and folder.samefile(config.parent):
         raise OptionError("The output is the model's own folder, whose weights would be lost. Name another.")
     require_writable(folder)
     return folder
 
 
-def _refuse_adapter(source: Checkpoint) -> None:
-    if source.files.find(ADAPTER_CONFIG) is not None:
+def _refuse_adapter(source: Source) -> None:
+    if isinstance(source, Checkpoint) and source.files.find(ADAPTER_CONFIG) is not None:
         raise OptionError(
             f"{source.name} has an adapter, which a quantized checkpoint cannot hold. Merge it into the dense model "
             "with PEFT and quantize that, or quantize the base model alone and add the adapter after loading."
         )
 
 
-def _evaluation_text(source: Checkpoint, evaluation: str | None) -> tuple[Tensor, str] | None:
+def _evaluation_text(source: Source, evaluation: str | None) -> tuple[Tensor, str] | None:
     """The tokens to measure the loss on and where they come from, or None if it cannot be measured."""
     is_measurable = automatic.writes_text(source.skeleton) and not source.quantized_specs
     if evaluation is not None:
@@ -155,7 +156,7 @@ def _evaluation_text(source: Checkpoint, evaluation: str | None) -> tuple[Tensor
     return tokens[:DEFAULT_SEQUENCES], origin
 
 
-def _require_saveable(source: Checkpoint, options: dict[str, Any]) -> None:
+def _require_saveable(source: Source, options: dict[str, Any]) -> None:
     if options.get("parallel"):
         raise OptionError("A tensor-parallel model cannot be saved. Leave parallel out of the preset.")
     placement = plan(source, **options).placement
@@ -170,7 +171,7 @@ def _require_saveable(source: Checkpoint, options: dict[str, Any]) -> None:
     keeps_original_names(source.open(placement.dtype, placement.layers).model, placement.layers)
 
 
-def _save(model: PreTrainedModel, source: Checkpoint, folder: Path) -> list[str]:
+def _save(model: PreTrainedModel, source: Source, folder: Path) -> list[str]:
     """Write the checkpoint, and return its format's caveats."""
     with warnings.catch_warnings(record=True) as caught, _generation_config_as_it_is(model, folder):
         warnings.simplefilter("always", CompatibilityWarning)
@@ -197,7 +198,7 @@ def _generation_config_as_it_is(model: PreTrainedModel, folder: Path) -> Iterato
     original.to_json_file(folder / "generation_config.json")
 
 
-def _unrounded_state(model: PreTrainedModel, source: Checkpoint) -> dict[str, Tensor] | None:
+def _unrounded_state(model: PreTrainedModel, source: Source) -> dict[str, Tensor] | None:
     """The state dict with the source's own values where the compute dtype rounded them, or None if it did not."""
     dtypes = stored_dtypes(model)
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
