@@ -71,8 +71,9 @@ class Files:
         except Exception as error:  # the HTTP client's errors come through as they are
             if not is_required:
                 raise CheckpointError(f"Cannot fetch {filename} of {self.name!r}: {first_line(error)}") from error
-            if not self._may_be_on_hub(filename):  # the repository exists
-                return None
+            with suppress(ValueError):  # a name that no repository can have
+                if not self._may_be_on_hub(filename):  # the repository exists, and lacks the file
+                    return None
             raise CheckpointError(
                 f"Cannot open {self.name!r}: it is neither a folder nor a hub model that can be reached. Check the "
                 f"spelling, and pass token= if the model is private. ({first_line(error)})"
