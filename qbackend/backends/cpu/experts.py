@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qbackend.backends.cpu.arguments import count_small_items
-from qbackend.backends.cpu.kernel import add_matmul, add_sort_by_expert
+from qbackend.backends.cpu.kernel import add_inputs, add_matmul, add_sort_by_expert
 from qbackend.backends.cpu.program import Program, float_argument, get_task
 from qbackend.plugin import ExpertGroups, MoE, SharedOutput
 
@@ -58,8 +58,10 @@ def add_experts(
     num_rows = chosen.numel()  # one for each expert of each token
     gate_out, up_out, hidden = x.new_empty((3, num_rows, gate.spec.rows))
     grouping = add_sort_by_expert(program, chosen, up.count)
-    add_matmul(program, x, gate.packed, gate.spec, gate_out, grouping=grouping)
-    add_matmul(program, x, up.packed, up.spec, up_out, grouping=grouping, concurrent=True)
+    gate_inputs = add_inputs(program, x, gate.kernel, gate.spec)
+    up_inputs = add_inputs(program, x, up.kernel, up.spec, [gate_inputs])
+    add_matmul(program, gate_inputs, gate.packed, gate.spec, gate_out, grouping=grouping)
+    add_matmul(program, up_inputs, up.packed, up.spec, up_out, grouping=grouping, concurrent=True)
     program.add(
         get_task("experts.gate", x.dtype, moe.activation, moe.clamp is not None, moe.gate_up_bias is not None),
         count_small_items(program, hidden.numel()),
@@ -68,7 +70,8 @@ def add_experts(
     )  # fmt: skip
 
     expert_outputs = x.new_empty((num_rows, x.shape[1]))
-    add_matmul(program, hidden, down.packed, down.spec, expert_outputs, grouping=grouping)
+    down_inputs = add_inputs(program, hidden, down.kernel, down.spec)
+    add_matmul(program, down_inputs, down.packed, down.spec, expert_outputs, grouping=grouping)
     out = torch.empty_like(x)
     shared_arguments = (0, 0, 0) if shared is None else (*map(address, shared), shared.gate.stride(0))
     program.add(

@@ -16,6 +16,7 @@ class InstructionSet:
     registers: int  # vector registers
     features: tuple[str, ...] = ()  # what the processor must have, by LLVM's names
     byte_lookup: str | None = None  # an intrinsic that indexes a table of 16 bytes, in each 128 bits of a vector
+    int16_dot: str | None = None  # an intrinsic that multiplies int16 numbers, and adds each pair of products
 
     @property
     def converts_float16(self) -> bool:
@@ -33,10 +34,22 @@ BEST_FIRST = (
     InstructionSet("avx512-bf16", lanes=16, registers=32, features=(*_AVX512, "avx512bf16")),
     InstructionSet("avx512", lanes=16, registers=32, features=_AVX512),
     InstructionSet(
-        "avx2", lanes=8, registers=16, features=("avx2", "fma", "f16c"), byte_lookup="llvm.x86.avx2.pshuf.b"
+        "avx2",
+        lanes=8,
+        registers=16,
+        features=("avx2", "fma", "f16c"),
+        byte_lookup="llvm.x86.avx2.pshuf.b",
+        int16_dot="llvm.x86.avx2.pmadd.wd",
     ),
     InstructionSet("neon", lanes=4, registers=32, features=("neon",), byte_lookup="llvm.aarch64.neon.tbl1.v16i8"),
-    InstructionSet("ssse3", lanes=4, registers=16, features=("ssse3",), byte_lookup="llvm.x86.ssse3.pshuf.b.128"),
+    InstructionSet(
+        "ssse3",
+        lanes=4,
+        registers=16,
+        features=("ssse3",),
+        byte_lookup="llvm.x86.ssse3.pshuf.b.128",
+        int16_dot="llvm.x86.sse2.pmadd.wd",
+    ),
     InstructionSet("generic", lanes=4, registers=16),
 )
 

@@ -14,15 +14,21 @@ with its 64 rows innermost. One vector load then gives one column of many rows, 
 output of its own, and no sum ever crosses lanes.
 
     codes, 8-bit   uint8    [n_tiles, K, 64]
-    codes, 4-bit   int32    [n_tiles, K / 8, 64]
-    scales         float32  [n_tiles, groups, 64]    repeated for each row, if a block spans several
-    zeros          int8     [n_tiles, groups, 64]    if the weight has zero points
+    codes, 4-bit   int32    [n_tiles, K / 8, 64]     also the low four bits of 5-bit and 6-bit codes
+    high_bits      int32    [n_tiles, K / 32, 64]    the rest of those; K / 16 for 6 bits
+    scales                  [n_tiles, groups, 64]    repeated for each row, if a block spans several
+
+Scales keep their dtype. Zero points, offsets and super-scales are tiled in the same way, except that flat
+super-scales are only padded, to cover the last n_tile.
 
 A 4-bit word holds eight columns of one row. The even ones are in its low half and the odd ones in its
 high half, so that one 16-bit shift brings two neighbouring columns to the bottom of the two halves:
 
     bit      31           16 15            0
     column  | 7 | 5 | 3 | 1 | 6 | 4 | 2 | 0 |
+
+A byte of `high_bits` belongs with the same byte of four such words, or of two for 6 bits. From its lowest bits up,
+it completes the first word's low nibble, then its high nibble, then those of the next word.
 
 With `spec.wraps`, blocks run over the flattened weight, so each row changes scale at different columns.
 A k_tile is no wider than a block, so each of its rows touches at most two blocks. Both scales are kept,
@@ -33,6 +39,7 @@ with the column at which the second takes over:
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -40,7 +47,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qbackend.plugin import Packed, QuantizedWeight, WeightSpec, ceil_div, code_values
+from qbackend.plugin import Packed, QuantizedWeight, ScaleSpec, WeightSpec, ceil_div, code_values
 
 N_TILE = 64
 K_STEP = 8  # columns in one pass of an unrolled inner loop
@@ -54,17 +61,26 @@ DIRECT_TOKENS = 4  # up to so many, weights are dequantized in registers and not
 
 # Column `c` of eight is in nibble `NIBBLES[c]` of its word.
 NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
-_STANDARD_NIBBLES = (1, 0, 3, 2, 5, 4, 7, 6)  # the same for `QuantizedWeight.codes`
+RUN = 32  # `QuantizedWeight.codes` holds the low bits of so many 5-bit or 6-bit codes, and then their high bits
+WHOLE_ROW = 2**40  # stands for any super-block that is as wide as its weight
+
+# The tensors that a task may be given, in the order of its arguments.
+TENSORS = (
+    "codes", "high_bits", "zeros", "splits", "scales", "super_scales", "scale_constant", "offsets", "super_offsets",
+)  # fmt: skip
 
 
 class WeightConstants(NamedTuple):
     """What is compiled into the tasks that read a weight. Its shape is not, so layers reuse one task."""
 
     bits: int
-    values: str | tuple[float, ...]  # "int" or "e4m3" for 8 bits, and always a table for 4
+    values: str | tuple[float, ...]  # as in `WeightSpec`, but for 4 bits the float tasks always get a table
     k_tile_width: int
     has_zeros: bool
     wraps: bool
+    scales: ScaleSpec = ScaleSpec()
+    offsets: ScaleSpec | None = None
+    in_integers: bool = False  # whether the matmul is that of `tasks/integer_products.py`
 
 
 @cache
@@ -75,8 +91,19 @@ def weight_constants(spec: WeightSpec, table_dtype: torch.dtype) -> WeightConsta
         table = torch.tensor(code_values(spec.values, 4), dtype=table_dtype, device="cpu")
         values = tuple(table.tolist())
     return WeightConstants(
-        bits=spec.bits, values=values, k_tile_width=k_tile_width(spec), has_zeros=spec.has_zeros, wraps=spec.wraps
+        bits=spec.bits,
+        values=values,
+        k_tile_width=k_tile_width(spec),
+        has_zeros=spec.has_zeros,
+        wraps=spec.wraps,
+        scales=_for_any_width(spec.scales, spec.columns),
+        offsets=spec.offsets and _for_any_width(spec.offsets, spec.columns),
     )
+
+
+def _for_any_width(encoding: ScaleSpec, columns: int) -> ScaleSpec:
+    is_whole_row = (encoding.super_block or 0) >= columns and not encoding.flat
+    return replace(encoding, super_block=WHOLE_ROW) if is_whole_row else encoding
 
 
 def padded_in_features(spec: WeightSpec) -> int:
@@ -99,46 +126,77 @@ def k_tile_width(spec: WeightSpec) -> int:
 def pack(weight: QuantizedWeight) -> Packed:
     """Rearrange a weight into this layout."""
     spec = weight.spec
-    padded_row_bytes = padded_in_features(spec) * spec.bits // 8
-    codes = F.pad(weight.codes, (0, padded_row_bytes - weight.codes.shape[1])).contiguous()
-    if spec.bits == 4:
-        codes = _move_nibbles(codes.view(torch.int32), spec, sources=_STANDARD_NIBBLES, targets=NIBBLES)
-    packed = {"codes": _to_tiles(codes)}
-
+    packed = {name: _to_tiles(codes) for name, codes in _arrange_codes(weight.codes, spec).items()}
     if spec.wraps:
         blocks, splits = _wrapped_blocks(spec)
         packed["scales"] = _to_tiles(weight.scales[blocks])
         packed["splits"] = _to_tiles(splits)
         return packed
 
+    tensors = weight.tensors()
     block_of_row = torch.arange(spec.rows, device="cpu") // spec.block[0]
-    packed["scales"] = _to_tiles(weight.scales[block_of_row])
-    if weight.zeros is not None:
-        packed["zeros"] = _to_tiles(weight.zeros[block_of_row])
+    for name in _names_by_row(spec):
+        packed[name] = _to_tiles(tensors[name].index_select(0, block_of_row))
+    if spec.scales.flat:
+        assert spec.scales.super_block
+        length = ceil_div(len(packed["codes"]) * N_TILE * spec.columns, spec.scales.super_block)
+        packed["super_scales"] = F.pad(tensors["super_scales"], (0, length - len(tensors["super_scales"])))
+        packed["scale_constant"] = tensors["scale_constant"].clone()
     return packed
 
 
 def unpack(packed: Packed, spec: WeightSpec) -> QuantizedWeight:
     """The exact inverse of `pack`."""
-    codes = _from_tiles(packed["codes"], spec.rows)
-    if spec.bits == 4:
-        words = _move_nibbles(codes, spec, sources=NIBBLES, targets=_STANDARD_NIBBLES)
-        codes = words.flatten().view(torch.uint8).view(spec.rows, -1)
-    codes = codes[:, : spec.code_shape[1]].contiguous()
-    row_scales = _from_tiles(packed["scales"], spec.rows)
-
+    codes = _restore_codes(packed, spec)
     if spec.wraps:
         blocks, _ = _wrapped_blocks(spec)
-        scales = row_scales.new_empty(spec.scale_shape)
-        scales[blocks] = row_scales
+        scales = packed["scales"].new_empty(spec.scale_shape)
+        scales[blocks] = _from_tiles(packed["scales"], spec.rows)
         return QuantizedWeight(spec, codes, scales)
 
     block_height = spec.block[0]
-    scales = row_scales[::block_height].contiguous()
-    zeros = None
-    if spec.has_zeros:
-        zeros = _from_tiles(packed["zeros"], spec.rows)[::block_height].contiguous()
-    return QuantizedWeight(spec, codes, scales, zeros)
+    tensors = {name: _from_tiles(packed[name], spec.rows)[::block_height].contiguous() for name in _names_by_row(spec)}
+    if spec.scales.flat:
+        _, (length,) = spec.layouts()["super_scales"]
+        tensors["super_scales"] = packed["super_scales"][:length].clone()
+        tensors["scale_constant"] = packed["scale_constant"].clone()
+    return QuantizedWeight(spec, codes, extras={}, **tensors)
+
+
+def _names_by_row(spec: WeightSpec) -> list[str]:
+    """The tensors besides the codes whose first axis is over rows of blocks."""
+    return [name for name, (_, shape) in spec.layouts().items() if name != "codes" and len(shape) == 2]
+
+
+def _arrange_codes(codes: Tensor, spec: WeightSpec) -> dict[str, Tensor]:
+    """The codes of each row in this layout's order, and their high bits if those are kept apart."""
+    arranged = {}
+    if spec.bits in (5, 6):
+        runs = codes.unflatten(1, (-1, RUN * spec.bits // 8))
+        arranged["high_bits"] = _move_fields(_as_words(runs[..., RUN // 2 :]), spec, spec.bits - 4)
+        codes = runs[..., : RUN // 2].flatten(1)
+    bits = 8 if spec.bits == 8 else 4
+    codes = F.pad(codes, (0, padded_in_features(spec) * bits // 8 - codes.shape[1]))  # or cuts a run's padding off
+    arranged["codes"] = codes if bits == 8 else _move_fields(_as_words(codes), spec, 4)
+    return arranged
+
+
+def _restore_codes(packed: Packed, spec: WeightSpec) -> Tensor:
+    def standard_bytes(name: str, bits: int) -> Tensor:
+        words = _move_fields(_from_tiles(packed[name], spec.rows), spec, bits, undo=True)
+        return words.flatten().view(torch.uint8).view(spec.rows, -1)
+
+    codes = _from_tiles(packed["codes"], spec.rows) if spec.bits == 8 else standard_bytes("codes", 4)
+    if spec.bits in (5, 6):
+        low_bits = F.pad(codes, (0, -codes.shape[1] % (RUN // 2))).unflatten(1, (-1, RUN // 2))
+        high_bits = standard_bytes("high_bits", spec.bits - 4).unflatten(1, (low_bits.shape[1], -1))
+        codes = torch.cat([low_bits, high_bits], dim=2).flatten(1)
+    return codes[:, : spec.code_shape[1]].contiguous()
+
+
+def _as_words(rows: Tensor) -> Tensor:
+    """Each row's bytes as int32. They are copied, since a file's need not be aligned."""
+    return rows.clone(memory_format=torch.contiguous_format).flatten().view(torch.int32).view(len(rows), -1)
 
 
 def _to_tiles(matrix: Tensor) -> Tensor:
@@ -166,13 +224,26 @@ def _wrapped_blocks(spec: WeightSpec) -> tuple[Tensor, Tensor]:
     return blocks, splits.to(torch.uint8)
 
 
-def _move_nibbles(words: Tensor, spec: WeightSpec, sources: tuple[int, ...], targets: tuple[int, ...]) -> Tensor:
-    """Move nibble `sources[i]` of every int32 to nibble `targets[i]`, in runs of rows that fit in cache."""
+def _field_moves(bits: int) -> list[tuple[int, int]]:
+    """For each column of a word of such fields, its place in `QuantizedWeight.codes` and its place here."""
+    per_byte = 8 // bits
+    moves = []
+    for column in range(4 * per_byte):
+        standard_byte, from_top = divmod(column, per_byte)
+        step, column_in_step = divmod(column, K_STEP)
+        byte, nibble = divmod(NIBBLES[column_in_step], 2)
+        moves.append(((standard_byte + 1) * per_byte - 1 - from_top, byte * per_byte + 2 * step + nibble))
+    return moves
+
+
+def _move_fields(words: Tensor, spec: WeightSpec, bits: int, undo: bool = False) -> Tensor:
+    """Reorder the fields of every int32 for this layout, in runs of rows that fit in cache."""
+    moves = [(ours, standard) if undo else (standard, ours) for standard, ours in _field_moves(bits)]
     moved = torch.zeros_like(words)
     for rows in spec.row_runs(words.device):
         old_words = words[rows]
         new_words = moved[rows]
-        for source, target in zip(sources, targets, strict=True):
-            nibbles = (old_words >> 4 * source).bitwise_and_(15)
-            new_words |= nibbles.bitwise_left_shift_(4 * target)
+        for source, target in moves:
+            fields = (old_words >> bits * source).bitwise_and_(2**bits - 1)
+            new_words |= fields.bitwise_left_shift_(bits * target)
     return moved

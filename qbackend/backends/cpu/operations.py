@@ -16,12 +16,13 @@ from qbackend.backends.cpu.arguments import count_small_items, norm_arguments
 from qbackend.backends.cpu.attention import add_attention, add_latent_attention
 from qbackend.backends.cpu.dense import add_dense_matmul
 from qbackend.backends.cpu.experts import add_experts, add_route
-from qbackend.backends.cpu.kernel import VectorKernel, add_matmul
+from qbackend.backends.cpu.kernel import Inputs, VectorKernel, add_inputs, add_matmul
 from qbackend.backends.cpu.layout import K_STEP
 from qbackend.backends.cpu.program import Program, float_argument, get_task
 from qbackend.backends.cpu.recording import current_program
 from qbackend.backends.cpu.recurrent import add_convolution, add_delta_rule
 from qbackend.plugin import (
+    WEIGHT_FEATURES,
     Activation,
     Attention,
     Convolution,
@@ -41,7 +42,7 @@ from qbackend.plugin import (
 
 SUBJECT = "the cpu backend's fused step"
 
-FEATURES = frozenset({
+FEATURES = WEIGHT_FEATURES | frozenset({
     "Sublayer", "Sublayer.post_norm", "Sublayer.branch_scale", "Sublayer.output_scale",
     "Norm", "Norm.bias", "Norm.centered", "Norm.weight_offset",
     "Rotary", "Rotary.interleaved", "Rotary.query_temperature",
@@ -157,7 +158,11 @@ class CpuOperations(Operations):
         outputs = out.split_with_sizes(widths, 1)
         residuals = [None] * len(layers) if add is None else add.split_with_sizes(widths, 1)
         with current_program() as program:
-            inputs = [self._in_stored_order(program, x, layer) for layer in layers]
+            inputs: dict[int, Inputs] = {}
+            for index, layer in enumerate(layers):
+                if isinstance(layer, PackedLinear):
+                    ordered = self._in_stored_order(program, x, layer)
+                    inputs[index] = add_inputs(program, ordered, layer.kernel, layer.spec, inputs.values())
             # The layers write different columns, so none waits for another, nor for an adapter's first half.
             low_ranks = add_downs(program, x, layers)
             for index, layer in enumerate(layers):
@@ -187,9 +192,9 @@ class CpuOperations(Operations):
                 add_ups(program, layers, low_ranks, outputs)
         return out
 
-    def _in_stored_order(self, program: Program, x: Tensor, layer: Linear) -> Tensor:
+    def _in_stored_order(self, program: Program, x: Tensor, layer: PackedLinear) -> Tensor:
         """`x`, permuted if the layer's columns are, as by GPTQ's `desc_act`."""
-        order = layer.order if isinstance(layer, PackedLinear) else None
+        order = layer.order
         if order is None:
             return x
         return self._add_rowwise(program, "elementwise.reorder", x.shape, program.address(x), program.address(order))

@@ -277,6 +277,12 @@ class Emitter:
         """A constant vector."""
         return Value(self.builder, ir.VectorType(element, len(numbers))(list(numbers)))
 
+    def table(self, numbers: Sequence[float]) -> Value:
+        """The address of constant float32 numbers."""
+        array = ir.ArrayType(F32, len(numbers))(list(numbers))
+        constant = cgutils.global_constant(self.builder, self.builder.module.get_unique_name("table"), array)
+        return Value(self.builder, self.builder.ptrtoint(constant, I64))
+
     def zeros(self, lanes: int) -> Value:
         """A float32 vector of zeros."""
         return self.vector(F32, [0.0] * lanes)

@@ -24,27 +24,22 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from qbackend.backends.cpu.layout import K_STEP, N_TILE, N_TILE_BYTES, WeightConstants
-from qbackend.backends.cpu.tasks.dequantize import Dequantizer
+from qbackend.backends.cpu.layout import K_STEP, N_TILE, N_TILE_BYTES, RUN, TENSORS, WeightConstants
+from qbackend.backends.cpu.tasks.dequantize import Dequantizer, Step
+from qbackend.backends.cpu.tasks.scales import BlockScales, Place
 from qbackend.backends.cpu.tasks.scheduler import Item
-from qbackend.backends.cpu.vectors import F32, I8, I32, Emitter, Value
+from qbackend.backends.cpu.vectors import CACHE_LINE, F32, I8, I32, I64, Emitter, Value
+
+CODE_PREFETCH_BYTES = 4096  # how far ahead codes are fetched
 
 
 class PackedWeight:
-    """A weight as a task sees it: run-time sizes and addresses, and compile-time constants."""
+    """A weight as a task sees it: sizes and addresses from the task's next arguments, and compile-time constants."""
 
-    NUM_ARGUMENTS = 7
-
-    def __init__(self, e: Emitter, arguments: Sequence[Value], constants: WeightConstants) -> None:
-        (
-            self.out_features,
-            self.in_features,  # padded
-            self.codes,
-            self.scales,
-            self.zeros_or_splits,
-            self.group_size,
-            self.scales_per_row,
-        ) = arguments
+    def __init__(self, e: Emitter, item: Item, constants: WeightConstants) -> None:
+        # `in_features` is padded.
+        self.out_features, self.in_features, self.group_size, self.scales_per_row = item.next_arguments(4)
+        self.addresses = dict(zip(TENSORS, item.next_arguments(len(TENSORS)), strict=True))
         self.e = e
         self.dequantizer = Dequantizer(e, constants)
         self.k_tile_width = constants.k_tile_width
@@ -53,45 +48,81 @@ class PackedWeight:
         self.scales_per_k_tile = 2 if constants.wraps else 1
         self.n_tiles = self.out_features.ceil_div(N_TILE)
 
+        def addresses_of(name: str) -> list[Value]:
+            return [self.addresses[name], self.addresses[f"super_{name}"], self.addresses["scale_constant"]]
+
+        self.scales = BlockScales(e, constants.scales, addresses_of("scales"), self.n_tiles, self.in_features)
+        self.offsets = None
+        if constants.offsets:
+            self.offsets = BlockScales(e, constants.offsets, addresses_of("offsets"), self.n_tiles, self.in_features)
+
 
 class KTile:
     """The columns of one n_tile from `k_start` on. `scale_index` is 0 unless blocks wrap."""
 
-    def __init__(self, weight: PackedWeight, n_tile: Value, k_start: Value, scale_index: Value) -> None:
-        self._weight = weight
-        self._scale_index = scale_index
+    def __init__(self, weight: PackedWeight, expert: Value, n_tile: Value, k_start: Value, scale_index: Value) -> None:
+        self.weight = weight
+        self.start = k_start
         self.width = (weight.in_features - k_start).at_most(weight.k_tile_width)
-
+        self._e = weight.e
+        self._scale_index = scale_index
+        # The experts' weights lie one after another, so their n_tiles are numbered straight through.
+        self._n_tile = expert * weight.n_tiles + n_tile
         group = k_start // weight.k_tile_width * 2 + scale_index if weight.wraps else k_start // weight.group_size
-        scale_row = n_tile * weight.scales_per_row + group
-        self.scales = weight.scales + scale_row * N_TILE_BYTES
-        if weight.wraps:
-            self._splits = weight.zeros_or_splits + scale_row // 2 * N_TILE
-        if weight.has_zeros:
-            self._zeros = weight.zeros_or_splits + scale_row * N_TILE
+        self._place = Place(expert, n_tile, k_start, self._n_tile * weight.scales_per_row + group)
 
-        first_step = (n_tile * weight.in_features + k_start) // K_STEP
-        self._codes = weight.codes + first_step * weight.dequantizer.step_bytes
+        first_step = (self._n_tile * weight.in_features + k_start) // K_STEP
+        self._codes = weight.addresses["codes"] + first_step * weight.dequantizer.step_bytes
 
-    def step_address(self, k: Value) -> Value:
-        """The address of the codes of the eight columns from `k` on."""
-        return self._codes + k // K_STEP * self._weight.dequantizer.step_bytes
+    def step(self, k: Value) -> Step:
+        """Where the eight columns from `k` on are."""
+        weight = self.weight
+        codes = self._codes + k // K_STEP * weight.dequantizer.step_bytes
+        column = self._n_tile * weight.in_features.ceil_div(RUN) * RUN + self.start + k
+        first_bit = column * weight.dequantizer.num_high_bits
+        high_bits = weight.addresses["high_bits"] + first_bit // 32 * N_TILE_BYTES
+        return Step(codes, high_bits, high_shift=(first_bit % 32 // 4).convert("trunc", I32))
+
+    def prefetch_scales(self) -> None:
+        """Prefetch the scales and offsets of a later k_tile."""
+        self.weight.scales.prefetch(self._place)
+        if self.weight.offsets:
+            self.weight.offsets.prefetch(self._place)
+
+    def prefetch_codes(self, k: Value, first_row: Value, num_rows: int) -> None:
+        """Prefetch these rows' share of a later step."""
+        dequantizer = self.weight.dequantizer
+        step = self.step(k)
+        row_bytes = dequantizer.step_bytes // N_TILE
+        for line in range(0, num_rows * row_bytes, CACHE_LINE):
+            self._e.prefetch(step.codes + first_row * row_bytes + CODE_PREFETCH_BYTES + line)
+            if dequantizer.num_high_bits:
+                self._e.prefetch(step.high_bits + first_row * row_bytes + CODE_PREFETCH_BYTES // 2 + line)
 
     def load_scales(self, row: Value) -> Value:
         """The scales of a vector of rows, without the dequantizer's `scale_factor`."""
-        e = self._weight.e
-        return e.load(self.scales + row * 4, F32, e.isa.lanes)
+        return self.weight.scales.load(self._place, row)
+
+    def load_offsets(self, row: Value) -> Value:
+        """The offsets of a vector of rows, for a weight that has them."""
+        assert self.weight.offsets
+        return self.weight.offsets.load(self._place, row)
+
+    def load_zeros(self, row: Value) -> Value:
+        """The zero points of a vector of rows as float32, for a weight that has them."""
+        address = self.weight.addresses["zeros"] + self._place.group * N_TILE + row
+        return self._e.load(address, I8, self._e.isa.lanes).convert("sitofp", F32)
 
     def floats(self, k: Value, column: int, row: Value) -> Value:
         """The unscaled weights of column `k + column` for a vector of rows, with zero points subtracted."""
-        weight = self._weight
-        e = weight.e
-        values = weight.dequantizer.floats(self.step_address(k), row, column)
+        weight = self.weight
+        e = self._e
+        values = weight.dequantizer.floats(self.step(k), row, column, e.isa.lanes)
         if weight.has_zeros:
-            zeros = e.load(self._zeros + row, I8, e.isa.lanes)
-            return values - zeros.convert("sitofp", F32)
+            return values - self.load_zeros(row)
         if weight.wraps:
-            splits = e.load(self._splits + row, I8, e.isa.lanes).convert("zext", I32)
+            address = weight.addresses["splits"] + self._place.group // 2 * N_TILE + row
+            splits = e.load(address, I8, e.isa.lanes).convert("zext", I32)
             is_past_split = splits.compare("<=", (k + column).convert("trunc", I32))
             scale_indices = is_past_split.convert("zext", I32)
             return values.where(scale_indices.compare("==", self._scale_index.convert("trunc", I32)), 0.0)
@@ -99,29 +130,59 @@ class KTile:
 
     def bf16_pairs(self, k: Value, column: int, row: Value) -> Value:
         """`floats` of an even column and the next, as a bfloat16 pair in each int32 lane."""
-        weight = self._weight
+        weight = self.weight
         if weight.dequantizer.bits == 4 and not weight.has_zeros and not weight.wraps:
-            return weight.dequantizer.bf16_pairs(self.step_address(k), row, column)
+            return weight.dequantizer.bf16_pairs(self.step(k), row, column)
         even = self.floats(k, column, row).view(I32)
         odd = self.floats(k, column + 1, row).view(I32)
         return odd | (even >> 16)  # unscaled weights are exact in bfloat16, so their low halves are zero
 
 
+def _visits(weight: PackedWeight, n_tile: Value, k_start: Value) -> list[KTile]:
+    """A k_tile of an ordinary layer, once for each of its scales."""
+    e = weight.e
+    return [KTile(weight, e.integer(0), n_tile, k_start, e.integer(index)) for index in range(weight.scales_per_k_tile)]
+
+
+def _decode_step(visits: Sequence[KTile], k: Value, row: Value) -> list[Value]:
+    """The exact weights of each column of a step, for a vector of rows."""
+    weight = visits[0].weight
+    scale_factor = weight.dequantizer.scale_factor
+    scales = [k_tile.load_scales(row) for k_tile in visits]
+    offsets = [visits[0].load_offsets(row)] if weight.offsets else []
+    columns = []
+    for column in range(K_STEP):
+        unscaled = [k_tile.floats(k, column, row) * scale_factor for k_tile in visits]
+        columns.append(reduce(operator.add, [*map(operator.mul, unscaled, scales), *offsets]))
+    return columns
+
+
 def to_dense(e: Emitter, frame: Value, constants: WeightConstants) -> None:
     """Dequantize a whole weight into its transpose, `[padded in_features, n_tiles * N_TILE]`."""
     item = Item(e, frame)
-    weight_arguments = item.next_arguments(PackedWeight.NUM_ARGUMENTS)
+    weight = PackedWeight(e, item, constants)
     (out,) = item.next_arguments(1)
-    weight = PackedWeight(e, weight_arguments, constants)
-    scale_factor = weight.dequantizer.scale_factor
     k_tiles = weight.in_features.ceil_div(weight.k_tile_width)
 
     with item.loop_over(k_tiles * weight.n_tiles) as unit:
         n_tile = unit % weight.n_tiles
         k_start = unit // weight.n_tiles * weight.k_tile_width
-        visits = [KTile(weight, n_tile, k_start, e.integer(index)) for index in range(weight.scales_per_k_tile)]
+        visits = _visits(weight, n_tile, k_start)
         with e.loop(0, visits[0].width, K_STEP) as k, e.loop(0, N_TILE, e.isa.lanes) as row:
-            for column in range(K_STEP):
-                terms = [k_tile.floats(k, column, row) * scale_factor * k_tile.load_scales(row) for k_tile in visits]
-                index = ((k_start + k + column) * weight.n_tiles + n_tile) * N_TILE + row
-                e.write(out, index, reduce(operator.add, terms))
+            for column, values in enumerate(_decode_step(visits, k, row)):
+                e.write(out, ((k_start + k + column) * weight.n_tiles + n_tile) * N_TILE + row, values)
+
+
+def look_up(e: Emitter, frame: Value, constants: WeightConstants) -> None:
+    """Dequantize the rows at some indices into `[num_tokens, padded in_features]`. Each is one lane of a vector."""
+    item = Item(e, frame)
+    weight = PackedWeight(e, item, constants)
+    num_tokens, indices, out = item.next_arguments(3)
+
+    with item.loop_over(num_tokens) as token, e.loop(0, weight.in_features, weight.k_tile_width) as k_start:
+        index = e.load(indices + token * 8, I64)
+        lane = index % e.isa.lanes
+        visits = _visits(weight, index // N_TILE, k_start)
+        with e.loop(0, visits[0].width, K_STEP) as k:
+            for column, values in enumerate(_decode_step(visits, k, row=index % N_TILE - lane)):
+                e.write(out, token * weight.in_features + k_start + k + column, values.lane(lane))

@@ -8,12 +8,12 @@ A unit of work is one n_tile (64 outputs) for one block of up to `TOKEN_BLOCK` t
             sums = 0                                             in registers
             for each column k of the k_tile:
                 sums += broadcast(x[token, k]) * unscaled weights[k, outputs]
-            totals[token, outputs] += sums * scales[outputs]
+            totals[token, outputs] += sums * scales[outputs] + sum(x[token, k_tile]) * offsets[outputs]
     out = totals + bias + residual
 
 With up to `DIRECT_TOKENS` tokens, as when decoding, the innermost loop dequantizes the weights itself. With
 more, as in prefill, each k_tile is first dequantized into a panel, which stays in cache for the whole block.
-With AVX-512 BF16 and bfloat16 activations, one instruction takes two columns, so weights and inputs go in pairs.
+The sums are of floats (`products.py`) or of integers (`integer_products.py`).
 
 Every path runs the same chain of operations for each output. So the number of tokens or threads changes
 the speed, and never the bits.
@@ -21,33 +21,27 @@ the speed, and never the bits.
 An item's scratch memory holds three buffers:
 
     totals         float32  [TOKEN_BLOCK, 64]
-    panel          float32  [MAX_K_TILE, 64], or bfloat16 pairs [MAX_K_TILE / 2, 64]
+    panel          float32  [MAX_K_TILE, 64], or 16-bit pairs [MAX_K_TILE / 2, 64]
     float_inputs   float32  [REGISTER_TOKENS, MAX_K_TILE], for bfloat16 activations without AVX-512 BF16
 """
 
-from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 from qbackend.backends.cpu.layout import (
-    DIRECT_TOKENS,
     K_STEP,
     MAX_K_TILE,
     N_TILE,
     N_TILE_BYTES,
-    REGISTER_TOKENS,
     TOKEN_BLOCK,
     WeightConstants,
 )
 from qbackend.backends.cpu.tasks import experts
+from qbackend.backends.cpu.tasks.integer_products import IntegerProducts
 from qbackend.backends.cpu.tasks.k_tiles import KTile, PackedWeight
+from qbackend.backends.cpu.tasks.products import Products, Run
 from qbackend.backends.cpu.tasks.scheduler import Item
-from qbackend.backends.cpu.vectors import CACHE_LINE, F32, I32, I64, Emitter, Value, Variable
-
-CODE_PREFETCH_BYTES = 4096  # how far ahead codes are fetched
-SCALE_PREFETCH_BYTES = 4 * N_TILE_BYTES
-
-# Gives a vector of unscaled weights for `(k, column, row)`, as `KTile.floats` does.
-WeightLoader = Callable[[Value, int, Value], Value]
+from qbackend.backends.cpu.vectors import F32, I64, Emitter, Value, Variable
 
 
 class _Block(NamedTuple):
@@ -70,17 +64,16 @@ class _Matmul:
     def __init__(self, e: Emitter, item: Item, constants: WeightConstants) -> None:
         self.e = e
         self.item = item
-        weight_arguments = item.next_arguments(PackedWeight.NUM_ARGUMENTS)
-        self.x, self.num_tokens, self.bias, self.residual, self.out, self.out_stride = item.next_arguments(6)
-        self.weight = PackedWeight(e, weight_arguments, constants)
+        self.weight = PackedWeight(e, item, constants)
+        x, tokens_in_x = item.next_arguments(2)
+        self.num_tokens, self.bias, self.residual, self.out, self.out_stride = item.next_arguments(5)
 
         self.totals = item.scratch
         self.panel = self.totals + TOKEN_BLOCK * N_TILE_BYTES
-        self.float_inputs = self.panel + MAX_K_TILE * N_TILE_BYTES
-
-        # What a 32-bit lane of the weights or the inputs holds: a bfloat16 pair, or a float32.
-        self.lane_type = I32 if e.uses_bf16_dot else F32
-        self.columns_per_lane = 2 if e.uses_bf16_dot else 1
+        if constants.in_integers:
+            self.products: Products = IntegerProducts(e, x, tokens_in_x, constants)
+        else:
+            self.products = Products(e, x, scratch=self.panel + MAX_K_TILE * N_TILE_BYTES)
 
     def _num_blocks(self) -> Value:
         return self.num_tokens.ceil_div(TOKEN_BLOCK)
@@ -109,103 +102,84 @@ class _Matmul:
                 e.loop(0, weight.in_features, weight.k_tile_width) as k_start,
                 e.loop(0, weight.scales_per_k_tile) as scale_index,
             ):
-                x = self.x + k_start * e.itemsize
-                # The experts' weights lie one after another, so their n_tiles are numbered straight through.
-                k_tile = KTile(weight, block.expert * weight.n_tiles + n_tile, k_start, scale_index)
-                self._add_k_tile(x, block, k_tile)
+                self._add_k_tile(block, KTile(weight, block.expert, n_tile, k_start, scale_index))
             self._store_totals(block, first_output=n_tile * N_TILE)
 
-    def _add_k_tile(self, x: Value, block: _Block, k_tile: KTile) -> None:
-        """Add one k_tile to the block's totals. `x` is the address of its first column in the first token."""
+    def _add_k_tile(self, block: _Block, k_tile: KTile) -> None:
+        """Add one k_tile to the block's totals."""
         e = self.e
-        for line in range(0, N_TILE_BYTES, CACHE_LINE):
-            e.prefetch(k_tile.scales + SCALE_PREFETCH_BYTES + line)
+        direct_runs = self.products.direct_runs(k_tile)
+        k_tile.prefetch_scales()
+        with e.when(block.num_tokens.compare("<=", direct_runs[0].tokens)):
+            self._add_runs(block, k_tile, direct_runs, is_direct=True)
+        with e.when(block.num_tokens.compare(">", direct_runs[0].tokens)):
+            self._fill_panel(k_tile)
+            self._add_runs(block, k_tile, self.products.panel_runs(), is_direct=False)
 
-        def dequantize(k: Value, column: int, row: Value) -> Value:
-            self._prefetch_codes(k_tile.step_address(k), column, row)
-            if e.uses_bf16_dot:
-                return k_tile.bf16_pairs(k, column, row)
-            return k_tile.floats(k, column, row)
-
-        def panel_address(k: Value, column: int, row: Value) -> Value:
-            return self.panel + (k + column) // self.columns_per_lane * N_TILE_BYTES + row * 4
-
-        def load_from_panel(k: Value, column: int, row: Value) -> Value:
-            return e.load(panel_address(k, column, row), self.lane_type, e.isa.lanes)
-
-        with e.when(block.num_tokens.compare("<=", DIRECT_TOKENS)):
-            self._add_to_totals(x, block, k_tile, dequantize, max_tokens=DIRECT_TOKENS)
-        with e.when(block.num_tokens.compare(">", DIRECT_TOKENS)):
-            with e.loop(0, k_tile.width, K_STEP) as k, e.loop(0, N_TILE, e.isa.lanes) as row:
-                for column in range(0, K_STEP, self.columns_per_lane):
-                    e.store(panel_address(k, column, row), dequantize(k, column, row))
-            self._add_to_totals(x, block, k_tile, load_from_panel, max_tokens=REGISTER_TOKENS)
-
-    def _prefetch_codes(self, step: Value, column: int, row: Value) -> None:
-        """Prefetch ahead of the codes being read: at least once for each cache line."""
-        if self.weight.dequantizer.bits == 8:
-            for column_read in range(column, column + self.columns_per_lane):
-                self.e.prefetch(step + column_read * N_TILE + CODE_PREFETCH_BYTES)
-        elif column == 0:  # the step's other columns are in the same words
-            self.e.prefetch(step + row * 4 + CODE_PREFETCH_BYTES)
-
-    def _add_to_totals(
-        self, x: Value, block: _Block, k_tile: KTile, load_weights: WeightLoader, max_tokens: int
-    ) -> None:
-        """Go through the block `max_tokens` at a time, and through what is left in twos and then singly."""
-        tokens_done = Variable(self.e.integer(0))
-        for num_tokens in (max_tokens, 2, 1):
-            self._add_in_runs_of(num_tokens, tokens_done, x, block, k_tile, load_weights)
-
-    def _add_in_runs_of(
-        self, num_tokens: int, tokens_done: Variable, x: Value, block: _Block, k_tile: KTile, load_weights: WeightLoader
-    ) -> None:
-        """Add the k_tile to the totals of `num_tokens` tokens at a time, for as long as so many are left."""
+    def _fill_panel(self, k_tile: KTile) -> None:
         e = self.e
         lanes = e.isa.lanes
-        # Each token has `num_vectors` sums. A quarter of the registers is left for weights and inputs.
-        num_vectors = 4 if 4 * num_tokens <= e.isa.registers * 3 // 4 else 2
+        with e.loop(0, k_tile.width, K_STEP) as k, e.loop(0, N_TILE, 2 * lanes) as first_row:
+            k_tile.prefetch_codes(k, first_row, 2 * lanes)
+            rows = [first_row, first_row + lanes]
+            for column in self.products.columns():
+                for row, weights in zip(rows, self.products.weights(k_tile, k, column, rows), strict=True):
+                    e.store(self._panel_address(k, column, row), weights)
 
-        with e.repeat_while(lambda: (tokens_done.value + num_tokens).compare("<=", block.num_tokens)):
-            inputs = []
-            for token in range(num_tokens):
-                index = self._index_in_x(block.first_token + tokens_done.value + token)
-                inputs.append(x + index * self.weight.in_features * e.itemsize)
-            if e.itemsize == 2 and not e.uses_bf16_dot:
-                inputs = [self._copy_as_float32(address, k_tile.width, token) for token, address in enumerate(inputs)]
+    def _panel_address(self, k: Value, column: int, row: Value) -> Value:
+        return self.panel + (k + column) // self.products.columns_per_lane * N_TILE_BYTES + row * 4
 
-            with e.loop(0, N_TILE, num_vectors * lanes) as first_row:
-                rows = [first_row + vector * lanes for vector in range(num_vectors)]
-                sums = self._sum_over_columns(inputs, rows, k_tile.width, load_weights)
-                for vector, row in enumerate(rows):
-                    scales = k_tile.load_scales(row) * self.weight.dequantizer.scale_factor
-                    for token in range(num_tokens):
-                        total = self.totals + (tokens_done.value + token) * N_TILE_BYTES + row * 4
-                        e.store(total, sums[token][vector].value.fma(scales, e.load(total, F32, lanes)))
-            tokens_done.value += num_tokens
+    def _add_runs(self, block: _Block, k_tile: KTile, runs: list[Run], is_direct: bool) -> None:
+        """Go through the block in runs of each length in turn, for as long as so many tokens are left."""
+        tokens_done = Variable(self.e.integer(0))
+        for run in runs:
+            self._repeat_run(block, k_tile, run, is_direct, tokens_done)
 
-    def _copy_as_float32(self, x: Value, width: Value, token: int) -> Value:
-        """Copy a token's bfloat16 inputs for one k_tile, since only float32 can be broadcast straight from memory."""
+    def _repeat_run(self, block: _Block, k_tile: KTile, run: Run, is_direct: bool, tokens_done: Variable) -> None:
         e = self.e
-        copy = self.float_inputs + token * MAX_K_TILE * 4
-        with e.loop(0, width, K_STEP) as k:
-            e.store(copy + k * 4, e.read(x, k, K_STEP))
-        return copy
+        products = self.products
+        lanes = e.isa.lanes
+        with e.repeat_while(lambda: (tokens_done.value + run.tokens).compare("<=", block.num_tokens)):
+            tokens = [tokens_done.value + index for index in range(run.tokens)]
+            inputs = products.inputs(k_tile, [self._index_in_x(block.first_token + token) for token in tokens])
+            input_sums = [products.sum_of_inputs(k_tile, address) for address in inputs if self.weight.offsets]
+            with e.loop(0, N_TILE, run.vectors * lanes) as first_row:
+                rows = [first_row + vector * lanes for vector in range(run.vectors)]
+                sums = self._sum_over_columns(k_tile, run, is_direct, inputs, rows)
+                for vector, row in enumerate(rows):
+                    scales = products.scales(k_tile, row)
+                    offsets = k_tile.load_offsets(row) if self.weight.offsets else None
+                    for index, token in enumerate(tokens):
+                        address = self.totals + token * N_TILE_BYTES + row * 4
+                        unscaled = products.as_floats(k_tile, row, sums[index][vector].value, inputs[index])
+                        total = unscaled.fma(scales, e.load(address, F32, lanes))
+                        e.store(address, total if offsets is None else offsets.fma(input_sums[index], total))
+            tokens_done.value += run.tokens
 
     def _sum_over_columns(
-        self, inputs: list[Value], rows: list[Value], width: Value, load_weights: WeightLoader
+        self, k_tile: KTile, run: Run, is_direct: bool, inputs: list[Value], rows: list[Value]
     ) -> list[list[Variable]]:
         """The innermost loop. `sums[token][vector]` is `inputs[token]` times the weights from `rows[vector]` on."""
         e = self.e
-        bytes_per_input = 4 // self.columns_per_lane
-        sums = [[Variable(e.zeros(e.isa.lanes)) for _ in rows] for _ in inputs]
-        with e.loop(0, width, K_STEP) as k:
-            for column in range(0, K_STEP, self.columns_per_lane):
-                weight_vectors = [load_weights(k, column, row) for row in rows]
+        products = self.products
+        bytes_per_input = 4 // products.columns_per_lane
+        sums = [[Variable(products.zeros()) for _ in rows] for _ in inputs]
+
+        def load_weights(k: Value, column: int, rows: list[Value]) -> list[Value]:
+            if is_direct:
+                return products.weights(k_tile, k, column, rows)
+            return [e.load(self._panel_address(k, column, row), products.lane_type, e.isa.lanes) for row in rows]
+
+        with e.loop(0, k_tile.width, K_STEP) as k:
+            if is_direct:
+                k_tile.prefetch_codes(k, rows[0], len(rows) * e.isa.lanes)
+            for first_vector, column in product(range(0, len(rows), run.vectors_at_once), products.columns()):
+                vectors = slice(first_vector, first_vector + run.vectors_at_once)
+                weight_vectors = load_weights(k, column, rows[vectors])
                 for x, token_sums in zip(inputs, sums, strict=True):
-                    activation = e.load(x + (k + column) * bytes_per_input, self.lane_type)
-                    for total, weights in zip(token_sums, weight_vectors, strict=True):
-                        total.value = e.multiply_add(total.value, weights, activation)
+                    activation = e.load(x + (k + column) * bytes_per_input, products.lane_type)
+                    for total, weights in zip(token_sums[vectors], weight_vectors, strict=True):
+                        total.value = products.add(total.value, weights, activation)
         return sums
 
     def _store_totals(self, block: _Block, first_output: Value) -> None:
