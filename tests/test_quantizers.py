@@ -41,16 +41,16 @@ def test_double_quantization_is_that_of_bitsandbytes():
     ours = qbackend.NF4(double_quant=True).quantize(weight)
     codes, state = bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4", compress_statistics=True)
     assert torch.equal(ours.codes.flatten(), codes.flatten())
-    assert torch.equal(ours.extras["nested_quant_map"], state.state2.code)
-    torch.testing.assert_close(ours.extras["nested_offset"], state.offset)
-    torch.testing.assert_close(ours.extras["nested_absmax"], state.state2.absmax)
+    assert torch.equal(ours.spec.scales.table(), state.state2.code)
+    torch.testing.assert_close(ours.scale_constant[0], state.offset)
+    torch.testing.assert_close(ours.super_scales, state.state2.absmax)
     # Its CPU kernel rounds through a lookup table, and its portable one, like ours, to the nearest entry.
     scaled = (qbackend.NF4().quantize(weight).scales.flatten() - state.offset) / state.state2.absmax.repeat_interleave(
         256
     )[:4500]
-    distances = [(state.state2.code[found.long()] - scaled).abs() for found in (ours.extras["absmax"], state.absmax)]
+    distances = [(state.state2.code[found.long()] - scaled).abs() for found in (ours.scales.flatten(), state.absmax)]
     assert (distances[0] <= distances[1] + 1e-6).all()
-    assert (ours.extras["absmax"] == state.absmax).float().mean() > 0.98
+    assert (ours.scales.flatten() == state.absmax).float().mean() > 0.98
 
 
 @pytest.mark.parametrize(("scales", "count"), [("channel", 300), ("tensor", 1), ("block", 3 * 8)])

@@ -8,14 +8,16 @@ A 4-bit weight is flattened, and then cut into blocks that each have a scale. It
     weight.quant_state.bitsandbytes__nf4    uint8     JSON with the shape and block size (or ...__fp4)
 
 With double quantization, `weight.absmax` holds uint8 codes, and `weight.nested_absmax`, `weight.nested_quant_map`
-and the JSON's `nested_offset` turn them into scales. See `BitsAndBytesScales`.
+and the JSON's `nested_offset` turn them into scales. They are a weight's `super_scales`, table and `scale_constant`.
 
 An LLM.int8 layer has `weight` (int8 [out_features, in_features]) and `SCB` (each row's largest magnitude).
 """
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,6 +53,7 @@ class BitsAndBytesFormat(Format):
     """Reads and writes what transformers saves for a `BitsAndBytesConfig`."""
 
     name = "bitsandbytes"
+    features = frozenset({"8-bit scales", "flat super-blocks"})
 
     def layer_of(self, key: str, tensor: Tensor) -> str | None:
         for marker in (".weight.absmax", f".{STATE}", ".SCB"):
@@ -81,7 +84,7 @@ class BitsAndBytesFormat(Format):
             "load_in_4bit": True,
             "load_in_8bit": False,
             "bnb_4bit_quant_type": _quant_type(example.spec),
-            "bnb_4bit_use_double_quant": bool(example.extras),
+            "bnb_4bit_use_double_quant": example.spec.scales.flat,
             "bnb_4bit_compute_dtype": dtype_name,
             "bnb_4bit_quant_storage": "uint8",
             "llm_int8_skip_modules": list(dense),
@@ -107,25 +110,18 @@ def _read_4bit(tensors: LayerTensors) -> StoredWeight:
     table = tensors.take("weight.quant_map", FLOAT32, (16,))
     if not torch.allclose(table, spec.table(), atol=1e-4, rtol=0):
         raise tensors.fault("weight.quant_map", f"is not the {quant_type} table")
-    stored_scales = _take_scales(tensors, state, num_blocks=ceil_div(rows * columns, block_size))
+    spec, scale_tensors = _take_scales(tensors, state, spec)
 
     def read() -> QuantizedWeight:
-        if isinstance(stored_scales, BitsAndBytesScales):
-            scales = stored_scales.dequantize()
-            extras = stored_scales.to_extras()
-        else:
-            scales = stored_scales
-            extras = {}
         data = storage.flatten().view(torch.uint8)
-        if _has_unwritten_blocks(data, scales, block_size):
-            raise tensors.fault("weight", "holds a run of zeros, as a download that stopped leaves")
         codes = data[:num_bytes]
         if columns % 2:  # then a byte can hold the end of one row and the start of the next
             unpacked = unpack_codes(codes, 4, rows * columns)
             codes = pack_codes(unpacked.view(rows, columns), 4)
-        return QuantizedWeight(
-            spec, codes=codes.view(spec.code_shape), scales=scales.view(spec.scale_shape), extras=extras
-        )
+        weight = QuantizedWeight(spec, codes=codes.view(spec.code_shape), extras={}, **scale_tensors)
+        if _has_unwritten_blocks(data, weight.block_scales().flatten(), block_size):
+            raise tensors.fault("weight", "holds a run of zeros, as a download that stopped leaves")
+        return weight
 
     return StoredWeight(spec, read)
 
@@ -152,17 +148,23 @@ def _is_valid_state(state: dict[str, Any], quant_type: str) -> bool:
     )
 
 
-def _take_scales(tensors: LayerTensors, state: dict[str, Any], num_blocks: int) -> Tensor | BitsAndBytesScales:
-    """Take a 4-bit weight's scales, which are either plain or double-quantized."""
-    if "nested_offset" not in state:
-        return tensors.take("weight.absmax", FLOAT32, (num_blocks,))
+def _take_scales(
+    tensors: LayerTensors, state: dict[str, Any], spec: WeightSpec
+) -> tuple[WeightSpec, dict[str, Tensor]]:
+    """Take a 4-bit weight's scales, plain or double-quantized. Returns its whole spec, and those of its tensors."""
+    is_double = "nested_offset" in state
+    num_blocks = math.prod(spec.scale_shape)
+    scales = tensors.take("weight.absmax", UINT8 if is_double else FLOAT32, (num_blocks,)).view(spec.scale_shape)
+    if not is_double:
+        return spec, {"scales": scales}
     num_nested_blocks = ceil_div(num_blocks, BitsAndBytesScales.NESTED_BLOCK_SIZE)
-    return BitsAndBytesScales(
-        absmax=tensors.take("weight.absmax", UINT8, (num_blocks,)),
-        nested_absmax=tensors.take("weight.nested_absmax", FLOAT32, (num_nested_blocks,)),
-        nested_quant_map=tensors.take("weight.nested_quant_map", FLOAT32, (256,)),
-        nested_offset=torch.tensor(state["nested_offset"], dtype=torch.float32, device="cpu"),
-    )
+    super_scales = tensors.take("weight.nested_absmax", FLOAT32, (num_nested_blocks,))
+    table = tensors.take("weight.nested_quant_map", FLOAT32, (256,))
+    if not table.isfinite().all():
+        raise tensors.fault("weight.nested_quant_map", "holds NaN or infinite values")
+    encoding = BitsAndBytesScales.double_quantized(tuple(table.tolist()), spec.block[1])
+    constant = torch.tensor([state["nested_offset"]], dtype=torch.float32, device="cpu")
+    return replace(spec, scales=encoding), {"scales": scales, "super_scales": super_scales, "scale_constant": constant}
 
 
 def _has_unwritten_blocks(data: Tensor, scales: Tensor, block_size: int) -> bool:
@@ -205,6 +207,9 @@ def _has_flat_blocks(spec: WeightSpec) -> bool:
     """Whether the blocks are equal runs of the flattened weight, of a size that bitsandbytes has."""
     block_rows, block_size = spec.block
     is_flat = block_rows == 1 and (spec.wraps or spec.columns % block_size == 0)
+    scales = spec.scales
+    if scales.is_8_bit and scales != BitsAndBytesScales.double_quantized(tuple(scales.table().tolist()), block_size):
+        return False
     return is_flat and block_size in BitsAndBytesScales.BLOCK_SIZES
 
 
@@ -228,18 +233,13 @@ def _layer_tensors(weight: QuantizedWeight, dtype_name: str) -> dict[str, Tensor
         "dtype": dtype_name,
         "shape": [spec.rows, spec.columns],
     }
-    if weight.extras:
-        nested = BitsAndBytesScales(**weight.extras)
-        state["nested_blocksize"] = nested.NESTED_BLOCK_SIZE
+    scale_tensors = {"weight.absmax": weight.scales.flatten()}
+    if weight.super_scales is not None and weight.scale_constant is not None:
+        state["nested_blocksize"] = BitsAndBytesScales.NESTED_BLOCK_SIZE
         state["nested_dtype"] = "float32"
-        state["nested_offset"] = nested.nested_offset.item()
-        scale_tensors = {
-            "weight.absmax": nested.absmax,
-            "weight.nested_absmax": nested.nested_absmax,
-            "weight.nested_quant_map": nested.nested_quant_map,
-        }
-    else:
-        scale_tensors = {"weight.absmax": weight.scales.flatten()}
+        state["nested_offset"] = weight.scale_constant.item()
+        scale_tensors["weight.nested_absmax"] = weight.super_scales
+        scale_tensors["weight.nested_quant_map"] = spec.scales.table()
     state_bytes = list(json.dumps(state).encode())
     return {
         "weight": _flat_codes(weight),

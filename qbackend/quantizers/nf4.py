@@ -27,7 +27,8 @@ DAMPING = 0.3  # errors this large must not be pushed into directions that the c
 class NF4(Quantizer):
     """4-bit NormalFloat, with a scale for each `block_size` weights.
 
-    `double_quant=True` rounds the scales to 8 bits as well, which makes the saved file smaller.
+    `double_quant=True` rounds the scales to 8 bits as well, which makes the saved file smaller, and with a kernel
+    that reads such scales, the model in memory.
     """
 
     block_size: int = 64
@@ -47,10 +48,13 @@ class NF4(Quantizer):
 
     def spec(self, rows: int, columns: int) -> WeightSpec:
         wraps = columns % self.block_size != 0  # bitsandbytes cuts the flattened weight into blocks
-        return WeightSpec(rows, columns, bits=4, values=NF4_VALUES, block=(1, self.block_size), wraps=wraps)
+        spec = WeightSpec(rows, columns, bits=4, values=NF4_VALUES, block=(1, self.block_size), wraps=wraps)
+        if self.double_quant:
+            return replace(spec, scales=BitsAndBytesScales.double_quantized(_scale_values(), self.block_size))
+        return spec
 
     def quantize(self, weight: Tensor, hessian: Hessian | None = None) -> QuantizedWeight:
-        spec = self.spec(*weight.shape)
+        spec = self.spec(*weight.shape).with_float32_scales()
         scales = block_absmax(weight, spec)
         if hessian is None:
             quantized = round_weight(weight, spec, scales)
@@ -58,7 +62,7 @@ class NF4(Quantizer):
             scales = search_scales(weight, spec, scales, hessian)
             quantized = round_weight(weight, spec, scales, hessian, damping=DAMPING)
             quantized = refit_scales(weight, quantized, hessian)
-        return _double_quantize(quantized) if self.double_quant else quantized
+        return _double_quantize(quantized, self.spec(*weight.shape)) if self.double_quant else quantized
 
 
 @cache
@@ -72,19 +76,18 @@ def _scale_values() -> tuple[float, ...]:
     return tuple(sorted([0.0, 1.0, *magnitudes, *(-magnitude for magnitude in magnitudes)]))
 
 
-def _double_quantize(weight: QuantizedWeight) -> QuantizedWeight:
-    """Round a weight's scales to 8 bits. Their codes go into `extras`, from which the file is written."""
+def _double_quantize(weight: QuantizedWeight, spec: WeightSpec) -> QuantizedWeight:
+    """Round a weight's scales to 8 bits, as `spec` describes them."""
     scales = weight.scales.cpu().view(1, -1)
-    offset = scales.double().mean().float()  # in float64, so that the order of the sum cannot show
-    centred_scales = scales - offset
+    mean = scales.double().mean().float()  # in float64, so that the order of the sum cannot show
+    centred_scales = scales - mean
     block = (1, BitsAndBytesScales.NESTED_BLOCK_SIZE)
-    spec = WeightSpec(rows=1, columns=scales.numel(), bits=8, values=_scale_values(), block=block)
-    rounded = round_weight(centred_scales, spec, block_absmax(centred_scales, spec))
-    nested = BitsAndBytesScales(
-        absmax=rounded.codes.flatten(),
-        nested_absmax=rounded.scales.flatten(),
-        nested_quant_map=spec.table(),
-        nested_offset=offset,
-    )
-    new_scales = nested.dequantize().view_as(weight.scales).to(weight.scales.device)
-    return replace(weight, scales=new_scales, extras=nested.to_extras())
+    scale_spec = WeightSpec(rows=1, columns=scales.numel(), bits=8, values=_scale_values(), block=block)
+    rounded = round_weight(centred_scales, scale_spec, block_absmax(centred_scales, scale_spec))
+    return QuantizedWeight(
+        spec,
+        codes=weight.codes,
+        scales=rounded.codes.view(spec.scale_shape),
+        super_scales=rounded.scales.flatten(),
+        scale_constant=mean.reshape(1),
+    ).to(weight.codes.device)
