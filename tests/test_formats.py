@@ -21,7 +21,7 @@ OLD_NAMES = {} if compat.IS_V5 else {"num_experts": 4}
 
 
 def load_sample(name, device="cpu", dtype="float32", folder=SAMPLES):
-    return qbackend.load(folder / name, device=device, dtype=dtype, **(OLD_NAMES if "moe" in name else {}))
+    return qbackend.load(folder / name, device=device, dtype=dtype, **(OLD_NAMES if "qwen3moe" in name else {}))
 
 
 def files_in(folder):

@@ -85,6 +85,8 @@ class ExpertLayers:
 
     def caveats(self) -> list[str]:
         """A caveat if stock transformers would open the checkpoint without some of its experts."""
+        if self._quant_method == "mxfp4":  # it is written stacked, as transformers reads it
+            return []
         with_stacks = {projection.module_name for projection in self.projections if _stack_of(projection)}
         for projection in self.projections:
             if projection.module_name not in with_stacks or self._becomes_list(projection):

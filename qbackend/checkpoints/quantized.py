@@ -76,6 +76,7 @@ def take_quantization(config: PretrainedConfig, files: Files) -> Quantization | 
     in_config = _pop_settings(config)
     # Older GPTQ and AWQ tools wrote only a file of their own.
     settings = in_config or files.read_json("quantize_config.json") or files.read_json("quant_config.json")
+    settings = settings or _modelopt_settings(files)
     if not settings:
         return None
     if not isinstance(settings, dict):
@@ -84,6 +85,8 @@ def take_quantization(config: PretrainedConfig, files: Files) -> Quantization | 
     method = settings.get("quant_method")
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         method = "bitsandbytes"
+    elif not method and "quant_algo" in settings:
+        method = "modelopt"
     elif not method and not in_config:
         method = "awq" if "zero_point" in settings else "gptq"
     formats = registry().formats
@@ -98,12 +101,28 @@ def take_quantization(config: PretrainedConfig, files: Files) -> Quantization | 
     return Quantization(formats[method], settings)
 
 
+def _modelopt_settings(files: Files) -> object:
+    """Those in Model Optimizer's own file, if there is one."""
+    content = files.read_json("hf_quant_config.json")
+    return content.get("quantization", content) if isinstance(content, dict) else content
+
+
 def _pop_settings(config: PretrainedConfig) -> object:
     """Remove all quantization settings from a config and from its text model's. Returns the first that is not empty."""
     removed = []
     for section in (config, config.get_text_config(decoder=True)):
         removed += [vars(section).pop(key, None) for key in CONFIG_KEYS]
     return next((settings for settings in removed if settings), None)
+
+
+def _unstack_experts(reader: Format, tensors: dict[str, Tensor], files: Files) -> None:
+    """Replace the quantized tensors that hold all of a layer's experts by views of each expert."""
+    filenames = {key.rpartition(".")[0]: files.origins[key] for key in tensors if ".experts." in key}
+    for name, filename in filenames.items():
+        if name.endswith(".experts"):
+            views = reader.unstack(LayerTensors(name, tensors, files.origins, filename))
+            tensors |= {f"{name}.{part}": view for part, view in views.items()}
+            files.origins |= {f"{name}.{part}": filename for part in views}
 
 
 def take_layers(
@@ -114,6 +133,7 @@ def take_layers(
     in_memory: Callable[[str], str | None] = lambda name: name,
 ) -> dict[str, StoredLayer]:
     """The quantized layers by their names in the checkpoint. Their tensors are removed from `tensors`."""
+    _unstack_experts(reader, tensors, files)
     key_by_layer = {}  # one tensor that shows the layer to be quantized
     for key, tensor in tensors.items():
         name = reader.layer_of(key, tensor)

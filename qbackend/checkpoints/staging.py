@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from qbackend.errors import CheckpointError, first_line
 
 # What an earlier save may have left, and a reader would prefer to the new files or mix with them.
-STALE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|quant(ize)?_config\.json")
+STALE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(hf_)?quant(ize)?_config\.json")
 
 Moves = list[tuple[Path, Path]]  # each is (source, target)
 

@@ -122,6 +122,13 @@ class Format(ABC):
     def check_config(self, config: Config) -> None:  # noqa: B027 (optional)
         """Raise `CheckpointError` if the `quantization_config` is of a variant that cannot be read."""
 
+    def unstack(self, tensors: LayerTensors) -> Mapping[str, Tensor]:
+        """Take the quantized tensors that a module of experts holds stacked, and return a view for each expert.
+
+        The views go by parts such as "3.up_proj.scales". They are then read as if the checkpoint had them.
+        """
+        return {}
+
     @abstractmethod
     def layer_of(self, key: str, tensor: Tensor) -> str | None:
         """The name of the quantized layer that this tensor marks, as GPTQ's `NAME.qweight` does, or else None."""

@@ -1,4 +1,4 @@
-"""compressed-tensors, the format of llm-compressor and vLLM: FP8 and integer weights. It is read and written.
+"""compressed-tensors, the format of llm-compressor and vLLM: FP8, FP4 and integers. It is read and written.
 
 A layer has its codes in one of two forms:
 
@@ -14,6 +14,9 @@ and beside them:
 Packed codes are unsigned, with the first in a word's lowest bits. While the config's status is "frozen", `weight`
 is still dense, and is rounded here with the stored scales.
 
+MXFP4 and NVFP4 have a uint8 `weight_packed` and a `weight_scale`, as fp4.py describes. NVFP4's scales are divided
+by `weight_global_scale`.
+
 The config has `config_groups`. Each has `targets`, which say what layers it covers, and their scheme under `weights`.
 """
 
@@ -21,14 +24,15 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qbackend.formats import fp4
 from qbackend.formats.common import (
     INDEX_DTYPES,
     INT32,
@@ -38,11 +42,11 @@ from qbackend.formats.common import (
     refuse_unless,
     reorder_columns,
 )
+from qbackend.formats.compressed_tensors_config import config_groups, group_for
 from qbackend.formats.vllm import fusion_caveats, group_caveats, with_groups, with_vllm_groups
 from qbackend.plugin import (
     E4M3_MAX,
     SCALE_DTYPES,
-    CheckpointError,
     Config,
     Format,
     LayerTensors,
@@ -60,8 +64,8 @@ from qbackend.plugin import (
 )
 
 LAYOUTS = (
-    None, "dense", "fakequant", "float-quantized", "int-quantized", "mixed-precision", "naive-quantized",
-    "pack-quantized",
+    None, "dense", "fakequant", "float-quantized", "int-quantized", "mixed-precision", "mxfp4-pack-quantized",
+    "naive-quantized", "nvfp4-pack-quantized", "pack-quantized",
 )  # fmt: skip
 
 
@@ -70,6 +74,7 @@ class CompressedTensorsFormat(Format):
 
     name = "compressed-tensors"
     priority = 40  # below GPTQ, which more tools read
+    features = fp4.FEATURES
 
     def check_config(self, config: Config) -> None:
         refuse_unless(config, "quantization_status", "compressed", "frozen")
@@ -77,21 +82,30 @@ class CompressedTensorsFormat(Format):
         sparsity = config.get("sparsity_config")
         if not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
             refuse_unless(config, "sparsity_config", None, {})
-        groups = _config_groups(config)
+        groups = config_groups(config)
         for section in (config, *groups):
             refuse_unless(section, "format", *LAYOUTS)
         for group in groups:
             scheme = group["weights"]
             refuse_unless(scheme, "type", None, "int", "float")
-            allowed_bits = (8,) if scheme.get("type") == "float" else (4, 8)
-            refuse_unless(scheme, "num_bits", *allowed_bits)
-            refuse_unless(scheme, "strategy", "tensor", "channel", "group", "block")
+            refuse_unless(scheme, "num_bits", 4, 8)
+            if scheme.get("type") == "float" and scheme["num_bits"] == 4:
+                refuse_unless(config, "quantization_status", "compressed")
+                refuse_unless(scheme, "symmetric", None, True)
+                refuse_unless(scheme, "actorder", None, False, "static", "weight")
+                refuse_unless(scheme, "group_size", fp4.NVFP4_BLOCK, fp4.MXFP4_BLOCK)
+            else:
+                refuse_unless(scheme, "strategy", "tensor", "channel", "group", "block")
 
     def layer_of(self, key: str, tensor: Tensor) -> str | None:
         return layer_with_suffix(key, "weight_scale", "weight_packed")
 
     def read(self, config: Config, tensors: LayerTensors) -> StoredWeight:
         is_packed = "weight_packed" in tensors
+        with _config_faults(tensors, "weight_packed" if is_packed else "weight"):
+            scheme = group_for(config, tensors)["weights"]
+        if scheme.get("type") == "float" and scheme["num_bits"] == 4:
+            return _read_fp4(tensors, scheme)
         if is_packed:
             weight_name = "weight_packed"
             stored = tensors.take(weight_name, INT32, (None, None))
@@ -103,13 +117,10 @@ class CompressedTensorsFormat(Format):
         is_dense = stored.dtype in SCALE_DTYPES
         scales = tensors.take("weight_scale", SCALE_DTYPES)
 
-        try:
-            scheme = _group_for(config, tensors)["weights"]
+        with _config_faults(tensors, weight_name):
             spec = _spec(scheme, rows, columns)
             if not is_dense and stored.is_floating_point() != (spec.values == "e4m3"):
                 raise ValueError("none targets it with that type")
-        except (AttributeError, TypeError, ValueError, re.error) as error:
-            raise tensors.fault(weight_name, f"fits none of the config's groups: {error}") from error
 
         stored_columns = ceil_div(columns * spec.bits, 32) if is_packed else columns
         tensors.require_shape(weight_name, stored, (rows, stored_columns))
@@ -137,8 +148,11 @@ class CompressedTensorsFormat(Format):
 
     def refusal(self, weights: Mapping[str, QuantizedWeight]) -> str | None:
         for name, weight in weights.items():
-            if isinstance(weight.spec.values, tuple) or weight.spec.wraps:
-                return "holds only FP8 and integers"
+            spec = weight.spec
+            if fp4.kind_of(weight) == ("nvfp4" if spec.scales.divides else "mxfp4"):
+                continue
+            if isinstance(spec.values, tuple) or spec.wraps or spec.features:
+                return "holds only FP8, integers, MXFP4 and its own NVFP4"
             if weight.order is not None:
                 return f"no longer takes a column order, which {name} has"
         return None
@@ -177,55 +191,23 @@ class CompressedTensorsFormat(Format):
         return Written(tensors, config, caveats=group_caveats(weights) + fusion_caveats(weights, dense))
 
 
-# Finding a layer's scheme in the config
+# Reading a layer's tensors
 
 
-class _Match(IntEnum):
-    """How closely a config group's target names a layer. The closest wins."""
-
-    NONE = 0
-    CLASS = 1
-    PATTERN = 2
-    NAME = 3
-
-
-def _config_groups(config: Config) -> list[Config]:
-    """The config groups that quantize weights."""
-    groups = config.get("config_groups")
-    if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
-        raise CheckpointError("Its quantization config has no valid config_groups.")
-    return [group for group in groups.values() if isinstance(group.get("weights"), dict)]
+@contextmanager
+def _config_faults(tensors: LayerTensors, weight_name: str) -> Iterator[None]:
+    """Turn what a malformed or unsuitable config group raises into an error that names the layer's weight."""
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError, re.error) as error:
+        raise tensors.fault(weight_name, f"fits none of the config's groups: {error}") from error
 
 
-def _match(target: str, name: str) -> _Match:
-    if target.startswith("re:"):
-        return _Match.PATTERN if re.match(target.removeprefix("re:"), name) else _Match.NONE
-    if target == name:
-        return _Match.NAME
-    return _Match.NONE if "." in target else _Match.CLASS
-
-
-def _best_match(group: Config, name: str) -> _Match:
-    targets = group.get("targets") or ()
-    return max((_match(target, name) for target in targets), default=_Match.NONE)
-
-
-def _group_for(config: Config, layer: LayerTensors) -> Config:
-    """The config group that targets a layer most closely.
-
-    The library matches targets against names in memory, but the writer's may have been those on disk. Both count,
-    and the name in memory breaks a tie.
-    """
-
-    def rank(group: Config) -> tuple[_Match, _Match]:
-        in_memory = _best_match(group, layer.module_name)
-        on_disk = _best_match(group, layer.name)
-        return max(in_memory, on_disk), in_memory
-
-    group = max(_config_groups(config), key=rank)
-    if max(rank(group)) == _Match.NONE:
-        raise ValueError("none targets it")
-    return group
+def _read_fp4(tensors: LayerTensors, scheme: Config) -> StoredWeight:
+    tensors.discard("input_global_scale")
+    if scheme["group_size"] == fp4.MXFP4_BLOCK:
+        return fp4.read_mxfp4(tensors, "weight_packed", "weight_scale")
+    return fp4.read_nvfp4(tensors, "weight_packed", "weight_global_scale", divides=True)
 
 
 def _spec(scheme: Config, rows: int, columns: int) -> WeightSpec:
@@ -247,9 +229,6 @@ def _spec(scheme: Config, rows: int, columns: int) -> WeightSpec:
         block=(block[0], block[1]),
         has_zeros=not scheme.get("symmetric", True),
     )
-
-
-# Reading a layer's tensors
 
 
 def _unpacked_dtypes(config: Config) -> tuple[torch.dtype, ...]:
@@ -342,6 +321,8 @@ def _in_whole_groups(weight: QuantizedWeight) -> QuantizedWeight:
 
 def _strategies(spec: WeightSpec) -> list[_Strategy]:
     """Each way in which the format can describe a weight's blocks, plainest first."""
+    if spec.scales.is_8_bit:
+        return [_Strategy("tensor_group" if spec.scales.super_block else "group", group_size=spec.block[1])]
     strategies = []
     if spec.block == (1, spec.columns):
         strategies.append(_Strategy("channel"))
@@ -364,6 +345,11 @@ def _config_group(spec: WeightSpec, strategy: _Strategy) -> dict[str, Any]:
     }
     if spec.values == "int":
         return {"format": "pack-quantized", "weights": scheme, "input_activations": None}
+    if spec.scales.is_8_bit:
+        is_nvfp4 = spec.scales.values == "e4m3"
+        scheme["scale_dtype"] = str(torch.float8_e4m3fn if is_nvfp4 else torch.uint8)
+        layout = "nvfp4-pack-quantized" if is_nvfp4 else "mxfp4-pack-quantized"
+        return {"format": layout, "weights": scheme, "input_activations": None}
     # Dynamic activation scales need no stored tensor, and let vLLM use its FP8 matmuls.
     input_strategy = _Strategy("group", group_size=spec.block[1]) if strategy.name == "block" else _Strategy("token")
     input_scheme = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True, **input_strategy.settings()}
@@ -372,6 +358,14 @@ def _config_group(spec: WeightSpec, strategy: _Strategy) -> dict[str, Any]:
 
 def _layer_tensors(weight: QuantizedWeight, strategy: _Strategy) -> dict[str, Tensor]:
     spec = weight.spec
+    if spec.scales.values == "e8m0":
+        return {"weight_packed": fp4.swap_halves(weight.codes), "weight_scale": weight.scales}
+    if spec.scales.values == "e4m3":
+        return {
+            "weight_packed": fp4.swap_halves(weight.codes),
+            "weight_scale": weight.scales.view(torch.float8_e4m3fn),
+            "weight_global_scale": fp4.tensor_scale(weight),
+        }
     codes = unpack_codes(weight.codes, spec.bits, spec.columns)
     tensors = {"weight_scale": weight.scales.flatten() if strategy.name == "tensor" else weight.scales}
     if spec.values == "e4m3":
