@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,6 +22,7 @@ from qbackend.core.stacks import LayerSpec, single_specs
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.core.widening import feature_refusal, known_forms, widen
 from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
+from qbackend.nn.embedding import quantized_embeddings
 from qbackend.nn.expert_layout import layer_names, projections
 from qbackend.nn.layer import QuantizedLayer
 from qbackend.nn.linear import QuantizedLinear
@@ -58,13 +60,20 @@ def save(
         return
     _refuse_wrapped_modules(model)
 
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLayer)}
+    embeddings = quantized_embeddings(model)
+    every_layer = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLayer)}
+    tied_heads = [embedding.owner for embedding in embeddings.values()]
+    layers = {name: layer for name, layer in every_layer.items() if layer not in tied_heads}
     dtypes = stored_dtypes(model)
     dtype = dtypes.get("", model.dtype)
-    tensors = _restore_dtypes(_dense_tensors(model, layers, options.pop("state_dict", None)), dtypes)
+    tensors = _restore_dtypes(
+        _dense_tensors(model, {*every_layer, *embeddings}, options.pop("state_dict", None)), dtypes
+    )
     use_original_names = keeps_original_names(model, layers) and options.get("save_original_format", True)
     weights, dense_experts = _layer_weights(model, layers)
     writer, weights = _choose_format(weights) if weights else (None, weights)
+    # No format holds a quantized embedding, and only float32 holds its values.
+    tensors |= {f"{name}.weight": _in_float32(embedding.owner) for name, embedding in embeddings.items()}
     experts = ExpertLayers(model, use_original_names, writer.name if writer else "")
     dense_experts |= experts.take_dense(tensors)
     dense_experts = {f"{name}.weight": weight.contiguous() for name, weight in dense_experts.items()}
@@ -97,6 +106,14 @@ def save(
             f"Remove {ADAPTER_CONFIG} if it belongs to another model.",
             stacklevel=3,
         )
+
+
+def _in_float32(layer: QuantizedLinear) -> Tensor:
+    weight = layer.quantized_weight().to("cpu")
+    dense = torch.empty((layer.out_features, layer.in_features), dtype=torch.float32, device="cpu")
+    for rows in weight.spec.row_runs(dense.device):
+        dense[rows] = weight.decode(rows)
+    return dense
 
 
 def _refuse_wrapped_modules(model: nn.Module) -> None:
@@ -243,24 +260,25 @@ def keeps_original_names(model: nn.Module, quantized: Collection[str]) -> bool:
 def _choose_format(weights: Mapping[str, QuantizedWeight]) -> tuple[Format, dict[str, QuantizedWeight]]:
     """The format of the highest priority that accepts all the weights, and the form in which it does.
 
-    A format that can keep the weights' own encoding comes before one that needs them widened.
+    A format that can keep the weights' own encodings comes before one that needs them widened.
     """
+    specs = {weight.spec for weight in weights.values()}
+    needed = frozenset().union(*(spec.features for spec in specs))
     writers = sorted(registry().formats.values(), key=lambda writer: -writer.priority)
-    needed = {feature for weight in weights.values() for feature in weight.spec.features}
-    attempts = [(writer, needed) for writer in writers if needed <= writer.features]
-    if needed:
-        attempts += [(writer, set()) for writer in writers]
+    attempts = [(writer, writer.features) for writer in writers if writer.features & needed]
+    attempts.sort(key=lambda attempt: not needed <= attempt[1])
+    attempts += [(writer, frozenset()) for writer in writers]
+
+    @cache
+    def in_forms_with(features: frozenset[str]) -> dict[str, QuantizedWeight]:
+        return {name: widen(weight, known_forms(weight.spec, features)[0]) for name, weight in weights.items()}
+
     refusals = {}
-    forms: dict[bool, dict[str, QuantizedWeight]] = {True: dict(weights)}
     for writer, features in attempts:
-        is_as_stored = features == needed
-        if is_as_stored not in forms:
-            forms[is_as_stored] = {name: widen(weight, weight.spec.forms()[-1]) for name, weight in weights.items()}
-        given = forms[is_as_stored]
-        unknown = [weight.spec for weight in given.values() if not known_forms(weight.spec, writer.features)]
-        reason = feature_refusal(unknown[0], writer.features) if unknown else writer.refusal(given)
+        unknown = next((spec for spec in specs if not known_forms(spec, features)), None)
+        reason = feature_refusal(unknown, features) if unknown else writer.refusal(in_forms_with(features))
         if not reason:
-            return writer, given
+            return writer, in_forms_with(features)
         refusals[writer.name] = f"{writer.name} {reason}"
     raise CheckpointError(f"No standard format holds these weights exactly: {'; '.join(refusals.values())}.")
 

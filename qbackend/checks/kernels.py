@@ -29,7 +29,7 @@ EXPERT_FACTORS = (1.0, -1.0, 2.0)
 Held = TypeVar("Held")  # a weight, as a kernel holds it
 
 
-class _Key(NamedTuple):
+class KernelKey(NamedTuple):
     """What layers have in common when a kernel runs them with the same code."""
 
     kernel: str
@@ -39,7 +39,7 @@ class _Key(NamedTuple):
     experts: int = 0  # in a grouped matmul
 
 
-def _precompile(matmul: Callable[[Tensor], Tensor], row_counts: Iterable[int], key: _Key) -> None:
+def _precompile(matmul: Callable[[Tensor], Tensor], row_counts: Iterable[int], key: KernelKey) -> None:
     """Let the backend compile the programs for all these batch sizes together."""
 
     def work() -> None:
@@ -74,8 +74,8 @@ class KernelChecker:
     """
 
     stride: int | None = 1
-    _swept: set[_Key] = field(default_factory=set)
-    _failed: dict[_Key, str] = field(default_factory=dict)
+    _swept: set[KernelKey] = field(default_factory=set)
+    _failed: dict[KernelKey, str] = field(default_factory=dict)
 
     @classmethod
     def for_model(cls, check: bool | str, weights: int) -> "KernelChecker":
@@ -92,7 +92,7 @@ class KernelChecker:
         """The best kernel that accepts a weight and passes, and the weight as that kernel holds it."""
         weight = weight.without_order().to(registry().backend(device.type).work_device(device))
 
-        def attempt(kernel: Kernel, key: _Key) -> tuple[Measurement | None, Packed]:
+        def attempt(kernel: Kernel, key: KernelKey) -> tuple[Measurement | None, Packed]:
             held = widen(weight, key.spec)
             packed = {label: tensor.to(device) for label, tensor in kernel.prepare(held).items()}
             return self._measure_linear(kernel, packed, weight, bias, key), packed
@@ -105,7 +105,7 @@ class KernelChecker:
         """The same for a stack of experts, which the kernel holds without their column orders."""
         weights = replace(weights, order=None).to(registry().backend(device.type).work_device(device))
 
-        def attempt(kernel: Kernel, key: _Key) -> tuple[Measurement | None, list[QuantizedPart]]:
+        def attempt(kernel: Kernel, key: KernelKey) -> tuple[Measurement | None, list[QuantizedPart]]:
             measurements = []
             parts = []
             for part in stack_parts.pack(kernel, widen(weights, key.spec), device, dtype):
@@ -124,17 +124,17 @@ class KernelChecker:
         spec: WeightSpec,
         device: torch.device,
         dtype: torch.dtype,
-        attempt: Callable[[Kernel, _Key], tuple[Measurement | None, Held]],
+        attempt: Callable[[Kernel, KernelKey], tuple[Measurement | None, Held]],
     ) -> tuple[Choice, Held]:
         """Try the kernels in order. `attempt` packs the key's form of the weight and checks it, and raises if wrong."""
         backend = registry().backend(device.type)
         rejected: dict[str, str] = {}
         failures = []
         for kernel in registry().kernels_for(device):
-            key = _Key(kernel.name, spec, device, dtype)
+            key = KernelKey(kernel.name, spec, device, dtype)
             try:
                 with backend.guard(device), torch.no_grad():
-                    form = self._failed.get(key) or form_for(kernel, spec, device, dtype)
+                    form = self._form_for(kernel, key)
                     if isinstance(form, str):
                         rejected[kernel.name] = form
                         continue
@@ -153,8 +153,12 @@ class KernelChecker:
         reasons = "; ".join(f"{kernel!r} {reason}" for kernel, reason in rejected.items())
         raise ConsistencyError(f"No kernel computes layer {name!r} correctly on {device}: {reasons}.")
 
+    def _form_for(self, kernel: Kernel, key: KernelKey) -> WeightSpec | str:
+        """The form in which a kernel takes such a weight, or why it is passed over."""
+        return self._failed.get(key) or form_for(kernel, key.spec, key.device, key.dtype)
+
     def _measure_part(
-        self, name: str, part: QuantizedPart, weights: WeightStack, key: _Key
+        self, name: str, part: QuantizedPart, weights: WeightStack, key: KernelKey
     ) -> tuple[Measurement | None, QuantizedPart]:
         """Check every expert of a part. If only the grouped matmul is wrong, the part returned runs without it."""
         kernel = part.stack.kernel
@@ -183,7 +187,7 @@ class KernelChecker:
         return measurement, part
 
     def _measure_linear(
-        self, kernel: Kernel, packed: Packed, weight: QuantizedWeight, bias: Tensor | None, key: _Key
+        self, kernel: Kernel, packed: Packed, weight: QuantizedWeight, bias: Tensor | None, key: KernelKey
     ) -> Measurement | None:
         sweep = [1, *(edge + step for edge in kernel.row_thresholds(key.spec) for step in (0, 1))]
         return self._measure(partial(multiply, kernel, packed, key.spec, bias=bias), weight, bias, key, sweep)
@@ -193,7 +197,7 @@ class KernelChecker:
         matmul: Callable[[Tensor], Tensor],
         weight: QuantizedWeight | WeightStack,
         bias: Tensor | None,
-        key: _Key,
+        key: KernelKey,
         sweep: list[int],
     ) -> Measurement | None:
         """Compare a matmul with the reference, and the first of its kind at the sizes in `sweep`. Raises if wrong."""

@@ -16,6 +16,7 @@ from qbackend.core.model_spec import (
     Linear,
     MoE,
     Norm,
+    PackedEmbedding,
     Sublayer,
     features_of,
 )
@@ -125,6 +126,19 @@ class Operations(ABC):
     ) -> Tensor:
         """`(stream + branch_scale * norm(branch)) * output_scale`."""
         raise NotImplementedError
+
+    def packed_embedding(
+        self, table: PackedEmbedding, indices: Tensor, scale: float = 1.0, add: Tensor | None = None
+    ) -> Tensor:
+        """As `embedding`, for a quantized table. This runs on any backend, which may override it with a faster one."""
+
+        def look_up() -> Tensor:
+            rows = table.kernel.look_up(indices.flatten(), table.packed, table.spec, table.dtype)
+            if scale != 1:
+                rows = rows * scale
+            return (rows if add is None else rows + add).contiguous()
+
+        return self.run_torch(look_up)
 
     def float32_embedding(
         self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None

@@ -60,6 +60,11 @@ class Kernel(ABC):
         """
         return self.restore(packed, spec).decode().to(dtype)
 
+    @property
+    def looks_up(self) -> bool:
+        """Whether the kernel defines `look_up`."""
+        return type(self).look_up is not Kernel.look_up
+
     def look_up(self, indices: Tensor, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         """Dequantize the rows at some int64 indices, which are in range, to exactly the values of `decode`.
 

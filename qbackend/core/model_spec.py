@@ -85,6 +85,23 @@ Linear = DenseLinear | PackedLinear
 
 
 @dataclass(frozen=True, eq=False)
+class PackedEmbedding:
+    """A quantized table, whose rows its kernel looks up. A tied head may have the very same tensors."""
+
+    kernel: Kernel
+    packed: Packed
+    spec: WeightSpec
+    dtype: torch.dtype  # the compute dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.spec.rows, self.spec.columns
+
+    def __len__(self) -> int:
+        return self.spec.rows
+
+
+@dataclass(frozen=True, eq=False)
 class Norm:
     """`x / sqrt(mean(x * x) + eps) * (weight + weight_offset) + bias` along the last axis, in float32."""
 
@@ -331,7 +348,7 @@ class PerLayerEmbedding:
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
-    embedding: Tensor
+    embedding: Tensor | PackedEmbedding
     layers: tuple[Layer, ...]
     final_norm: Norm
     lm_head: Linear

@@ -15,12 +15,14 @@ from qbackend.generation.reader.adapters import is_wrapper
 from qbackend.generation.reader.model import read_model
 from qbackend.generation.reader.parts import PartReader, text_model
 from qbackend.nn.changes import is_stock
+from qbackend.nn.embedding import QuantizedEmbedding
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.stack import QuantizedStack
 from qbackend.nn.state import stock_class
 from qbackend.utils import compat
 
 PLAIN_MODULES = (
+    QuantizedEmbedding,
     QuantizedLinear,
     QuantizedStack,
     nn.Conv1d,

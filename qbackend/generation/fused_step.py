@@ -15,6 +15,7 @@ from qbackend.core.model_spec import (
     Attention,
     Layer,
     ModelSpec,
+    PackedEmbedding,
     Rotary,
     Sublayer,
     features_of,
@@ -166,7 +167,11 @@ class FusedStep:
     def _is_narrow(self, table: object) -> bool:
         return isinstance(table, Tensor) and table.dtype != self.dtype
 
-    def _look_up(self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
+    def _look_up(
+        self, table: Tensor | PackedEmbedding, indices: Tensor, scale: float = 1.0, add: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(table, PackedEmbedding):
+            return self.operations.packed_embedding(table, indices, scale, add)
         embedding = self.operations.float32_embedding if self._is_narrow(table) else self.operations.embedding
         return embedding(table, indices, scale, add)
 

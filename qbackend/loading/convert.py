@@ -32,6 +32,7 @@ from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.errors import CheckpointError, OptionError
 from qbackend.generation.engine import Engine
 from qbackend.loading.contention import fair_share
+from qbackend.loading.embeddings import embedding_replacements, tied_heads
 from qbackend.loading.model_class import adopt
 from qbackend.loading.options import Check
 from qbackend.loading.placement import HEAD_QUANTIZER, Placement
@@ -255,7 +256,8 @@ class Conversion:
                 _require_finite(name, moved)
             return narrow(moved) if is_narrow else moved
 
-        convert_tensors(self.model, move, {self._linear(name) for name in self.opened.weights if name not in stacks})
+        replaced = [*self.opened.weights, *tied_heads(self.model, self.placement.layers).values()]
+        convert_tensors(self.model, move, {self._linear(name) for name in replaced if name not in stacks})
         save_as_stored(self.model)
 
     def _replace_layers(
@@ -275,15 +277,22 @@ class Conversion:
                     del weights
                 advance()
             for name in linear_names:
-                layer = self._linear(name)
-                if layer.bias is not None:
-                    _require_finite(f"{name}.bias", layer.bias.to(self.placement.dtype))
                 with self._cores_for(name):
                     weight = calibrated.pop(name, None) or self._uncalibrated_weight(name, quantizer)
-                    replacements[layer] = self._quantized_linear(name, weight, layer.bias, checker)
+                    replacements |= self._replacements(name, weight, checker)
                 advance()
         set_stacks(self.model, stacks)
         replace_modules(self.model, replacements)
+
+    def _replacements(self, name: str, weight: QuantizedWeight, checker: KernelChecker) -> dict[nn.Module, nn.Module]:
+        """The modules that hold a quantized weight, by those that they replace."""
+        dtype = self.placement.dtype
+        if isinstance(self.model.get_submodule(name), nn.Embedding):
+            return embedding_replacements(self.model, name, weight, self.placement.device_of(name), dtype, checker)
+        layer = self._linear(name)
+        if layer.bias is not None:
+            _require_finite(f"{name}.bias", layer.bias.to(dtype))
+        return {layer: self._quantized_linear(name, weight, layer.bias, checker)}
 
     def _cores_for(self, name: str) -> AbstractContextManager[object]:
         # An accelerator leaves the host little to do but compile, which needs no core for each thread.

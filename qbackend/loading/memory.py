@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from qbackend.checkpoints.config_limits import largest_setting, layer_configs
+from qbackend.core.kernel import Kernel
 from qbackend.core.registry import registry
 from qbackend.core.stacks import LayerSpec, count_specs
 from qbackend.core.weights import WeightSpec
 from qbackend.core.widening import form_for, host_bytes
+from qbackend.errors import ConsistencyError
 from qbackend.generation.families import in_family
 from qbackend.generation.session import PREFILL_TOKENS
 from qbackend.loading.block_state import cached_tokens, latent_features, recurrent_bytes
+from qbackend.loading.embeddings import tied_heads
 from qbackend.nn.expert_layout import is_expert, projections
 from qbackend.nn.tree import block_lists, narrowable_weights
 from qbackend.parallel.shard_plan import Shard, form_to_cut
@@ -70,16 +73,35 @@ def packed_bytes(spec: WeightSpec) -> int:
     return sum(by_row.tensor_bytes().values())
 
 
-def held_bytes(spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> int:
-    """What a quantized weight takes on a device, in the form that the first kernel to accept it needs."""
-    if not spec.features:
-        return packed_bytes(spec)
+def _selection(
+    spec: WeightSpec, device: torch.device, dtype: torch.dtype, must_look_up: bool = False
+) -> tuple[Kernel, WeightSpec]:
+    """The first kernel that accepts a weight, and the form that it takes."""
     for kernel in registry().kernels_for(device):
+        if must_look_up and not kernel.looks_up:
+            continue
         with suppress(Exception):  # a kernel that cannot run gives way
             form = form_for(kernel, spec, device, dtype)
             if isinstance(form, WeightSpec):
-                return packed_bytes(form) + (host_bytes(spec, form) if device.type == "cpu" else 0)
-    return packed_bytes(spec)
+                return kernel, form
+    raise ConsistencyError(f"No kernel takes {spec.label} weights on {device}.")
+
+
+def held_bytes(spec: WeightSpec, device: torch.device, dtype: torch.dtype, must_look_up: bool = False) -> int:
+    """What a quantized weight takes on a device, in the form that the first kernel to accept it needs."""
+    if not spec.features:
+        return packed_bytes(spec)
+    _, form = _selection(spec, device, dtype, must_look_up)
+    return packed_bytes(form) + (host_bytes(spec, form) if device.type == "cpu" else 0)
+
+
+def _embedding_bytes(spec: WeightSpec, device: torch.device, dtype: torch.dtype, is_tied: bool) -> int:
+    """What a quantized embedding takes, together with a head that is tied to it."""
+    own_bytes = held_bytes(spec, device, dtype, must_look_up=True)
+    if not is_tied:
+        return own_bytes
+    head_kernel, _ = _selection(spec, device, dtype)
+    return own_bytes if head_kernel.looks_up else own_bytes + held_bytes(spec, device, dtype)
 
 
 class Footprint:
@@ -175,6 +197,8 @@ class Footprint:
             return held_bytes(spec, device, self._dtype)
 
         if isinstance(layer, WeightSpec):
+            if isinstance(self._model.get_submodule(name), nn.Embedding):
+                return _embedding_bytes(layer, device, self._dtype, is_tied=bool(tied_heads(self._model, [name])))
             return size(layer)
         counts = count_specs([layer])
         _, rows, columns = self._projections[name].shape

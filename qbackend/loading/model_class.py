@@ -19,6 +19,7 @@ from qbackend.generation.arguments import cache_in
 from qbackend.generation.dispatch import dispatch_batching, dispatch_forward, dispatch_generate, dispatch_loop
 from qbackend.generation.engine import Engine
 from qbackend.generation.request import Request
+from qbackend.nn.embedding import quantized_embeddings
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.narrow import narrow_dtype, narrow_in_place, save_as_stored
 from qbackend.nn.peft_copies import dequantize_trainable_copies, refuse_untrainable_copies
@@ -157,22 +158,27 @@ def _num_parameters(
 ) -> int:
     """Quantized weights count too, though they are held as buffers."""
     counted = set(dense_parameters(model))
+    layers = set(quantized_layers(model).values())
+    tables = {embedding.owner for embedding in quantized_embeddings(model).values()}
     if exclude_embeddings:
         counted -= {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     if only_trainable:
         return sum(parameter.numel() for parameter in counted if parameter.requires_grad)
-    quantized = sum(layer.in_features * layer.out_features for layer in quantized_layers(model).values())
+    layers = layers - tables if exclude_embeddings else layers | tables
+    quantized = sum(layer.in_features * layer.out_features for layer in layers)
     return quantized + sum(parameter.numel() for parameter in counted)
 
 
 def _tie_weights(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     """A quantized head stays apart from the embedding that it was made from."""
-    if not isinstance(model.get_output_embeddings(), QuantizedLinear):
+    if not isinstance(model.get_output_embeddings(), QuantizedLinear) and not quantized_embeddings(model):
         base.tie_weights(model, *args, **kwargs)
 
 
 def _resize_token_embeddings(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     """Narrow weights stay so, unless they are to be trained. Only their new rows are rounded, which are random."""
+    if quantized_embeddings(model) and any(size is not None for size in (*args, *kwargs.values())):
+        raise OptionError("This model's embedding is quantized, and cannot be resized.")
     dtypes = {name: narrow_dtype(module) for name, module in model.named_modules()}
     embedding = base.resize_token_embeddings(model, *args, **kwargs)
     for name, module in model.named_modules():

@@ -14,6 +14,7 @@ from qbackend.core.registry import registry
 from qbackend.core.stacks import LayerSpec, count_specs, single_specs
 from qbackend.core.weights import WeightSpec
 from qbackend.errors import OptionError, PlacementError
+from qbackend.loading.embeddings import tied_heads
 from qbackend.loading.memory import Budgets, DeviceMap, Footprint, Usage
 from qbackend.loading.options import MemoryLimits, Options
 from qbackend.nn.expert_layout import projections
@@ -140,7 +141,10 @@ def _plan_layers(source: Source, options: Options, dtype: torch.dtype) -> _Layer
     if source.quantized_specs or not options.quant:
         skipped = [name for name, reason in dense.items() if reason == SKIPPED]
         layers = _as_stored(source, options.quant, skipped)
-        dense = {name: "dense as stored" for name in (*linear_layers(model), *projections(model)) if name not in layers}
+        quantized = {*layers, *tied_heads(model, layers).values()}
+        dense = {
+            name: "dense as stored" for name in (*linear_layers(model), *projections(model)) if name not in quantized
+        }
         return _LayerPlan(quantizer=None, layers=layers, dense=dense, head=head)
 
     shapes = {name: dense_weight(layer).shape for name, layer in linear_layers(model).items() if name not in dense}

@@ -17,7 +17,7 @@ from qbackend.core.kernel import Kernel, Packed
 from qbackend.core.registry import registry
 from qbackend.core.scales import ScaleSpec
 from qbackend.core.weights import WeightSpec
-from qbackend.nn.functional import multiply, to_dense
+from qbackend.nn.functional import look_up, multiply, to_dense
 
 
 class _OpKey(NamedTuple):
@@ -58,8 +58,18 @@ def _input_gradient(gradient: Tensor, tensors: list[Tensor], op_key: str) -> Ten
     return gradient @ to_dense(kernel, packed, spec, gradient.dtype).to(gradient.device)
 
 
+def _look_up(indices: Tensor, tensors: list[Tensor], op_key: str, dtype: torch.dtype) -> Tensor:
+    return look_up(*decode_weight(tensors, op_key), indices, dtype)
+
+
+look_up_operator = torch.library.custom_op("qbackend::look_up", _look_up, mutates_args=())
 operator = torch.library.custom_op("qbackend::linear", _linear, mutates_args=())
 _gradient_operator = torch.library.custom_op("qbackend::input_gradient", _input_gradient, mutates_args=())
+
+
+@look_up_operator.register_fake
+def _fake_look_up(indices: Tensor, tensors: list[Tensor], op_key: str, dtype: torch.dtype) -> Tensor:
+    return indices.new_empty((len(indices), _parse_op_key(op_key).spec.columns), dtype=dtype)
 
 
 @operator.register_fake

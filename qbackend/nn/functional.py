@@ -43,6 +43,14 @@ def multiply_groups(stack: Stack, x: Tensor, groups: Tensor, one_by_one: bool = 
         return matmul(x, stack.packed, stack.spec, groups.long().contiguous())
 
 
+def look_up(kernel: Kernel, packed: Packed, spec: WeightSpec, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    """The dense rows at some 1-D indices, which must be in range."""
+    if len(indices) == 0:
+        return indices.new_empty((0, spec.columns), dtype=dtype)
+    with registry().backends[indices.device.type].guard(indices.device):
+        return kernel.look_up(indices.long().contiguous(), packed, spec, dtype).contiguous()
+
+
 def _kernel_input(x: Tensor, order: Tensor | None, kernel: Kernel, spec: WeightSpec) -> Tensor:
     """A 2-D input as a kernel takes it: contiguous, in stored column order, and rounded to FP8 if the spec says so.
 

@@ -8,25 +8,28 @@ from collections.abc import Mapping
 from torch import nn
 
 from qbackend.errors import OptionError
+from qbackend.nn.embedding import QuantizedEmbedding
 from qbackend.nn.experts import StackedExperts
 from qbackend.nn.linear import QuantizedLinear, linear_from_weight
 from qbackend.nn.tree import replace_modules
 
 COPIES = ".modules_to_save."  # a copy is named LAYER.modules_to_save.ADAPTER
 
+Quantized = QuantizedEmbedding | QuantizedLinear | StackedExperts
 
-def _quantized_copies(model: nn.Module) -> dict[str, QuantizedLinear | StackedExperts]:
-    copies: dict[str, QuantizedLinear | StackedExperts] = {}
+
+def _quantized_copies(model: nn.Module) -> dict[str, Quantized]:
+    copies: dict[str, Quantized] = {}
     for name, module in model.named_modules():
         if COPIES not in name:
             continue
-        if isinstance(module, QuantizedLinear) or (isinstance(module, StackedExperts) and module.stacks()):
+        if isinstance(module, Quantized) and (not isinstance(module, StackedExperts) or module.stacks()):
             copies[name] = module
     return copies
 
 
-def _dense_copy(layer: QuantizedLinear | StackedExperts) -> nn.Module:
-    if isinstance(layer, StackedExperts):
+def _dense_copy(layer: Quantized) -> nn.Module:
+    if isinstance(layer, QuantizedEmbedding | StackedExperts):
         return layer.dense_copy()
     dense = linear_from_weight(layer.weight.clone())
     dense.bias = layer.bias

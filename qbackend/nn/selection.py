@@ -57,3 +57,10 @@ class KernelSelector(Protocol):
         self, name: str, weights: WeightStack, device: torch.device, dtype: torch.dtype
     ) -> tuple[Choice, list[QuantizedPart]]:
         """The same for a stack of experts, which the kernel holds without their column orders."""
+
+
+class LookUpSelector(KernelSelector, Protocol):
+    """The same for embeddings. `qbackend.checks.embeddings.LookUpChecker` is the implementation."""
+
+    def can_look_up(self, choice: Choice, packed: Packed, dtype: torch.dtype) -> bool:
+        """Whether the kernel that a head was given can also serve the embedding that is tied to it."""

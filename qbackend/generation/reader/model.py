@@ -17,6 +17,7 @@ from qbackend.core.model_spec import (
     ModelSpec,
     MoE,
     Norm,
+    PackedEmbedding,
     PerLayerEmbedding,
     PerLayerInput,
     ShortConvolution,
@@ -26,6 +27,7 @@ from qbackend.generation.reader.attention import AttentionReader
 from qbackend.generation.reader.experts import ExpertsReader
 from qbackend.generation.reader.parts import Module, PartReader, child, whole_shape
 from qbackend.generation.sharding import require_usual_sharding
+from qbackend.nn.embedding import QuantizedEmbedding
 
 # The layers that lead into an MLP. Two are a gate and a value, and `gate_up_proj` is both in one.
 UP_LAYERS = (("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",), ("up_proj",), ("c_fc",), ("fc1",))
@@ -74,7 +76,7 @@ class _Reader:
             raise NotCoveredError("the model has no final norm")
         softcap = getattr(self.config, "final_logit_softcapping", None)
         spec = ModelSpec(
-            embedding=self.parts.matrix(self.embedding, self.embedding.weight.shape),
+            embedding=self._token_embedding(),
             embedding_scale=self._embedding_scale(self.embedding) * getattr(body, "embedding_multiplier", 1.0),
             position_embedding=self._position_embedding(),
             embedding_norm=final_norm if self.family.norms_embedding else None,
@@ -93,6 +95,13 @@ class _Reader:
         return replace(spec, max_seq_len=min(self.parts.limits, default=None))
 
     # The model's two ends
+
+    def _token_embedding(self) -> Tensor | PackedEmbedding:
+        if not isinstance(self.embedding, QuantizedEmbedding):
+            return self.parts.matrix(self.embedding, self.embedding.weight.shape)
+        table = self.embedding.table
+        packed = {name: tensor.detach() for name, tensor in table.packed.items()}
+        return PackedEmbedding(table.choice.kernel, packed, table.spec, table.dtype)
 
     def _embedding_scale(self, embedding: Module) -> float:
         if embedding.max_norm is not None:
