@@ -207,7 +207,8 @@ def test_damaged_tensors_are_named(folder, sample, edit, message):
         ("gptq-int8", {"format": "gptq_v2"}, "disagree"),
         ("awq-gemm", {"version": "gemv"}, "version='gemv'"),
         ("ct-w8a16", {"transform_config": {"rotate": 1}}, "transform_config"),
-        ("ct-w8a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("ct-w8a16", {"format": "mxfp8-quantized"}, "mxfp8"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo='NVFP4_AWQ'"),
         ("bnb-nf4", {"quant_method": "gptq", "load_in_4bit": False, "bits": 4}, "no tensor is stored that way"),
     ],
 )
