@@ -49,6 +49,9 @@ def plan_shards(model: nn.Module, layers: Mapping[str, LayerSpec], num_ranks: in
         raise OptionError(f"transformers has no tensor-parallel plan for {type(model).__name__}.")
     model = cast(PreTrainedModel, model)
     planned = _read_transformers_plan(model)
+    if any(getattr(module, "is_kv_shared_layer", False) for module in model.modules()):
+        # The check runs a block as a whole, so the keys and values that it takes from another must be whole too.
+        planned = {name: shard for name, shard in planned.items() if ".self_attn." not in name}
     _require_whole_heads(model, planned, num_ranks)
 
     weights = {name: layer.weight for name, layer in linear_layers(model).items()}

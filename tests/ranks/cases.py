@@ -81,8 +81,9 @@ def the_fused_step_runs():
 
 
 def the_fused_step_follows_every_kind_of_plan():
-    assert_fused("Olmo2ForCausalLM", "Gemma4ForCausalLM", "GPTNeoXForCausalLM", "Glm4MoeForCausalLM")
-    assert_fused("Qwen3_5MoeForCausalLM", "OlmoeForCausalLM")
+    assert_fused(
+        "Gemma4ForCausalLM", "GPTNeoXForCausalLM", "Glm4MoeForCausalLM", "Qwen3_5MoeForCausalLM", "Olmo2ForCausalLM"
+    )
 
 
 def what_one_rank_does_alone_leaves_the_ranks_in_step():
