@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from qbackend.core.expert_cache import ExpertFetcher
+
 if TYPE_CHECKING:
     from qbackend.core.fused_ops import Operations
 
@@ -103,6 +105,14 @@ class Backend(ABC):
     def work_device(self, device: torch.device) -> torch.device:
         """The device on which to quantize, calibrate and repack weights that will run on `device`."""
         return torch.device("cpu")
+
+    def pin(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """A contiguous tensor's values in the host memory from which `device` reads fastest, for experts to live in."""
+        return tensor.cpu()
+
+    def expert_fetcher(self, device: torch.device) -> ExpertFetcher:
+        """A new object that brings experts from such memory to the device, and caches them there."""
+        return ExpertFetcher(device)
 
     def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> "Operations | None":
         """The operations from which the fused decode step is built, or None if this backend has none."""

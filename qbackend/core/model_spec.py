@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from qbackend.core.collectives import Collective, Collectives
+from qbackend.core.expert_cache import ExpertCache
 from qbackend.core.kernel import Kernel, Packed, Stack
 from qbackend.core.weights import WeightSpec
 
@@ -252,6 +253,8 @@ class MoE:
     routed_norms: tuple[Norm, Norm] | None = field(default=None, metadata=BY_STEP)
     shared_norms: tuple[Norm, Norm] | None = field(default=None, metadata=BY_STEP)
     collective: Collective | None = field(default=None, metadata=BY_STEP)  # for one rank's shard
+    # If the experts are in host memory, this stages the chosen ones in the stacks. The others' bytes may be anything.
+    cache: ExpertCache | None = field(default=None, metadata=BY_STEP)
 
     @property
     def stacks(self) -> tuple[Stack, Stack, Stack]:

@@ -1,15 +1,17 @@
 """Cuts a model's layers into segments, each of which runs on one device."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from qbackend.core.expert_cache import ExpertCache, ExpertFetcher
 from qbackend.core.fused_ops import NotCoveredError, Operations, TokenBatch
-from qbackend.core.model_spec import Attention, Layer, ModelSpec, Rotary
+from qbackend.core.model_spec import Attention, Layer, ModelSpec, MoE, Rotary, parts_of
 from qbackend.core.registry import registry
 
 OperationsOn = Callable[[torch.device], Operations]
@@ -22,9 +24,26 @@ class Segment:
     device: torch.device
     operations: Operations
     layers: range
+    expert_caches: tuple[ExpertCache, ...] = ()  # of those whose experts are in host memory
 
-    def guard(self) -> AbstractContextManager[object]:
-        return registry().backend(self.device.type).guard(self.device)
+    @cached_property
+    def _fetchers(self) -> list[ExpertFetcher]:
+        return list(dict.fromkeys(cache.fetcher for cache in self.expert_caches))
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Its device is the current one, and no other thread uses its caches of experts."""
+        with registry().backend(self.device.type).guard(self.device), ExitStack() as turns:
+            for fetcher in self._fetchers:
+                turns.enter_context(fetcher.turn())
+            yield
+
+    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """`Operations.record`, for work that runs these layers."""
+        if not self._fetchers:
+            return self.operations.record(work)
+        is_recordable = all(fetcher.is_recordable for fetcher in self._fetchers)
+        return self.guard()(self.operations.record(work) if is_recordable else work)
 
     def receive(self, x: Tensor) -> Tensor:
         """`x` on this device. It goes through the host, since a direct link between two cards can lose data."""
@@ -59,7 +78,10 @@ def split_into_segments(spec: ModelSpec, operations_on: OperationsOn) -> list[Se
     start = -1  # the embedding, which comes before layer 0
     for device, members in groupby([home, *devices, home]):
         stop = start + len(list(members))
-        segments.append(Segment(device, operations[device], range(max(start, 0), min(stop, len(devices)))))
+        indices = range(max(start, 0), min(stop, len(devices)))
+        parts = parts_of(spec.layers[indices.start : indices.stop])
+        caches = tuple(part.cache for part in parts if isinstance(part, MoE) and part.cache is not None)
+        segments.append(Segment(device, operations[device], indices, caches))
         start = stop
     return segments
 

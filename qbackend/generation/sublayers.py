@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -90,6 +91,8 @@ def _mix(ops: Operations, mixer: Mixer, x: Tensor, inputs: StepInputs, add: Tens
 def _mix_experts(ops: Operations, moe: MoE, x: Tensor, inputs: StepInputs, add: Tensor | None) -> Tensor:
     logits, shared_gate = _router_outputs(ops, moe, x)
     chosen, weights = inputs.reroute(moe, x, logits) if inputs.reroute else ops.route(logits, moe)
+    if moe.cache is not None:
+        chosen = ops.run_torch(partial(moe.cache.fetch, chosen))
     if moe.shared is None:
         return experts(ops, x, moe, chosen, weights, add, shared=None)
     if shared_gate is not None:

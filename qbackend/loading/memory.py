@@ -1,8 +1,9 @@
 """The memory that a model will need, and how its blocks spread over devices."""
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 import torch
@@ -37,15 +38,16 @@ class Usage:
     weights: int = 0
     cache: int = 0
     workspace: int = 0
+    expert_cache: int = 0  # with its staging stack
     budget: int | None = None
 
     @property
     def margin(self) -> int:
-        return int(MARGIN * (self.weights + self.cache + self.workspace))
+        return int(MARGIN * (self.weights + self.cache + self.workspace + self.expert_cache))
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.workspace + self.margin
+        return self.weights + self.cache + self.workspace + self.expert_cache + self.margin
 
     @property
     def fits(self) -> bool:
@@ -61,10 +63,18 @@ class DeviceMap:
 
     blocks: dict[str, torch.device]
     usage: dict[torch.device, Usage]
+    # For each stack of experts that is in host memory, how many of them its block's device caches.
+    num_cached: dict[str, int] = field(default_factory=dict)
 
     @property
     def fits(self) -> bool:
         return all(usage.fits for usage in self.usage.values())
+
+    def device_of(self, name: str) -> torch.device:
+        """Where a module computes, or a tensor is."""
+        while name and name not in self.blocks:
+            name = _parent(name)
+        return self.blocks.get(name, next(iter(self.usage)))
 
 
 def packed_bytes(spec: WeightSpec) -> int:
@@ -133,9 +143,14 @@ class Footprint:
         """A number from the config: the largest where layers differ, and 0 if there is none."""
         return largest_setting(self._layer_configs, name)
 
-    def split(self, layers: dict[str, LayerSpec], context: int, budgets: Budgets) -> DeviceMap:
-        """Assign the blocks in order: to accelerators in proportion to their budgets, and the overflow to the CPU."""
-        weights = {device: self._weight_bytes(layers, device) for device in budgets}
+    def split(
+        self, layers: dict[str, LayerSpec], context: int, budgets: Budgets, on_host: Collection[str] = ()
+    ) -> DeviceMap:
+        """Assign the blocks in order: to accelerators in proportion to their budgets, and the overflow to the CPU.
+
+        The layers named in `on_host` are not counted.
+        """
+        weights = {device: self.weight_bytes(layers, device, on_host) for device in budgets}
         caches = self._cache_bytes(context)
 
         home, *later_devices = budgets
@@ -166,7 +181,9 @@ class Footprint:
             usage[device] = usage[device].plus(weights[device][name], cache)
         return DeviceMap(blocks, {device: used for device, used in usage.items() if used.weights or device == home})
 
-    def _weight_bytes(self, layers: dict[str, LayerSpec], device: torch.device) -> dict[str, int]:
+    def weight_bytes(
+        self, layers: dict[str, LayerSpec], device: torch.device, leave_out: Collection[str]
+    ) -> dict[str, int]:
         """For each block, and for `OUTSIDE_BLOCKS`."""
         tensor_bytes = {name: self._dense_bytes(tensor) for name, tensor in self._model.named_parameters()}
         for name, projection in self._projections.items():
@@ -175,7 +192,8 @@ class Footprint:
         # The fused step keeps a dense copy of latent attention's expansion.
         expansions = [name for name in layers if name.endswith(".kv_b_proj") and in_family(self._model)]
         tensor_bytes |= {f"{name}.copy": tensor_bytes[f"{name}.weight"] for name in expansions}
-        tensor_bytes |= {f"{name}.weight": self._layer_bytes(name, layer, device) for name, layer in layers.items()}
+        tensor_bytes |= {f"{name}.weight": self.layer_bytes(name, layer, device) for name, layer in layers.items()}
+        tensor_bytes |= {f"{name}.weight": 0 for name in leave_out}
 
         block_bytes = {OUTSIDE_BLOCKS: 0} | {name: 0 for blocks in self._block_lists for name in blocks}
         for name, size in tensor_bytes.items():
@@ -187,10 +205,16 @@ class Footprint:
             block_bytes[owner] += size
         return block_bytes
 
+    def head_bytes(self) -> int:
+        """The size of a dense output head."""
+        return self.setting("vocab_size") * self.setting("hidden_size") * self._weight_itemsize
+
     def _dense_bytes(self, tensor: Tensor) -> int:
         return tensor.numel() * (self._weight_itemsize if tensor in self._narrowable else self._itemsize)
 
-    def _layer_bytes(self, name: str, layer: LayerSpec, device: torch.device) -> int:
+    def layer_bytes(self, name: str, layer: LayerSpec, device: torch.device) -> int:
+        """The size of a quantized layer or stack, as a kernel of the device holds it."""
+
         def size(spec: WeightSpec) -> int:
             if name in self._shards:
                 spec = form_to_cut(spec, self._shards[name].axis, self._num_ranks)
@@ -218,7 +242,7 @@ class Footprint:
         activations = min(context, PREFILL_TOKENS) * per_token
         largest_weight = max(map(math.prod, shapes))
         # A stack is held twice while a kernel repacks it.
-        largest_stack = max((self._layer_bytes(name, layers[name], device) for name in stacks), default=0)
+        largest_stack = max((self.layer_bytes(name, layers[name], device) for name in stacks), default=0)
         return max((activations + largest_weight) * self._itemsize, largest_stack)
 
     def _cache_bytes(self, context: int) -> dict[str, int]:

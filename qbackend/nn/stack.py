@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qbackend.core.kernel import Packed, Stack
 from qbackend.core.registry import registry
-from qbackend.core.stacks import ExpertWeights, WeightStack, group_alike, likeness
+from qbackend.core.stacks import ExpertWeights, WeightStack, group_alike, likeness, on_host
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.core.widening import extras_for_narrowing, narrow, spec_of_scales, widen
 from qbackend.nn import functional, stack_op, stack_parts
@@ -26,18 +26,28 @@ class QuantizedStack(QuantizedLayer):
 
     Attributes:
         shape: The number of experts, and each one's `out_features` and `in_features`.
+        num_cached: None if the experts are on `device`. Otherwise they are in host memory, in the layout of the
+            device's kernel, and the fused step caches so many there. `forward` copies over the ones that it needs.
     """
 
     def __init__(
-        self, name: str, weights: ExpertWeights, device: torch.device, dtype: torch.dtype, checker: KernelSelector
+        self,
+        name: str,
+        weights: ExpertWeights,
+        device: torch.device,
+        dtype: torch.dtype,
+        checker: KernelSelector,
+        num_cached: int | None = None,
     ) -> None:
         super().__init__()
         self.name = name
         self.checker = checker
-        self._set_weights(weights, device, dtype)
+        self._set_weights(weights, device, dtype, num_cached)
 
     @torch.inference_mode(False)
-    def _set_weights(self, weights: ExpertWeights, device: torch.device, dtype: torch.dtype) -> None:
+    def _set_weights(
+        self, weights: ExpertWeights, device: torch.device, dtype: torch.dtype, num_cached: int | None
+    ) -> None:
         """Select kernels for the weights, and keep those kernels' tensors as the stack's only buffers."""
         parts: list[Part] = []
         choices = []
@@ -63,7 +73,19 @@ class QuantizedStack(QuantizedLayer):
         self.dtype = dtype
         self._extras = extras
         self._stored_specs = stored_specs  # of the quantized parts
+        self.num_cached = num_cached
         self._hold(parts, choices)
+        self._pin()
+
+    @torch.inference_mode(False)
+    def _pin(self) -> None:
+        if self.num_cached is not None:
+            backend = registry().backend(self.device.type)
+            self._buffers.update({name: backend.pin(x.contiguous(), self.device) for name, x in self.packed.items()})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._pin()  # a copy's tensors are in ordinary memory
 
     def _hold(self, parts: list[Part], choices: list[Choice]) -> None:
         self._op_key = stack_op.encode_op_key(parts)
@@ -102,8 +124,11 @@ class QuantizedStack(QuantizedLayer):
         return None if is_packed_on_host else part.stack
 
     def weights(self) -> ExpertWeights:
-        """Every expert's weight, unpacked from the kernels' layouts."""
-        parts = self.parts
+        """Every expert's weight, unpacked from the kernels' layouts. Those in host memory stay there."""
+        weights = self._unpacked([stack_parts.on_device(part, self.device) for part in self.parts])
+        return weights if self.num_cached is None else on_host(weights)
+
+    def _unpacked(self, parts: list[Part]) -> ExpertWeights:
         by_expert: dict[int, QuantizedWeight | Tensor] = {}
         stored_specs = iter(self._stored_specs)
         for part, extras in zip(parts, self._extras, strict=True):
@@ -120,15 +145,16 @@ class QuantizedStack(QuantizedLayer):
         """One expert's weight as its kernel holds it, without `extras`."""
         part = next(part for part in self.parts if expert in part.experts)
         index = part.experts.index(expert)
-        if isinstance(part, DensePart):
-            return part.weight[index]
-        return functional.restore(*stack_parts.single(part.stack, index))
+        alone = stack_parts.with_tensors(part, lambda tensor: tensor[index : index + 1].to(self.device))
+        if isinstance(alone, DensePart):
+            return alone.weight[0]
+        return functional.restore(*stack_parts.single(alone.stack, 0))
 
     def dequantize(self) -> Tensor:
         """All the weights, as `[experts, out_features, in_features]` in the stack's dtype."""
         dense = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         for part in self.parts:
-            for experts, weights in stack_parts.dense_runs(part, self.dtype):
+            for experts, weights in stack_parts.dense_runs(stack_parts.on_device(part, self.device), self.dtype):
                 dense[list(experts)] = weights.to(self.device)
         return dense
 
@@ -146,7 +172,7 @@ class QuantizedStack(QuantizedLayer):
         """What `.to()`, `.cuda()` and `.half()` call. Another device or dtype may need another kernel."""
         device, dtype = self.destination(fn)
         if (device, dtype) != (self.device, self.dtype):
-            self._set_weights(self.weights(), device, dtype)
+            self._set_weights(self.weights(), device, dtype, self.num_cached if device == self.device else None)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -184,7 +210,7 @@ class QuantizedStack(QuantizedLayer):
             for name, tensor in tensors.items():
                 if tensor.shape != current[name].shape:
                     raise ValueError(f"{name} must be {list(current[name].shape)}, not {list(tensor.shape)}")
-            self._set_weights(_with_tensors(weights, tensors, is_stacked), self.device, self.dtype)
+            self._set_weights(_with_tensors(weights, tensors, is_stacked), self.device, self.dtype, self.num_cached)
         except ValueError as error:
             error_msgs.append(f"{self.name}: {error}")
 

@@ -5,8 +5,9 @@ different shapes.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,7 @@ class DensePart:
 
 
 Part = QuantizedPart | DensePart
+AnyPart = TypeVar("AnyPart", bound=Part)
 
 
 def pack(kernel: Kernel, weights: WeightStack, device: torch.device, dtype: torch.dtype) -> list[QuantizedPart]:
@@ -109,6 +111,33 @@ def single(stack: Stack, index: int) -> tuple[Kernel, Packed, WeightSpec]:
     return stack.kernel, {name: tensor[index] for name, tensor in stack.packed.items()}, stack.spec
 
 
+def with_tensors(part: AnyPart, convert: Callable[[Tensor], Tensor]) -> AnyPart:
+    """The same part, over `convert` of each of its tensors."""
+    if isinstance(part, DensePart):
+        return replace(part, weight=convert(part.weight))
+    packed = {name: convert(tensor) for name, tensor in part.stack.packed.items()}
+    return replace(part, stack=replace(part.stack, packed=packed))
+
+
+def on_device(part: AnyPart, device: torch.device, indices: Tensor | None = None) -> AnyPart:
+    """A part that may be in host memory, on the device that runs it. Given `indices`, only those experts are copied."""
+    if indices is None:
+        return with_tensors(part, lambda tensor: tensor.to(device))
+    chosen = indices.cpu().unique().tolist()
+
+    def copy_chosen(tensor: Tensor) -> Tensor:
+        moved = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        for index in chosen:
+            moved[index].copy_(tensor[index], non_blocking=True)
+        return moved
+
+    return with_tensors(part, copy_chosen)
+
+
+def _device_of(part: Part) -> torch.device:
+    return part.weight.device if isinstance(part, DensePart) else next(iter(part.stack.packed.values())).device
+
+
 def unpack(part: QuantizedPart) -> WeightStack:
     """Undo `pack`. The weights are on the backend's work device, with their column orders."""
     stack = replace(part.stack, packed=functional.on_work_device(part.stack.packed))
@@ -154,6 +183,8 @@ def multiply(parts: Sequence[Part], x: Tensor, groups: Tensor) -> Tensor:
 
 def multiply_part(part: Part, x: Tensor, indices: Tensor) -> Tensor:
     """As `multiply`, where `indices` count the part's own experts."""
+    if _device_of(part) != x.device:
+        part = on_device(part, x.device, indices)
     if isinstance(part, DensePart):
         return multiply_dense(part.weight, x, indices)
     return functional.multiply_groups(part.stack, x, indices, one_by_one=not part.is_grouped)
@@ -173,7 +204,7 @@ def input_gradient(parts: Sequence[Part], gradient: Tensor, groups: Tensor) -> T
     order = groups.argsort(stable=True)
     by_expert = list(gradient[order].split(groups.bincount(minlength=num_experts).tolist()))
     for part in parts:
-        for experts, weights in dense_runs(part, gradient.dtype):
+        for experts, weights in dense_runs(on_device(part, gradient.device), gradient.dtype):
             for expert, weight in zip(experts, weights.to(gradient.device), strict=True):
                 by_expert[expert] = by_expert[expert] @ weight
     return torch.cat(by_expert)[order.argsort()].to(gradient.dtype)

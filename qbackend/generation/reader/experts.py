@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.model_spec import MLP, Clamp, DenseLinear, ExpertGroups, MoE, Norm
+from qbackend.generation.reader.expert_caches import ExpertCaches
 from qbackend.generation.reader.parts import Module, PartReader, child
 from qbackend.nn.experts import expert_stacks
 from qbackend.nn.linear import QuantizedLinear
@@ -19,6 +20,7 @@ class ExpertsReader:
         self.parts = parts
         self.family = parts.family
         self.hidden = parts.hidden
+        self._caches = ExpertCaches()
 
     def read(self, mlp: Module, shared: MLP | None) -> MoE:
         """The module that takes an MLP's place, given the description of its shared expert."""
@@ -78,6 +80,9 @@ class ExpertsReader:
             scoring=self.family.scoring,
             collective=collective_of(experts),
         )
+        down = experts.stacks()["down"]
+        if down.num_cached is not None:
+            moe = self._caches.cached(moe, down.device, down.num_cached)
         if experts.stock_class.__name__ == "GptOssExperts":
             return replace(
                 moe,

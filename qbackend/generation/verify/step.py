@@ -20,6 +20,7 @@ from qbackend.generation.session import Session
 from qbackend.generation.states import LayerState, poison
 from qbackend.generation.sublayers import StepInputs
 from qbackend.generation.verify.common import require_close
+from qbackend.generation.verify.expert_cache import check_expert_caches
 from qbackend.generation.verify.routing import Choices, check_routing
 
 # Each block runs on all but the probe's last token as a prefill, and then on that token as a decode step.
@@ -65,6 +66,7 @@ def check_fused_step(step: FusedStep, trace: BlockTrace) -> float:
     if [call.name for call in calls] != [layer.name for layer in step.spec.layers]:
         raise ConsistencyError("The modules run other blocks than the fused step does.")
     registry().backend(step.device.type).rehearse(step.device, partial(_launch_every_kernel, step, batch))
+    check_expert_caches(step)
 
     whole = batch.flat(step.device)
     embedded = step.embed(whole)
