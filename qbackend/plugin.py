@@ -1,11 +1,12 @@
 """Everything that a plugin may import. The built-in plugins use nothing else.
 
 A plugin is a module with `qbackend_api = 1` and hooks, marked with `hookimpl`, that return its `Quantizer`,
-`Kernel`, `Backend` or `Format` objects. `qbackend/backends/portable.py` is a whole one in a few lines.
+`Kernel`, `Backend` or `Format` objects. `qbackend/backends/portable.py` is a whole one.
 """
 
 from qbackend.core.backend import Backend, DeviceInfo
 from qbackend.core.bitsandbytes_scales import BitsAndBytesScales
+from qbackend.core.dequantizing import DequantizingKernel
 from qbackend.core.format import SCALE_DTYPES, Config, Format, LayerTensors, StoredWeight, Written
 from qbackend.core.fused_ops import Operations, Projections, SharedOutput, TokenBatch
 from qbackend.core.kernel import Kernel, Packed, Stack
@@ -70,6 +71,7 @@ __all__ = [
     "Config",
     "Convolution",
     "DenseLinear",
+    "DequantizingKernel",
     "DeviceInfo",
     "ExpertGroups",
     "Format",

@@ -1,7 +1,5 @@
 """Gaudi's kernels. All repacking is done on the host; the card only dequantizes and multiplies."""
 
-from abc import abstractmethod
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +7,7 @@ from torch import Tensor
 from qbackend.backends.hpu import bridge
 from qbackend.plugin import (
     NF4_VALUES,
+    DequantizingKernel,
     Kernel,
     Packed,
     QuantizedWeight,
@@ -24,25 +23,16 @@ from qbackend.plugin import (
 
 NF4_BLOCK_SIZE = 64
 GAUDI_2_LARGEST_CODE = 0x77  # 240; the exponent above it means infinity or NaN there
+FP8_MAGNITUDE = 0x7F
+FP8_HALVING_MASK = 0xF7  # clears the exponent's lowest bit, which halves a code that has it
+RESIDUAL_TENSORS = ("residual_rows", "residual_columns", "residuals")
 
 
-class _DequantizingKernel(Kernel):
-    """Dequantizes the whole weight on every call, and then does a dense matmul."""
-
-    device_type = "hpu"
-
-    @abstractmethod
-    def dequantize(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-        """The `[out_features, in_features]` weight, computed on the card."""
-
-    def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
-        return F.linear(x, self.dequantize(packed, spec, x.dtype), bias)
-
-
-class NF4Kernel(_DequantizingKernel):
+class NF4Kernel(DequantizingKernel):
     """NF4 through the bridge's `dequantize_nf4`, which reads the codes as they are stored."""
 
     name = "hpu-nf4"
+    device_type = "hpu"
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.values != NF4_VALUES:
@@ -55,21 +45,24 @@ class NF4Kernel(_DequantizingKernel):
         return bridge.operation_refusal("dequantize_nf4", dtype)
 
     def dequantize(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-        codes = packed["codes"].flatten()
+        codes = packed["codes"].flatten(-2)
+        size = spec.rows * spec.columns
+        if size % NF4_BLOCK_SIZE:  # so that the next weight of a stack starts a block
+            codes = F.pad(codes, (0, -size % NF4_BLOCK_SIZE // 2))
         scales = packed["scales"].flatten().to(dtype)
-        flat_shape = (spec.rows * spec.columns,)
         # Five arguments, since not every bridge has the sixth.
-        weight = torch.ops.hpu.dequantize_nf4(codes, scales, NF4_BLOCK_SIZE, flat_shape, dtype)
-        return weight.view(spec.rows, -1)
+        values = torch.ops.hpu.dequantize_nf4(codes.flatten(), scales, NF4_BLOCK_SIZE, (2 * codes.numel(),), dtype)
+        return values.view(*codes.shape[:-1], -1)[..., :size].unflatten(-1, (spec.rows, -1))
 
 
-class Int4Kernel(_DequantizingKernel):
+class Int4Kernel(DequantizingKernel):
     """4-bit integers through the bridge's `convert_from_uint4`.
 
     That takes everything transposed, with the codes or zero points of eight outputs in each int32.
     """
 
     name = "hpu-int4"
+    device_type = "hpu"
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.values != "int" or spec.bits != 4:
@@ -96,8 +89,10 @@ class Int4Kernel(_DequantizingKernel):
         return QuantizedWeight(spec, pack_codes(codes, 4), scales, zeros)
 
     def dequantize(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-        scales = packed["scales"].to(dtype)
-        return torch.ops.hpu.convert_from_uint4(packed["codes"], scales, packed["zeros"], dtype).T
+        # To the operation, a stack is one weight with the inputs and the groups of them all.
+        codes, scales, zeros = (packed[name].flatten(0, -2) for name in ("codes", "scales", "zeros"))
+        transposed = torch.ops.hpu.convert_from_uint4(codes, scales.to(dtype), zeros, dtype)
+        return transposed.view(*packed["codes"].shape[:-1], spec.rows).mT
 
 
 def _spread(per_block: Tensor, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
@@ -107,14 +102,16 @@ def _spread(per_block: Tensor, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
     """
     block_height = min(spec.block[0], spec.rows)
     block_width = min(spec.block[1], spec.columns)
-    repeated = per_block.to(dtype)[:, None, :, None].expand(-1, block_height, -1, block_width)
-    return repeated.reshape(len(per_block) * block_height, -1)[: spec.rows, : spec.columns]
+    blocks = per_block.to(dtype)[..., None, :, None]
+    repeated = blocks.expand(*per_block.shape[:-1], block_height, -1, block_width)
+    return repeated.flatten(-2).flatten(-3, -2)[..., : spec.rows, : spec.columns]
 
 
-class Int8Kernel(_DequantizingKernel):
+class Int8Kernel(DequantizingKernel):
     """8-bit integers by plain casts and multiplications, since the bridge has no operation for them."""
 
     name = "hpu-int8"
+    device_type = "hpu"
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.values != "int" or spec.bits != 8 or spec.wraps:
@@ -136,15 +133,15 @@ class Int8Kernel(_DequantizingKernel):
         return values * _spread(packed["scales"], spec, dtype)
 
 
-class FP8Kernel(_DequantizingKernel):
+class FP8Kernel(DequantizingKernel):
     """FP8 weights through the bridge's `cast_from_fp8`.
 
-    Gaudi 2's FP8 ends at 240 and not 448, so there a weight with larger values is held halved, with its
-    scales doubled. Halving rounds the odd codes under 2^-5. So that dequantizing and saving stay exact, those
-    few are kept aside: `packed["places"]` has their flat indices, and `packed["exact"]` their true halves.
+    Gaudi 2's FP8 ends at 240 and not 448. There the codes go by another name, and the larger ones are halved for
+    the cast and doubled after it, which is exact.
     """
 
     name = "hpu-fp8"
+    device_type = "hpu"
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.values != "e4m3" or spec.wraps:
@@ -152,71 +149,73 @@ class FP8Kernel(_DequantizingKernel):
         return bridge.operation_refusal("cast_from_fp8", dtype)
 
     def prepare(self, weight: QuantizedWeight) -> Packed:
-        values = weight.codes.view(torch.float8_e4m3fn)
-        if bridge.generation() != "GAUDI2" or (weight.codes & 0x7F).max() <= GAUDI_2_LARGEST_CODE:
-            return {"codes": values, "scales": weight.scales}
-        exact_halves = values.float() / 2
-        rounded_halves = exact_halves.to(torch.float8_e4m3fn)
-        inexact = (rounded_halves.float() != exact_halves).flatten().nonzero()[:, 0]
-        # Padded with index 0 to a power of two, so that layers reuse each other's compiled graphs.
-        padded_length = 1 << len(inexact).bit_length()
-        inexact = F.pad(inexact, (0, padded_length - len(inexact)))
-        return {
-            "codes": rounded_halves,
-            "scales": weight.scales * 2,
-            "places": inexact.int(),
-            "exact": exact_halves.flatten()[inexact],
-        }
+        name = "full_range_codes" if bridge.generation() == "GAUDI2" else "codes"
+        return {name: weight.codes, "scales": weight.scales}
 
     def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
-        if "places" not in packed:
-            return QuantizedWeight(spec, packed["codes"].view(torch.uint8), packed["scales"])
-        halves = packed["codes"].float()
-        _undo_rounding(halves, packed)
-        codes = (halves * 2).to(torch.float8_e4m3fn).view(torch.uint8)
-        return QuantizedWeight(spec, codes, packed["scales"] / 2)
+        return QuantizedWeight(spec, packed["codes" if "codes" in packed else "full_range_codes"], packed["scales"])
 
     def dequantize(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-        values = torch.ops.hpu.cast_from_fp8(packed["codes"], None, dtype)
-        if "places" in packed:
-            _undo_rounding(values, packed)
-        return values * _spread(packed["scales"], spec, dtype)
+        scales = _spread(packed["scales"], spec, dtype)
+        if "codes" in packed:
+            return _cast_codes(packed["codes"], dtype) * scales
+        codes = packed["full_range_codes"]
+        is_large = (codes & FP8_MAGNITUDE) > GAUDI_2_LARGEST_CODE
+        values = _cast_codes(torch.where(is_large, codes & FP8_HALVING_MASK, codes), dtype)
+        return torch.where(is_large, 2 * values, values) * scales
 
 
-def _undo_rounding(halves: Tensor, packed: Packed) -> None:
-    """Put back, in place, the values that halving rounded."""
-    halves.view(-1).index_put_((packed["places"],), packed["exact"].to(halves.dtype))
+def _cast_codes(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.ops.hpu.cast_from_fp8(codes.view(torch.float8_e4m3fn), None, dtype)
 
 
-class FP8MatmulKernel(FP8Kernel):
-    """Multiplies in FP8 through the bridge's `fp8_gemm_v2`, for weights that ask for FP8 activations."""
+class FP8MatmulKernel(Kernel):
+    """Multiplies in FP8 through the bridge's `fp8_gemm_v2`, for weights that ask for FP8 activations.
+
+    On Gaudi 2, a weight with values over 240 is held halved, with its scales doubled. Halving rounds the odd codes
+    under 2^-5. So that matmuls and saving stay exact, those few are listed with what they lost.
+    """
 
     name = "hpu-fp8-gemm"
+    device_type = "hpu"
     priority = 60
     rounds_inputs = True
+    takes_experts = False  # the operation has no grouped form
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
-        if not spec.fp8_inputs:
+        if not spec.fp8_inputs or spec.values != "e4m3" or spec.wraps:
             return "is for FP8 activations"
         if spec.block[1] < spec.columns:
             return "takes no block scales"
         return bridge.operation_refusal("fp8_gemm_v2", dtype)
 
     def prepare(self, weight: QuantizedWeight) -> Packed:
-        """Also lists what halving rounded away from each weight, which `multiply` adds back."""
-        packed = super().prepare(weight)
-        if "places" not in packed:
-            return packed
-        places = packed["places"].long()
-        residuals = packed["exact"] - packed["codes"].float().flatten()[places]
-        residuals[1:][places[1:] == 0] = 0  # the padding repeats place 0, which must count only once
-        rows = places // weight.spec.columns
+        values = weight.codes.view(torch.float8_e4m3fn)
+        if bridge.generation() != "GAUDI2" or (weight.codes & FP8_MAGNITUDE).max() <= GAUDI_2_LARGEST_CODE:
+            return {"codes": values, "scales": weight.scales}
+        exact_halves = values.float() / 2
+        rounded_halves = exact_halves.to(torch.float8_e4m3fn)
+        residuals = exact_halves - rounded_halves.float()
+        rows, columns = residuals.nonzero().unbind(1)
+        # Padded with zeros to a power of two, so that layers reuse each other's compiled graphs.
+        padding = (0, (1 << len(rows).bit_length()) - len(rows))
         return {
-            **packed,
-            "residual_rows": rows.int(),
-            "residual_columns": (places % weight.spec.columns).int(),
-            "residuals": residuals * packed["scales"][rows // weight.spec.block[0], 0],
+            "codes": rounded_halves,
+            "scales": weight.scales * 2,
+            "residual_rows": F.pad(rows.int(), padding),
+            "residual_columns": F.pad(columns.int(), padding),
+            "residuals": F.pad(residuals[rows, columns], padding),
         }
+
+    def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
+        if "residuals" not in packed:
+            return QuantizedWeight(spec, packed["codes"].view(torch.uint8), packed["scales"])
+        halves = packed["codes"].float()
+        is_listed = packed["residuals"] != 0  # adding the padding would lose the sign of a zero
+        rows, columns, residuals = (packed[name][is_listed] for name in RESIDUAL_TENSORS)
+        halves[rows, columns] += residuals
+        codes = (halves * 2).to(torch.float8_e4m3fn).view(torch.uint8)
+        return QuantizedWeight(spec, codes, packed["scales"] / 2)
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         x_scales = input_scales(x)
@@ -230,5 +229,6 @@ class FP8MatmulKernel(FP8Kernel):
         if "residuals" not in packed:
             return y
         rounded_x = torch.ops.hpu.cast_from_fp8(x_fp8, None, torch.float32) * x_scales
-        corrections = rounded_x.index_select(1, packed["residual_columns"]) * packed["residuals"]
+        residuals = packed["residuals"] * weight_scales.index_select(1, packed["residual_rows"])
+        corrections = rounded_x.index_select(1, packed["residual_columns"]) * residuals
         return y.index_add(1, packed["residual_rows"], corrections.to(y.dtype))
