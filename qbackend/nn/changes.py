@@ -21,6 +21,7 @@ from qbackend.utils import compat
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 # `kernels` and `huggingface_hub` decorate transformers' own functions.
 STOCK_PACKAGES = frozenset({"huggingface_hub", "kernels", "qbackend", "torch", "transformers"})
+GAUDI_HOOKS = "habana_frameworks.torch.core.torch_overwrites"
 
 
 class Snapshot:
@@ -67,16 +68,23 @@ def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
+def is_naming_hook(hook: object) -> bool:
+    """Whether Gaudi's bridge set this hook, as it does on every module in lazy mode, to name it for the profiler."""
+    return getattr(hook, "__module__", None) == GAUDI_HOOKS
+
+
 def _is_idle(hook: Callable[..., object]) -> bool:
-    return compat.is_output_recorder(hook) or (compat.only_asks_for_gradients(hook) and not torch.is_grad_enabled())
+    if is_naming_hook(hook) or compat.is_output_recorder(hook):
+        return True
+    return compat.only_asks_for_gradients(hook) and not torch.is_grad_enabled()
 
 
 def is_hooked(modules: Sequence[nn.Module]) -> bool:
     """Whether any of the modules has a forward hook, or a `forward` set on the instance."""
-    if has_global_hooks() or any(map(attrgetter("_forward_pre_hooks"), modules)):
-        return True
-    hooks = list(_entries(modules, "_forward_hooks"))  # at once, since another thread may be adding one
-    if not all(map(_is_idle, hooks)):
+    # At once, since another thread may be adding one.
+    pre_hooks = list(_entries(modules, "_forward_pre_hooks"))
+    hooks = list(_entries(modules, "_forward_hooks"))
+    if has_global_hooks() or not all(map(is_naming_hook, pre_hooks)) or not all(map(_is_idle, hooks)):
         return True
     instance_forwards = map(methodcaller("get", "forward"), map(vars, modules))
     patched = compress(modules, instance_forwards)

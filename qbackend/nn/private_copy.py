@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers import PretrainedConfig
 
+from qbackend.nn.changes import is_naming_hook
 from qbackend.nn.layer import QuantizedLayer
 from qbackend.nn.state import STATE_ATTRIBUTE
 from qbackend.nn.tree import block_lists, copy_module, copy_tree, quantized_layers
@@ -63,7 +64,7 @@ def _call_on(module: nn.Module, hook: Callable[..., object], _clone: nn.Module, 
 def _copy_hooks(module: nn.Module, clone: nn.Module) -> None:
     """Give the clone the module's forward hooks. They are still passed the module that they were registered on."""
     for table in ("_forward_pre_hooks", "_forward_hooks"):
-        hooks = getattr(module, table).copy()
+        hooks = {key: hook for key, hook in getattr(module, table).copy().items() if not is_naming_hook(hook)}
         getattr(clone, table).update({key: partial(_call_on, module, hook) for key, hook in hooks.items()})
     for table in ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"):
         getattr(clone, table).update(getattr(module, table).copy())

@@ -20,6 +20,7 @@ from qbackend.nn.stack import QuantizedStack
 from qbackend.utils import compat
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+GAUDI_HOOK_STATE = ("custom_name", "names_hook")  # what the hooks that Gaudi's bridge sets in lazy mode read
 SKIPPED = "matches skip"  # one of the reasons to stay dense
 
 
@@ -191,6 +192,7 @@ def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) 
                 parent._modules[name] = replacement
                 hooks = {key: copy.copy(table) for key, table in vars(child).items() if key.startswith("_forward_")}
                 vars(replacement).update(hooks)
+                vars(replacement).update({key: vars(child)[key] for key in GAUDI_HOOK_STATE if key in vars(child)})
 
 
 def copy_module(module: nn.Module) -> nn.Module:

@@ -38,6 +38,7 @@ INERT_SETTINGS = frozenset(
         *vars(transformers.PretrainedConfig()).keys() - {ATTENTION_SETTING, "add_cross_attention"},
         "_output_capturing_hooks_installed",
         "bos_token_id",
+        "checked_parameters",  # in lazy mode, Gaudi's bridge notes here what has been looked up on a module
         "dtype",
         "eos_token_id",
         "gradient_checkpointing",

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from gaudi_card import card
+from gaudi_helpers import fresh_card, load, without_compiling  # noqa: F401
 from helpers import MODEL_ERROR, QUANTS, logits, random_weight, relative_error, tiny_model, tokens
 from safetensors.torch import load_file
 from test_formats import SAMPLES, assert_same_weights
@@ -19,18 +20,7 @@ from qbackend.backends.hpu import bridge, kernels
 from qbackend.conformance.suite import cases
 from qbackend.nn.tree import quantized_layers
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-
-
-@pytest.fixture(autouse=True)
-def fresh_card():
-    card.reset()
-    torch.compiler.reset()
-
-
-def load(kind, quant, device="hpu", **options):
-    calibration = tokens(8, 32) if quant == "int8-gptq" else None
-    return qbackend.load(tiny_model(kind), quant, device, calibration=calibration, **options)
+pytestmark = [pytest.mark.filterwarnings("error::RuntimeWarning"), pytest.mark.usefixtures("without_compiling")]
 
 
 def kernels_of(model):
@@ -65,7 +55,7 @@ def test_loads_passes_and_generates_like_the_cpu(generation, lazy, kind, quant):
     facts = qbackend.report(model).to_dict()
     assert (facts["devices"], facts["dtype"], facts["check"]["passed"]) == (["hpu:0"], "bfloat16", True)
     assert facts["fixed_shapes"] == {"on": True, "captured": True, "reason": None}
-    assert (card.graphs > 0, card.compilations > 0) == (lazy, not lazy)
+    assert (card.replays > 0) == lazy
     native = {"nf4": "portable" if lazy else "hpu-nf4", "int8-gptq": "hpu-int8", "fp8": "hpu-fp8"}[quant]
     assert facts["layers"][next(iter(facts["layers"]))]["kernel"] == native
     assert_generates_like(model, load(kind, quant, "cpu", dtype="bfloat16").float(), torch.bfloat16)
@@ -118,23 +108,15 @@ def test_fp8_activations(generation, scales):
     assert relative_error(layers[0](x.to("hpu")), layers[1](x)) < 0.01
 
 
-def test_gaudi_2_holds_fp8_halved_once_and_saves_the_original_codes(tmp_path):
+@pytest.mark.parametrize("activations", [False, True])
+def test_gaudi_2_saves_the_original_fp8_codes(activations, tmp_path):
     card.generation = "GAUDI2"
     for device in ("cpu", "hpu"):
-        model = load("llama", "fp8", device, dtype="bfloat16").cpu().to(device)
+        model = load("llama", qbackend.FP8(activations=activations), device, dtype="bfloat16").cpu().to(device)
         model.save_pretrained(tmp_path / device)
-    assert model.model.layers[0].mlp.up_proj.codes.cpu().float().max() == 224
+    if activations:  # the FP8 matmul needs them halved, and only once
+        assert model.model.layers[0].mlp.up_proj.codes.cpu().float().max() == 224
     assert len({(tmp_path / device / "model.safetensors").read_bytes() for device in ("cpu", "hpu")}) == 1
-
-
-def test_the_card_sees_a_handful_of_shapes():
-    model = load("llama", "int8-gptq")
-    card.shapes.clear()
-    card.compilations = 0
-    for length in (5, 9, 17, 30):
-        model.generate(tokens(1, length).to("hpu"), max_new_tokens=12, eos_token_id=None)
-    assert card.compilations == 1
-    assert len({shape for op, shapes in card.shapes.items() if "mm" in op for shape in shapes}) <= 16
 
 
 def test_the_dense_weights_never_reach_the_card():

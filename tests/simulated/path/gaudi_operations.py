@@ -22,6 +22,8 @@ SCHEMAS = {
     "fp8_gemm_v2": "(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
     "Tensor? A_scale_inv=None, Tensor? B_scale_inv=None, Tensor? bias=None, bool accumulate=False, "
     "int[]? B_scale_shape=None) -> Tensor",
+    "mixture_of_experts": "(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, Tensor[] w1, "
+    "Tensor[] w2, Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max) -> Tensor",
 }
 # What each gives when only shapes are traced.
 SHAPES = {
@@ -30,6 +32,7 @@ SHAPES = {
     "cast_to_fp8_v2": lambda x, *_: (torch.empty_like(x, dtype=FP8), x.new_empty(0, dtype=torch.float32)),
     "cast_from_fp8": lambda x, scale, dtype, *_: torch.empty_like(x, dtype=dtype),
     "fp8_gemm_v2": lambda a, _, b, flip, d, dtype, *__: a.new_empty(len(a), b.shape[0 if flip else 1], dtype=dtype),
+    "mixture_of_experts": lambda x, *_: torch.empty_like(x),
 }
 
 
@@ -85,3 +88,13 @@ def fp8_gemm_v2(card, a, flip_a, b, flip_b, d, dtype, scale_a=None, scale_b=None
     for scale in (scale_a, scale_b):
         result *= 1 if scale is None else scale
     return (result + (0 if bias is None else bias) + (d if accumulate else 0)).to(dtype)
+
+
+def mixture_of_experts(card, x, chosen, weights, gates, ups, downs, permuted_weights, activation, first, last):
+    require(permuted_weights and activation == "silu", "only the form that optimum-habana uses is simulated")
+    require({weight.dtype for weight in (*gates, *ups, *downs)} == {x.dtype}, "the weights must be in the dtype of x")
+    total = torch.zeros_like(x)
+    for expert, gate, up, down in zip(range(first, last + 1), gates, ups, downs, strict=True):
+        share = (weights * (chosen == expert)).sum(-1, keepdim=True)
+        total += share * ((torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T)
+    return total

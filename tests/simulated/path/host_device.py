@@ -4,10 +4,10 @@ Installing one is process-wide and final, and rests on private torch interfaces,
 """
 
 import types
-from collections import Counter, defaultdict
+from collections import Counter
+from functools import cache, partial
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -18,12 +18,31 @@ COPIES = (aten._copy_from.default, aten.copy_.default)
 TAKE_HOST_INDICES = (aten.index.Tensor, aten._index_put_impl_.default)
 
 
+# These two do for an operation's arguments and results what torch's pytrees would, in a fraction of the time.
+def mapped(function, value):
+    if isinstance(value, list | tuple):
+        items = [mapped(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
+def tensors_in(value):
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+@cache
+def tensor_parameters(op):
+    return [index for index, parameter in enumerate(op._schema.arguments) if str(parameter.type) == "Tensor"]
+
+
 class HostDevice:
-    """Subclasses override `inspect` and `copy` to give the device its rules and its faults."""
+    """Subclasses override `inspect`, `execute` and `copy` to give the device its rules and its faults."""
 
     def __init__(self, name, api):
         self.name = name
-        self.calls, self.shapes = Counter(), defaultdict(set)
+        self.calls = Counter()
         self.module = types.ModuleType(f"torch.{name}")
         vars(self.module).update(
             is_available=lambda: True,
@@ -45,6 +64,10 @@ class HostDevice:
 
     def inspect(self, op, args, kwargs):
         """Raise if the device would not run this. The tensors are host views."""
+
+    def execute(self, op, operation, is_transfer):
+        """Run an operation, which is bound to host views. A transfer has a tensor on the host as well."""
+        return operation()
 
     def copy(self, source, target, to_device, from_device):
         target.copy_(source)
@@ -93,26 +116,28 @@ class HostDevice:
         return view.set_(tensor.untyped_storage().host, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def run(self, op, *args, function=None, **kwargs):
-        views = {id(leaf): (leaf, self._host_view(leaf)) for leaf in tree_leaves((args, kwargs)) if self.holds(leaf)}
+        tensors = tensors_in((*args, *kwargs.values()))
+        views = {id(tensor): (tensor, self._host_view(tensor)) for tensor in tensors if self.holds(tensor)}
+        is_transfer = any(id(tensor) not in views and (tensor.ndim or op in COPIES) for tensor in tensors)
+        if is_transfer and op not in COPIES + TAKE_HOST_INDICES:
+            raise RuntimeError(f"Expected all tensors to be on the {self.name.upper()} device, in {op}")
 
         def to_host(value):
-            if self.holds(value):
+            if id(value) in views:
                 return views[id(value)][1]
-            if isinstance(value, torch.Tensor) and value.ndim and op not in COPIES + TAKE_HOST_INDICES:
-                raise RuntimeError(f"Expected all tensors to be on the {self.name.upper()} device, in {op}")
             return torch.device("cpu") if isinstance(value, torch.device) and value.type == self.name else value
 
-        host_args, host_kwargs = tree_map(to_host, (args, kwargs))
+        host_args = mapped(to_host, args)
+        host_kwargs = {name: mapped(to_host, value) for name, value in kwargs.items()}
         self.calls[str(op)] += 1
-        self.shapes[str(op)].add(tuple(view.shape for _, view in views.values()))
         self.inspect(op, host_args, host_kwargs)
         if op is aten._copy_from.default:
-            self.copy(*host_args[:2], to_device=self.holds(args[1]), from_device=self.holds(args[0]))
+            copy = partial(self.copy, *host_args[:2], to_device=self.holds(args[1]), from_device=self.holds(args[0]))
+            self.execute(op, copy, is_transfer)
             return args[1]
-        parameters = zip(host_args, op._schema.arguments, strict=False)
-        if any(str(parameter.type) == "Tensor" and isinstance(value, int | float) for value, parameter in parameters):
+        if any(isinstance(args[index], int | float) for index in tensor_parameters(op) if index < len(args)):
             function = function or op.overloadpacket  # a number was passed as a tensor
-        result = (function or op)(*host_args, **host_kwargs)
+        result = self.execute(op, partial(function or op, *host_args, **host_kwargs), is_transfer)
 
         for tensor, view in views.values():
             if (tensor.shape, tensor.stride(), tensor.data_ptr()) != (view.shape, view.stride(), view.data_ptr()):
@@ -120,9 +145,11 @@ class HostDevice:
         originals = {id(view): tensor for tensor, view in views.values()}
 
         def to_device(host):
+            if not isinstance(host, torch.Tensor):
+                return host
             if id(host) in originals:
                 return originals[id(host)]
             with torch._C._AutoDispatchBelowADInplaceOrView():
                 return self._attach(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
 
-        return tree_map_only(torch.Tensor, to_device, result)
+        return mapped(to_device, result)

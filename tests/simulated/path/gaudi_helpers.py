@@ -1,0 +1,27 @@
+"""What the cases for the simulated card share."""
+
+import pytest
+import torch
+from gaudi_card import card
+from helpers import tiny_model, tokens
+
+import qbackend
+
+
+@pytest.fixture(autouse=True)
+def fresh_card():
+    card.reset()
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def without_compiling():
+    """Compiling a step takes seconds, so only the cases that are about it do so. The others still trace it."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def load(kind, quant, device="hpu", num_hidden_layers=2, **options):
+    calibration = tokens(8, 32) if quant == "int8-gptq" else None
+    model = tiny_model(kind, num_hidden_layers=num_hidden_layers)
+    return qbackend.load(model, quant, device, calibration=calibration, **options)
