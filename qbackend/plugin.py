@@ -7,6 +7,7 @@ A plugin is a module with `qbackend_api = 1` and hooks, marked with `hookimpl`, 
 from qbackend.core.backend import Backend, DeviceInfo
 from qbackend.core.bitsandbytes_scales import BitsAndBytesScales
 from qbackend.core.dequantizing import DequantizingKernel
+from qbackend.core.expert_cache import SCORE_DECAY, SCORE_GAIN, ExpertCache, ExpertFetcher
 from qbackend.core.format import SCALE_DTYPES, Config, Format, LayerTensors, StoredWeight, Written
 from qbackend.core.fused_ops import Operations, Projections, SharedOutput, TokenBatch
 from qbackend.core.kernel import Kernel, Packed, Stack
@@ -59,6 +60,8 @@ __all__ = [
     "MLP",
     "NF4_VALUES",
     "SCALE_DTYPES",
+    "SCORE_DECAY",
+    "SCORE_GAIN",
     "WEIGHT_FEATURES",
     "Activation",
     "Adapter",
@@ -73,6 +76,8 @@ __all__ = [
     "DenseLinear",
     "DequantizingKernel",
     "DeviceInfo",
+    "ExpertCache",
+    "ExpertFetcher",
     "ExpertGroups",
     "Format",
     "GatedDeltaNet",
