@@ -1,4 +1,4 @@
-"""llama.cpp as a CPU peer: a config's shape with random weights and a bfloat16 head. Needs the `gguf` package.
+"""llama.cpp as a peer: a config's shape with random weights and a bfloat16 head. Needs the `gguf` package.
 
 Build it with GGML_NATIVE=ON. Packaged builds can decode several times slower, and are no fair peer.
 """
@@ -21,7 +21,9 @@ def _write_gguf(config: dict[str, int], path: Path) -> None:
     heads = config["num_attention_heads"]
     kv_heads = config["num_key_value_heads"]
     vocabulary = config["vocab_size"]
-    writer = gguf.GGUFWriter(path, "llama")
+    head_size = config.get("head_dim", hidden // heads)
+    num_experts = config.get("num_experts")
+    writer = gguf.GGUFWriter(path, "qwen3moe" if num_experts else "llama")
     settings = {
         "context_length": 8192,
         "embedding_length": hidden,
@@ -33,20 +35,34 @@ def _write_gguf(config: dict[str, int], path: Path) -> None:
         "vocab_size": vocabulary,
         "tokenizer_model": "none",
     }
+    if num_experts:
+        settings |= {"key_length": head_size, "value_length": head_size, "expert_count": num_experts}
+        settings["expert_used_count"] = config["num_experts_per_tok"]
+        settings["expert_feed_forward_length"] = config["moe_intermediate_size"]
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
-    kv_shape = hidden // heads * kv_heads, hidden
+    kv_shape = head_size * kv_heads, hidden
     block = {
         "attn_norm": (hidden,),
-        "attn_q": (hidden, hidden),
+        "attn_q": (head_size * heads, hidden),
         "attn_k": kv_shape,
         "attn_v": kv_shape,
-        "attn_output": (hidden, hidden),
+        "attn_output": (hidden, head_size * heads),
         "ffn_norm": (hidden,),
-        "ffn_gate": (inner, hidden),
-        "ffn_up": (inner, hidden),
-        "ffn_down": (hidden, inner),
     }
+    if num_experts:
+        block |= {"attn_q_norm": (head_size,), "attn_k_norm": (head_size,), "ffn_gate_inp": (num_experts, hidden)}
+        inner = config["moe_intermediate_size"]
+        for name, shape in {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}.items():
+            # Already in 4 bits, since a large model's dense experts would fill a disk.
+            expert = gguf.quantize((torch.randn(shape) * 0.02).numpy(), gguf.GGMLQuantizationType.Q4_0)
+            stack = np.stack([expert] * num_experts)
+            for layer in range(layers):
+                writer.add_tensor(
+                    f"blk.{layer}.ffn_{name}_exps.weight", stack, raw_dtype=gguf.GGMLQuantizationType.Q4_0
+                )
+    else:
+        block |= {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden), "ffn_down": (hidden, inner)}
     shapes = {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
     shapes |= {"token_embd": (vocabulary, hidden), "output_norm": (hidden,)}
     if not config.get("tie_word_embeddings"):
@@ -76,10 +92,10 @@ class Model:
     def _run(self, program: str, *arguments: object) -> bytes:
         return subprocess.run([self._programs / program, *map(str, arguments)], check=True, capture_output=True).stdout
 
-    def rates(self, prompt: int, new: int, repeats: int) -> list[float]:
-        """Tokens a second of prefill, and of decoding after it."""
-        prefill = self._bench("-r", repeats, "-p", prompt, "-n", 0)
-        decode = self._bench("-r", repeats, "-p", 0, "-n", new, "-d", prompt)
+    def rates(self, prompt: int, new: int, repeats: int, *options: object) -> list[float]:
+        """Tokens a second of prefill, and of decoding after it. `options` are for llama-bench."""
+        prefill = self._bench("-r", repeats, "-p", prompt, "-n", 0, *options)
+        decode = self._bench("-r", repeats, "-p", 0, "-n", new, "-d", prompt, *options)
         return [prefill, decode]
 
     def _bench(self, *arguments: object) -> float:
