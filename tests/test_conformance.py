@@ -15,7 +15,7 @@ import qbackend
 from qbackend.backends.cpu import CpuBackend
 from qbackend.conformance.suite import cases
 from qbackend.formats.gptq import GPTQFormat
-from qbackend.plugin import DeviceInfo, Kernel, hookimpl
+from qbackend.plugin import WEIGHT_FEATURES, DeviceInfo, Kernel, hookimpl
 
 
 def offer(**objects):
@@ -124,6 +124,76 @@ def test_broken_kernels(fault, plugins):
     assert outcome(f"kernel/cpu/nf4/broken/{dtype}/{check}").status == "passed"
     plugins.kernels["broken"] = type("Broken", (Plain,), members)()
     assert outcome(f"kernel/cpu/nf4/broken/{dtype}/{check}").status == "failed"
+
+
+def misreading(**changes):
+    """Members of a kernel that misreads some of a weight's tensors as it multiplies."""
+
+    def multiply(self, x, packed, spec, bias):
+        misread = {name: change(packed[name]) for name, change in changes.items()}
+        return Plain.multiply(self, x, {**packed, **misread}, spec, bias)
+
+    return {"multiply": multiply}
+
+
+def without_high_bits(codes):
+    runs = codes.unflatten(1, (-1, 20)).clone()
+    runs[:, :, 16] &= 0xFE  # those of one column in 32
+    return runs.flatten(1)
+
+
+def reading_as(**changes):
+    def multiply(self, x, packed, spec, bias):
+        return Plain.multiply(self, x, packed, replace(spec, scales=replace(spec.scales, **changes)), bias)
+
+    return {"multiply": multiply}
+
+
+class Compact(Plain):
+    features = WEIGHT_FEATURES
+
+    def look_up(self, indices, packed, spec, dtype):
+        return self.restore(packed, spec).decode(indices).to(dtype)
+
+
+ENCODING_FAULTS = {
+    "drops the offsets": ("q4_1", "row_counts", misreading(offsets=torch.zeros_like)),
+    "subtracts the offsets": ("q4_k", "row_counts", misreading(super_offsets=torch.neg)),
+    "loses a high bit": ("q5_0", "every_code", misreading(codes=without_high_bits)),
+    "keeps the first super-scale": ("q6_k", "row_counts", misreading(super_scales=lambda x: x[:, :1].expand_as(x))),
+    "reads scales of only 7 bits": ("q6_k", "every_scale", misreading(scales=lambda x: x.clamp(-64, 63))),
+    "flushes subnormal float16": ("q8_0", "every_scale", misreading(scales=lambda x: x * (x.abs() >= 2**-14))),
+    "flushes subnormal e4m3": ("nvfp4", "every_scale", misreading(scales=lambda x: x * (x & 0x78 != 0))),
+    "clamps large exponents": ("mxfp4", "every_scale", misreading(scales=lambda x: x.clamp(max=142))),
+    "multiplies for divides": ("nvfp4-divided", "row_counts", reading_as(divides=False)),
+    "drops the constant": ("nf4-double", "row_counts", misreading(scale_constant=torch.zeros_like)),
+    "rounds super-scales": (
+        "nvfp4",
+        "exact_unpacking",
+        {"prepare": lambda _, w: w.tensors() | {"super_scales": w.super_scales.bfloat16().float()}},
+    ),
+    "looks rows up in sorted order": (
+        "q4_k",
+        "exact_look_up",
+        {"look_up": lambda self, indices, *others: Compact.look_up(self, indices.sort().values, *others)},
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", ENCODING_FAULTS)
+def test_kernels_that_misread_an_encoding(fault, plugins):
+    encoding, check, members = ENCODING_FAULTS[fault]
+    dtype = str(plugins.backend("cpu").dtypes(torch.device("cpu"))[0]).removeprefix("torch.")
+    offer(kernels=Compact())
+    assert outcome(f"kernel/cpu/{encoding}/broken/{dtype}/{check}").status == "passed"
+    plugins.kernels["broken"] = type("Broken", (Compact,), members)()
+    assert outcome(f"kernel/cpu/{encoding}/broken/{dtype}/{check}").status == "failed"
+
+
+def test_a_kernel_meets_only_the_forms_that_it_would_be_given():
+    offer(kernels=type("Old", (Plain,), changing(lambda y, x, spec, _: y * (not spec.features)))())
+    assert outcome("kernel/cpu/q6_k/broken/float32/row_counts").status == "passed"
+    assert outcome("kernel/cpu/q4_k/broken/float32/row_counts").detail == "the kernel does not support offsets"
 
 
 def test_a_backend_whose_replay_does_nothing(monkeypatch):

@@ -5,10 +5,26 @@ import torch
 from helpers import ENCODINGS, needs_gpu, random_weight, relative_error
 
 from qbackend.checks.tolerances import output_error, tolerance
-from qbackend.conformance.testing import conformance_test
+from qbackend.conformance.samples import COMPACT_ENCODINGS
+from qbackend.conformance.suite import cases
+from qbackend.conformance.testing import parametrized_test
 from qbackend.core.registry import registry
 
-test_conformance = conformance_test()
+
+def is_quick(case):
+    """The CPU's kernels compile for seconds for each encoding. `qbackend conformance` runs the cases left out here."""
+    kind, device, encoding, *rest = case.name.split("/")
+    if (kind, device) != ("kernel", "cpu") or encoding not in COMPACT_ENCODINGS:
+        return True
+    kernel, dtype, check = rest
+    if dtype != "float32" or check == "large_layers":
+        return False
+    if kernel == "portable" or check == "exact_unpacking":
+        return True
+    return check == "every_scale" and encoding in ("q5_k", "mxfp4", "nvfp4-divided")
+
+
+test_conformance = parametrized_test(list(filter(is_quick, cases())))
 
 
 @needs_gpu

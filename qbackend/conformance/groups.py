@@ -49,11 +49,11 @@ class Experts:
 
 def group_sizes(subject: Subject) -> None:
     """Groups that are empty, uneven and around every tile's edge, in order and shuffled."""
-    edges = subject.kernel.row_thresholds(subject.spec_for(*SHAPES[0]))
+    edges = subject.kernel.row_thresholds(subject.specs(SHAPES[:1])[0])
     uneven = [[0] * NUM_EXPERTS, [0, 0, 1, 0, 0, 0], [1, 0, 0, 0, 2, 1], [0, 0, 0, 0, 0, 41]]
     around_edges = [[edge + 1, 0, edge, edge - 1, 1, 2 * edge] for edge in edges]
     for shape in SHAPES:
-        if shape != SHAPES[0] and subject.kernel.refusal(subject.spec_for(*shape), subject.device, subject.dtype):
+        if shape != SHAPES[0] and isinstance(subject.form(shape), str):
             continue
         experts = Experts(subject, shape)
         for sizes in uneven + around_edges:

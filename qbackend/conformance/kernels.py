@@ -17,6 +17,7 @@ from qbackend.core.devices import list_devices
 from qbackend.core.kernel import Kernel
 from qbackend.core.packing import pack_codes
 from qbackend.core.registry import registry
+from qbackend.core.scales import ScaleSpec
 from qbackend.core.weights import QuantizedWeight, WeightSpec
 from qbackend.nn import custom_op, functional
 
@@ -25,6 +26,7 @@ MANY_ROWS = (300, 1031, 4099)
 MANY_CALLS = 260
 LARGE_LAYERS = ((2**14 + 128, 128), (64, 2**14 + 128), (4096, 4096))
 DISTINCT_ROWS = 256  # of a large weight, which repeats them
+LARGEST_EXPONENT = 40  # of a scale, so that outputs and their squares stay finite
 HUGE_SHAPE = (2**16 + 256, 2**15)  # more than 2^31 elements
 HUGE_NEEDS_BYTES = 40 * 10**9
 
@@ -78,13 +80,13 @@ def model_shapes(subject: Subject) -> None:
 
 def _large_weight(spec: WeightSpec) -> QuantizedWeight:
     """A random weight whose rows are drawn from a few hundred, since drawing every code takes longer than the case."""
-    if spec.wraps or spec.rows <= DISTINCT_ROWS:
+    if spec.wraps or spec.scales.flat or spec.rows <= DISTINCT_ROWS:
         return random_weight(spec)
     distinct = random_weight(replace(spec, rows=DISTINCT_ROWS, block=(1, spec.block[1])))
     picks = torch.randint(DISTINCT_ROWS, (spec.rows,))
     first_in_block = picks[:: spec.block[0]]
-    zeros = None if distinct.zeros is None else distinct.zeros[first_in_block]
-    return QuantizedWeight(spec, distinct.codes.index_select(0, picks), distinct.scales[first_in_block], zeros)
+    per_block = {name: tensor[first_in_block] for name, tensor in distinct.tensors().items() if name != "codes"}
+    return QuantizedWeight(spec, distinct.codes.index_select(0, picks), extras={}, **per_block)
 
 
 def _probe_every_output(subject: Subject, weight: QuantizedWeight) -> None:
@@ -104,14 +106,23 @@ def large_layers(subject: Subject) -> None:
         _probe_every_output(subject, _large_weight(spec))
 
 
+def _unscaled(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same codes and zero points, with scales of one and no offsets."""
+    tensors = weight.tensors()
+    tensors |= {name: torch.ones_like(tensors[name]) for name in tensors.keys() & {"scales", "super_scales"}}
+    tensors |= {name: torch.zeros_like(tensors[name]) for name in tensors.keys() & {"offsets", "scale_constant"}}
+    if weight.scales.dtype == torch.uint8:
+        tensors["scales"] *= weight.spec.scales.table().tolist().index(1.0)
+    return QuantizedWeight(weight.spec, extras={}, **tensors)
+
+
 def every_code(subject: Subject) -> None:
     """Each value alone, in each position of a word, must come out exactly."""
     layer = subject.layer()
     spec = layer.weight.spec
     codes = ((torch.arange(spec.rows)[:, None] * 2 + torch.arange(spec.columns)) % 2**spec.bits).to(torch.uint8)
     codes[spec.table().isnan()[codes.long()]] = 0
-    weight = QuantizedWeight(spec, pack_codes(codes, spec.bits), torch.ones(spec.scale_shape), layer.weight.zeros)
-    layer = Layer(subject, weight)
+    layer = Layer(subject, replace(_unscaled(layer.weight), codes=pack_codes(codes, spec.bits)))
     one_hot = torch.eye(spec.columns, dtype=subject.dtype)[:64]
     for x in (*one_hot.split(4), one_hot):
         result = layer(x.to(subject.device)).cpu().double()
@@ -120,6 +131,31 @@ def every_code(subject: Subject) -> None:
         # Scaling inputs to FP8 and back is not exact, and a device may hold the weights in its own FP8 range.
         slack = expected.abs() * 2**-7 + 2**-9 if spec.fp8_inputs else 0.0
         require((error <= slack).all(), "a code dequantizes to the wrong value")
+
+
+def _every_stored_value(encoding: ScaleSpec, rows: int) -> Tensor:
+    """For each row, another stored scale: each 8-bit code in turn, or floats of both signs down to subnormal ones."""
+    index = torch.arange(rows)
+    if not encoding.is_8_bit:
+        return (1.25 * (-2.0) ** (index % 32 - 24)).to(encoding.dtype)
+    exponents = encoding.table().abs().log2()
+    codes = ((exponents.abs() <= LARGEST_EXPONENT) | exponents.isneginf()).nonzero().flatten()
+    return codes[index % len(codes)].to(torch.uint8).view(encoding.dtype)
+
+
+def every_scale(subject: Subject) -> None:
+    """Each value that a scale or an offset can be stored as, in an output of its own, where no other hides it."""
+    if subject.dtype == torch.float16:
+        raise NotRunError("float16 cannot hold such weights")
+    (spec,) = subject.specs([(256, SHAPE[1])])
+    weight = random_weight(spec)
+    tensors = weight.tensors()
+    for name, encoding in (("scales", spec.scales), ("offsets", spec.offsets)):
+        if encoding is not None:
+            tensors[name] = _every_stored_value(encoding, spec.rows)[:, None].expand(spec.scale_shape).contiguous()
+    layer = Layer(subject, QuantizedWeight(spec, extras={}, **tensors))
+    for num_tokens in (1, 19):
+        layer.verify(layer.inputs(num_tokens))
 
 
 def input_layouts(subject: Subject) -> None:
@@ -259,10 +295,10 @@ def past_two_to_the_31(subject: Subject) -> None:
     work_device = subject.backend.work_device(subject.device)
     free_for_repacking = registry().backend(work_device.type).free_memory(work_device) or 0
     free_on_device = subject.backend.free_memory(subject.device) or 0
-    spec = subject.spec_for(*HUGE_SHAPE)
     if min(free_for_repacking, free_on_device) < HUGE_NEEDS_BYTES:
         raise NotRunError(f"it needs {HUGE_NEEDS_BYTES // 10**9} GB")
-    if work_device.type == "cpu" or spec.block[0] > DISTINCT_ROWS:
+    (spec,) = subject.specs([HUGE_SHAPE])
+    if work_device.type == "cpu" or spec.block[0] > DISTINCT_ROWS or spec.scales.flat:
         raise NotRunError("it is for weights that are repacked on a device, and can be stacked from small ones")
     # The weight is many copies of `head`, and then `tail`, whose outputs are compared.
     head, tail = subject.layers([(DISTINCT_ROWS, spec.columns)] * 2)
@@ -271,7 +307,7 @@ def past_two_to_the_31(subject: Subject) -> None:
     for name, tensor in head.weight.tensors().items():
         copies = [tensor.to(work_device)] * num_copies
         tensors[name] = torch.cat([*copies, tail.weight.tensors()[name].to(work_device)])
-    packed = subject.prepare(QuantizedWeight(spec, tensors["codes"], tensors["scales"], tensors.get("zeros")))
+    packed = subject.prepare(QuantizedWeight(spec, extras={}, **tensors))
     for num_tokens in (1, 19):
         x = head.inputs(num_tokens)
         result = functional.multiply(subject.kernel, packed, spec, x, None)
@@ -297,6 +333,18 @@ def exact_decoding(subject: Subject) -> None:
         require(torch.equal(dense.cpu(), layer.dense.to(subject.dtype)), "to_dense is not the reference's")
 
 
+def exact_look_up(subject: Subject) -> None:
+    """`look_up` gives exactly the reference's rows, for indices in any order and with repeats."""
+    if not subject.kernel.looks_up:
+        raise NotRunError("the kernel has no look_up")
+    for layer in subject.layers([SHAPE, (1, 1), (130, 201)]):
+        spec = layer.weight.spec
+        for indices in (torch.tensor([spec.rows - 1]), torch.randperm(2 * spec.rows) // 2):
+            rows = functional.look_up(subject.kernel, layer.packed, spec, indices.to(subject.device), subject.dtype)
+            is_exact = rows.dtype == subject.dtype and torch.equal(rows.cpu(), layer.dense[indices].to(subject.dtype))
+            require(is_exact, "look_up does not give the reference's rows")
+
+
 IN_EVERY_DTYPE = (row_counts, many_rows, bias, every_code, exact_decoding, degenerate_inputs, batch_invariance)
 IN_ONE_DTYPE = (
     widths,
@@ -310,6 +358,18 @@ IN_ONE_DTYPE = (
     many_calls,
     another_device_current,
     side_stream,
+    graph_replay,
+    past_two_to_the_31,
+    exact_unpacking,
+    exact_look_up,
+)
+# Those that depend on how codes and scales are stored, for the encodings that need features.
+COMPACT_IN_EVERY_DTYPE = (row_counts, every_code, every_scale, exact_decoding, exact_look_up, batch_invariance)
+COMPACT_IN_ONE_DTYPE = (
+    widths,
+    model_shapes,
+    large_layers,
+    guard_bytes,
     graph_replay,
     past_two_to_the_31,
     exact_unpacking,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qbackend.checks.kernels import KernelChecker
-from qbackend.conformance.samples import ENCODINGS, random_weight
+from qbackend.conformance.samples import COMPACT_ENCODINGS, ENCODINGS, random_weight
 from qbackend.core.kernel import Stack
 from qbackend.core.model_spec import (
     MLP,
@@ -63,10 +63,19 @@ class Parts:
         weight = random_weight(spec)
         return self._packed(replace(weight, scales=weight.scales * (45 / in_features**0.5)), has_bias)
 
+    def compact_linear(self, encoding: str, out_features: int, in_features: int = HIDDEN) -> PackedLinear:
+        """A layer in one of `COMPACT_ENCODINGS`."""
+        return self._packed(random_weight(COMPACT_ENCODINGS[encoding](out_features, in_features)), has_bias=False)
+
+    def mixed_mlp(self) -> Sublayer:
+        """With another encoding in each layer, as GGUF files have."""
+        first = (self.compact_linear("q4_k", 512), self.compact_linear("q5_0", 512))
+        return Sublayer(self.norm(), MLP(first, self.compact_linear("q6_k", HIDDEN, 512), "silu", gated=True))
+
     def _packed(self, weight: QuantizedWeight, has_bias: bool) -> PackedLinear:
         choice, packed = KernelChecker(None).select_kernel("layer", weight, None, self.device, self.dtype)
         bias = self.normal(weight.spec.rows) if has_bias else None
-        return PackedLinear("layer", choice.kernel, packed, weight.spec, bias)
+        return PackedLinear("layer", choice.kernel, packed, choice.spec, bias)
 
     def adapted(self, layer: Linear, dtype: torch.dtype, *ranks: int) -> Linear:
         """The layer with an adapter of each rank, whose outputs are about as large as the layer's."""
@@ -234,6 +243,7 @@ SUBLAYERS: dict[str, Callable[[Parts], Sublayer]] = {
     "delta_net": lambda p: p.delta_net(1, 2, 128, 128),
     "delta_net_odd_sizes": lambda p: p.delta_net(4, 4, 24, 48),
     "short_convolution": lambda p: p.short_convolution(),
+    "mixed_encodings": lambda p: p.mixed_mlp(),
     "per_layer_input": lambda p: Sublayer(
         None, PerLayerInput(p.linear(PER_LAYER_SIZE), p.linear(HIDDEN, PER_LAYER_SIZE), "gelu_tanh"), p.norm()
     ),

@@ -15,6 +15,7 @@ from qbackend.core.backend import Backend
 from qbackend.core.kernel import Kernel, Packed
 from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight, WeightSpec, round_inputs
+from qbackend.core.widening import form_for
 from qbackend.nn import functional
 
 Shape = tuple[int, int]  # out_features and in_features
@@ -38,13 +39,17 @@ class Subject:
         """The device's backend."""
         return registry().backend(self.device.type)
 
+    def form(self, shape: Shape) -> WeightSpec | str:
+        """The form in which the kernel is given a weight of this shape, or why it refuses one."""
+        return form_for(self.kernel, self.spec_for(*shape), self.device, self.dtype)
+
     def specs(self, shapes: Iterable[Shape]) -> list[WeightSpec]:
-        """The specs of those shapes that the kernel accepts. If it accepts none, the case is not run."""
-        specs = [self.spec_for(*shape) for shape in shapes]
-        reasons = [self.kernel.refusal(spec, self.device, self.dtype) for spec in specs]
-        if all(reasons):
-            raise NotRunError(f"the kernel {reasons[0]}")
-        return [spec for spec, reason in zip(specs, reasons, strict=True) if not reason]
+        """The forms of those shapes that the kernel accepts. If it accepts none, the case is not run."""
+        forms = [self.form(shape) for shape in shapes]
+        specs = [form for form in forms if isinstance(form, WeightSpec)]
+        if not specs:
+            raise NotRunError(f"the kernel {forms[0]}")
+        return specs
 
     def layers(self, shapes: Iterable[Shape]) -> list["Layer"]:
         """A random layer of each shape that the kernel accepts."""

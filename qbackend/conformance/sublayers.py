@@ -22,6 +22,7 @@ from qbackend.core.kv_cache import KVCache
 from qbackend.core.model_spec import (
     NARROW_WEIGHTS,
     DenseLinear,
+    PackedEmbedding,
     PackedLinear,
     Sublayer,
 )
@@ -215,6 +216,9 @@ def embedding_and_logits(device: torch.device, dtype: torch.dtype) -> None:
         lambda one: one.embedding(table, indices),
         lambda one: one.embedding(table, indices, 2.5, add),
     ]
+    if (owner := parts.compact_linear("q6_k", 50)).kernel.looks_up:
+        packed = PackedEmbedding(owner.kernel, owner.packed, owner.spec, dtype)
+        calls += [methodcaller("packed_embedding", packed, indices, *more) for more in ((), (2.5, add))]
     if "scale_logits" in ops.features or isinstance(ops, PortableOperations):
         calls += [lambda one: one.scale_logits(logits, 0.3, None), lambda one: one.scale_logits(logits, 1.0, 7.0)]
     if NARROW_WEIGHTS in ops.features and dtype == torch.float32:

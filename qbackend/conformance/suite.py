@@ -60,17 +60,23 @@ def _chosen_encodings(quant: str | None) -> dict[str, samples.SpecFor]:
     if quant is None:
         covered = [spec_for(*SHAPE) for spec_for in encodings.values()]
         encodings |= {name: spec_for for name, spec_for in samples.ENCODINGS.items() if spec_for(*SHAPE) not in covered}
+        encodings |= samples.COMPACT_ENCODINGS
     return encodings
 
 
 def _kernel_cases(device: torch.device, encoding: str, spec_for: samples.SpecFor) -> Iterator[Case]:
     default_dtype = registry().backend(device.type).dtypes(device)[0]
+    is_compact = spec_for in samples.COMPACT_ENCODINGS.values()
+    in_every_dtype = kernels.COMPACT_IN_EVERY_DTYPE if is_compact else kernels.IN_EVERY_DTYPE
+    in_one_dtype = (*kernels.IN_ONE_DTYPE, *groups.CHECKS)
+    if is_compact:
+        in_one_dtype = (*kernels.COMPACT_IN_ONE_DTYPE, groups.group_sizes)
     for kernel in registry().kernels_for(device):
         for dtype in COMPUTE_DTYPES:
             subject = Subject(kernel, device, spec_for, dtype)
-            checks = list(kernels.IN_EVERY_DTYPE)
+            checks = list(in_every_dtype)
             if dtype == default_dtype:
-                checks += [*kernels.IN_ONE_DTYPE, *groups.CHECKS]
+                checks += in_one_dtype
             for check in checks:
                 name = f"kernel/{device}/{encoding}/{kernel.name}/{dtype_name(dtype)}/{check.__name__}"
                 yield Case(name, partial(check, subject))

@@ -1,6 +1,6 @@
 """The suite as a pytest test, for a plugin's own repository."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import pytest
 
@@ -16,6 +16,11 @@ def conformance_test(
     chosen = cases(device, quant, only)
     if not chosen:
         raise OptionError(f"No conformance case matches {only!r}. Is the plugin installed?")
+    return parametrized_test(chosen, seed)
+
+
+def parametrized_test(chosen: Sequence[Case], seed: int = 0) -> Callable[..., None]:
+    """The same for any list of cases."""
 
     @pytest.mark.parametrize("case", chosen, ids=lambda case: case.name)
     def test(case: Case) -> None:

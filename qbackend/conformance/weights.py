@@ -18,6 +18,7 @@ from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
 from qbackend.core.rounding import Hessian
 from qbackend.core.weights import QuantizedWeight
+from qbackend.core.widening import feature_refusal, known_forms
 
 SHAPES = ((64, 256), (1, 1), (33, 77), (130, 960))
 LAYER_NAME = "a.0.b"
@@ -100,10 +101,17 @@ def _write_and_read(checkpoint_format: Format, weight: QuantizedWeight) -> Quant
 
 def round_trip(checkpoint_format: Format, spec_for: SpecFor) -> None:
     """Each weight that the format accepts, with and without a column order, reads back as it was written."""
+    specs = [replace(spec_for(*shape), fp8_inputs=False) for shape in SHAPES]
+    forms = [form for spec in specs for form in known_forms(spec, checkpoint_format.features)]
+    if not forms:
+        raise NotRunError(f"the format {feature_refusal(specs[0], checkpoint_format.features)}")
     reasons = []
-    for shape in SHAPES:
-        weight = random_weight(replace(spec_for(*shape), fp8_inputs=False))
-        order = torch.randperm(shape[1], dtype=torch.int32)
+    for spec in forms:
+        shape = (spec.rows, spec.columns)
+        weight = random_weight(spec)
+        if weight.super_scales is not None and spec.scales.super_block == spec.columns:
+            weight.super_scales[:] = weight.super_scales[0].clone()  # files hold one for the whole tensor
+        order = torch.randperm(spec.columns, dtype=torch.int32)
         for given in (weight, replace(weight, order=order)):
             reason = checkpoint_format.refusal({LAYER_NAME: given})
             reasons.append(reason)
