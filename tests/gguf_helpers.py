@@ -12,11 +12,9 @@ from helpers import logits, relative_error
 from safetensors.torch import load_file
 
 import qbackend
-from qbackend.utils.gguf_compat import tokenizer_converter
 
 SAMPLES = Path(__file__).parent / "gguf_files"
 NEWER_TYPES = {"ministral3": "ministral3", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
-needs_tokenizers = pytest.mark.skipif(tokenizer_converter() is None, reason="needs a newer transformers")
 
 
 @cache

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from gguf_helpers import SAMPLES, contents, error_against_original, expected, load, needs_tokenizers, rewrite, sample
+from gguf_helpers import SAMPLES, contents, error_against_original, expected, load, rewrite, sample
 from helpers import calls, logits, relative_error
 from typer.testing import CliRunner
 
@@ -17,6 +17,7 @@ import qbackend
 from qbackend import CheckpointError, OptionError
 from qbackend.checkpoints.gguf.architectures import ARCHITECTURES
 from qbackend.checkpoints.gguf.blocks import BLOCK_TYPES, read_weight
+from qbackend.checkpoints.gguf.tokenizer import WORD_RULES
 from qbackend.checkpoints.pretrained import open_source
 from qbackend.cli import app
 from qbackend.generation.families import in_family
@@ -195,7 +196,6 @@ def test_the_hub_lists_files_that_are_not_cached(cached_repository, monkeypatch)
 # Tokenizers
 
 
-@needs_tokenizers
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen2"])
 def test_the_tokenizer_is_the_originals(name):
     tokenizer = qbackend.load_tokenizer(sample(name))
@@ -210,8 +210,7 @@ def test_the_tokenizer_is_the_originals(name):
     assert {end_of_turn, tokenizer.eos_token_id} == set(load(sample(name)).generation_config.eos_token_id)
 
 
-@needs_tokenizers
-def test_what_transformers_leaves_out_of_a_tokenizer(tmp_path):
+def test_a_tokenizer_follows_its_settings(tmp_path):
     def tokenizer(name, **settings):
         changes = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
         return qbackend.load_tokenizer(rewrite(name, tmp_path / "model.gguf", changes))
@@ -227,10 +226,17 @@ def test_what_transformers_leaves_out_of_a_tokenizer(tmp_path):
         tokenizer("qwen2", pre="new")
 
 
+def test_the_word_patterns_are_those_of_transformers():
+    mapping = pytest.importorskip("transformers.integrations.gguf.gguf_tokenizer_mapping")
+    if not hasattr(mapping, "GGUF_PRE_TOKENIZER_SPLITS"):
+        pytest.skip("needs a newer transformers")
+    for name in WORD_RULES.keys() - {"pixtral"}:  # for which transformers has Llama 3's, and llama.cpp has Tekken's
+        assert WORD_RULES[name].pattern == mapping.GGUF_PRE_TOKENIZER_SPLITS.get(name), name
+
+
 # The neighbouring libraries and the commands
 
 
-@needs_tokenizers
 def test_a_pipeline_generates_on_the_fused_step(device):
     model = load(sample("llama"), device=device)
     tokenizer = qbackend.load_tokenizer(sample("llama"))
@@ -263,7 +269,6 @@ def command(*arguments):
     return json.loads(result.stdout)
 
 
-@needs_tokenizers
 def test_the_commands():
     options = sample("llama"), "--dtype", "float32"
     answer = command("run", *options, "--device", "cpu", "--prompt", "hi", "--max-new-tokens", 3)
@@ -274,7 +279,6 @@ def test_the_commands():
     assert command("compare", *options, "--devices", "cpu,cpu")["agree"]
 
 
-@needs_tokenizers
 def test_quantize_turns_a_16_bit_file_into_a_checkpoint_with_its_tokenizer(tmp_path):
     command("quantize", sample("mistral"), "--quant", "fp8", "--device", "cpu", "--dtype", "float32", "-o", tmp_path)
     ids = expected()["input_ids"]

@@ -4,7 +4,6 @@ tests/test_gguf.py holds the reader here to the stock one.
 """
 
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 import gguf
@@ -116,12 +115,3 @@ class Reader(gguf.GGUFReader):
 def _require_at_most(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise ValueError(f"it claims {count} {what}, and the limit is {limit}")
-
-
-def tokenizer_converter() -> ModuleType | None:
-    """transformers' module that builds a file's tokenizer, or None in releases whose tokenizers give wrong ids."""
-    try:
-        from transformers.integrations.gguf import gguf_tokenizer_mapping
-    except ImportError:
-        return None
-    return gguf_tokenizer_mapping if hasattr(gguf_tokenizer_mapping, "GGUF_PRE_TOKENIZER_SPLITS") else None

@@ -79,7 +79,7 @@ def cases():
     yield "mistral3", mistral_with_vision(), "bf16", []
     rope = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
     yield "ministral3", build("Ministral3ForCausalLM", rope_parameters=rope), "q8_0", []
-    yield "qwen2", build("Qwen2ForCausalLM", rope_parameters=YARN | {"beta_fast": 4.0}), "q8_0", []
+    yield "qwen2", build("Qwen2ForCausalLM", head_dim=8, rope_parameters=YARN | {"beta_fast": 4.0}), "q8_0", []
     yield "qwen3", build("Qwen3ForCausalLM", tie_word_embeddings=True), "q8_0", []
     yield "qwen3moe", build("Qwen3MoeForCausalLM", norm_topk_prob=True, **EXPERTS), "q8_0", []
     yield "qwen35", build("Qwen3_5ForCausalLM", **DELTA_NET), "q8_0", []
@@ -106,14 +106,19 @@ def fill(model):
 
 def write_sentencepiece(folder, corpus, is_gemma):
     start, end = ("<start_of_turn>", "<end_of_turn>") if is_gemma else ("<|im_start|>", "<|im_end|>")
+    whitespace = ["▁▁", "\n\n"] if is_gemma else []
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(corpus), model_prefix=folder / "tokenizer", vocab_size=VOCABULARY, model_type="bpe",
         byte_fallback=True, control_symbols=[start, end], add_dummy_prefix=not is_gemma, minloglevel=2,
         normalization_rule_name="identity", remove_extra_whitespaces=False, character_coverage=0.99,
+        user_defined_symbols=whitespace,
     )  # fmt: skip
     template = TEMPLATE.replace("START", start).replace("END", end)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "add_bos_token": True}))
-    return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(TEXT, add_bos=True)
+    processor = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    added = {processor.piece_to_id(piece): {"content": piece} for piece in whitespace}
+    config = {"chat_template": template, "add_bos_token": True, "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return processor.encode(TEXT, add_bos=True)
 
 
 def write_byte_level(folder, corpus):

@@ -133,7 +133,7 @@ class GGUFSource(Source):
 
     @cached_property
     def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
-        return read_tokenizer(self._file.metadata, self._architecture)
+        return read_tokenizer(self._file.metadata)
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         """The model with its dense tensors as the file has them. Loading casts them as it copies them."""
