@@ -65,10 +65,26 @@ def test_every_architecture_has_a_sample():
 
 
 @pytest.mark.slow
-def test_a_file_of_mixed_types_stays_packed_and_passes_the_check(device):
+def test_a_file_of_mixed_types_stays_packed_and_passes_the_check(device, tmp_path):
     model = load(sample("mixed"), device=device, check="full")
     assert error_against_original(model, "mixed") < 1e-4
+    assert calls(model)["fused"] == 1
     assert len({layer.stored_spec for layer in quantized_layers(model).values()}) >= 14
+    assert qbackend.report(model).to_dict()["bytes"] < 1.2 * sample("mixed").stat().st_size
+    with pytest.raises(CheckpointError, match="No standard format holds"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_tied_head_shares_the_quantized_embedding():
+    model = load(sample("llama"))
+    assert model.get_input_embeddings().table is model.lm_head
+
+
+@pytest.mark.filterwarnings("ignore::qbackend.CompatibilityWarning")
+@pytest.mark.parametrize("name", ["llama-joined", "gemma3", "qwen3moe"])
+def test_a_q8_0_model_is_saved_exactly(name, tmp_path):
+    load(sample(name)).save_pretrained(tmp_path)
+    assert error_against_original(load(tmp_path), name) < 1e-4
 
 
 def test_the_plan_gives_the_cost_of_widening():

@@ -38,6 +38,8 @@ from qbackend.utils import compat
 from qbackend.utils.building import building, empty_parameters
 from qbackend.utils.tables import size_text
 
+EMBEDDING_LAYER = "model.embed_tokens"
+
 
 def split_path(path: str) -> tuple[str, str]:
     """The folder or hub id, and the file within it, of `folder/model.gguf` or `owner/repository/model.gguf`."""
@@ -127,7 +129,7 @@ class GGUFSource(Source):
 
     @cached_property
     def quantized_specs(self) -> dict[str, LayerSpec]:
-        layers = {*linear_layers(self.skeleton), *projections(self.skeleton)}
+        layers = {EMBEDDING_LAYER, *linear_layers(self.skeleton), *projections(self.skeleton)}
         specs = {name.removesuffix(".weight"): weight.spec for name, weight in self._weights.items()}
         return {name: spec for name, spec in specs.items() if spec is not None and name in layers}
 
@@ -164,10 +166,10 @@ class GGUFSource(Source):
         return OpenedModel(model, readers, stored_dtypes)
 
     def _weight_of(self, layer: str) -> Weight:
-        """A linear layer's weight. A tied head has the embedding's."""
+        """The weight of a linear layer or of the embedding, which a tied head shares."""
         parameter = self.skeleton.get_submodule(layer).weight
         is_tied = parameter is self.skeleton.get_input_embeddings().weight
-        return self._weights["model.embed_tokens.weight" if is_tied else f"{layer}.weight"]
+        return self._weights[f"{EMBEDDING_LAYER if is_tied else layer}.weight"]
 
     def attach_adapter(self, model: nn.Module) -> None:
         if self._adapter is not None:
