@@ -1,12 +1,14 @@
 """What `generate()` hands to its decoding loop."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import BaseStreamer
 
 from qbackend.generation.arguments import Arguments, cache_in
+from qbackend.generation.sampling import Sampler, make_sampler
 from qbackend.nn.state import state_of
 from qbackend.utils import compat
 
@@ -22,6 +24,10 @@ class Request:
     streamer: BaseStreamer | None
     arguments: Arguments  # for the forward
     assistant: PreTrainedModel | None = None
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return make_sampler(self.processors, self.config)
 
     @property
     def returned_cache(self) -> Cache | None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,9 +18,36 @@ SCORE_ONLY_WARPERS = (
     transformers.MinPLogitsWarper,
     transformers.TemperatureLogitsWarper,
 )
+# These keep no state, and give each token a score that depends only on its own logit, and never falls as that rises.
+MONOTONIC_PROCESSORS = (
+    transformers.MinLengthLogitsProcessor,
+    transformers.MinNewTokensLengthLogitsProcessor,
+    transformers.NoBadWordsLogitsProcessor,
+    transformers.NoRepeatNGramLogitsProcessor,
+    transformers.RepetitionPenaltyLogitsProcessor,
+    transformers.SequenceBiasLogitsProcessor,
+    transformers.SuppressTokensAtBeginLogitsProcessor,
+    transformers.SuppressTokensLogitsProcessor,
+    transformers.TemperatureLogitsWarper,
+)
 # Top-k also keeps the tokens that tie with the k-th, so the shortlist is longer than k.
 MAX_TIES = 256
 USUAL_TIES = 12
+
+
+class Ranking(NamedTuple):
+    """A choice that depends only on the `top_k` best scores that some monotonic processors give."""
+
+    processors: Sequence[Processor]
+    top_k: int
+
+    @classmethod
+    def of(cls, processors: Sequence[Processor], top_k: int) -> "Ranking | None":
+        are_monotonic = all(type(processor) in MONOTONIC_PROCESSORS for processor in processors)
+        return cls(processors, top_k) if are_monotonic else None
+
+    def scores(self, ids: Tensor, logits: Tensor) -> Tensor:
+        return _process(self.processors, ids, logits)
 
 
 class Sampler:
@@ -30,12 +57,17 @@ class Sampler:
         self._processors = processors
         self._config = config
 
+    @property
+    def ranking(self) -> Ranking | None:
+        """All that its tokens depend on, or None if that is every logit."""
+        return None if self._config.do_sample else Ranking.of(self._processors, 1)
+
     def choose(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each sequence's next token, and the processed scores."""
         scores = _process(self._processors, ids, logits)
         if self._config.do_sample:
             return torch.multinomial(scores.softmax(-1), 1)[:, 0], scores
-        return scores.argmax(-1), scores
+        return argmax(scores), scores
 
 
 class TopKSampler(Sampler):
@@ -48,6 +80,10 @@ class TopKSampler(Sampler):
         super().__init__(after, config)
         self._before = before
         self._top_k = top_k
+
+    @property
+    def ranking(self) -> Ranking | None:
+        return Ranking.of(self._before, self._top_k)
 
     def choose(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each sequence's next token, and scores that are the processed ones only if the config asks for them."""
@@ -118,15 +154,26 @@ def _process(processors: Sequence[Processor], ids: Tensor, scores: Tensor) -> Te
     return scores
 
 
+def argmax(scores: Tensor) -> Tensor:
+    """Each row's first best token. On the CPU, NumPy finds it many times sooner than torch."""
+    if scores.device.type != "cpu" or scores.dtype != torch.float32:
+        return scores.argmax(-1)
+    return torch.from_numpy(scores.numpy(force=True).argmax(-1))
+
+
 def _shortlist(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     """The best scores in order and their tokens: `top_k` of them, and more for those that tie with the last."""
     vocab_size = scores.shape[1]
-    # The CPU tries a shorter list first. On another device, looking at it would stall the queue.
-    if scores.device.type == "cpu" and top_k + USUAL_TIES <= vocab_size:
-        best, tokens = scores.topk(top_k + USUAL_TIES)
-        if all(row[-1] < row[top_k - 1] for row in best.tolist()):
-            return best, tokens
-    return scores.topk(min(top_k + MAX_TIES, vocab_size))
+    longest = min(top_k + MAX_TIES, vocab_size)
+    if scores.device.type != "cpu":  # looking at a shorter list first would stall the queue
+        return scores.topk(longest)
+    best, tokens = scores.topk(min(top_k + USUAL_TIES, vocab_size))
+    if not all(row[-1] < row[top_k - 1] for row in best.tolist()):
+        tokens = _sort(-scores)[1][:, :longest]
+    # `topk` leaves ties in an order that depends on the scores outside the list, which a screened head does not have.
+    tokens = tokens.sort().values
+    best, order = scores.gather(1, tokens).sort(descending=True, stable=True)
+    return best, tokens.gather(1, order)
 
 
 def _sort(scores: Tensor) -> tuple[Tensor, Tensor]:
