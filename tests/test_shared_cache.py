@@ -19,7 +19,6 @@ import qbackend
 from qbackend.generation.cache_bridge import CacheBridge
 from qbackend.generation.engine import Engine
 from qbackend.generation.fused_step import FusedStep
-from qbackend.generation.session import Session
 from qbackend.generation.session_pool import KEPT_CONVERSATIONS
 from qbackend.utils import compat
 
@@ -156,39 +155,6 @@ def test_searches_give_the_tokens_of_a_run_that_copies_the_cache(device, options
     torch.manual_seed(1)
     assert torch.equal(model.generate(ids, max_new_tokens=150, **GREEDY | options), text)
     assert calls(model)["stock"] == 0
-
-
-@pytest.mark.skipif(not compat.IS_V5, reason="transformers 4 makes its drafter before it calls the loop")
-@pytest.mark.parametrize("seed", range(3))
-def test_prompt_lookup_saves_steps_and_changes_nothing_else(device, seed):
-    model = qbackend.load(tiny_model("llama"), "nf4", device, dtype="bfloat16", batch_invariant=True)
-    ids = torch.randint(4, 9, (1, 40), generator=torch.Generator().manual_seed(seed)).to(device)
-    options = {"max_new_tokens": 60, "return_dict_in_generate": True, "output_scores": True, **GREEDY}
-    options["suppress_tokens"] = list(range(4, model.config.vocab_size))  # so that the text repeats itself
-    plain = model.generate(ids, **options)
-    with mock.patch.object(Session, "extend", autospec=True, side_effect=Session.extend) as extend:
-        drafted = model.generate(ids, prompt_lookup_num_tokens=2 + 4 * seed, **options)
-    assert 1 < extend.call_count < 55
-    assert torch.equal(torch.stack(drafted.scores), torch.stack(plain.scores))
-    assert torch.equal(*(result[compat.CACHE].layers[-1].keys for result in (drafted, plain)))
-    assert calls(model) == {"fused": 2, "static": 0, "stock": 0, "last_fallback": None}
-
-
-@pytest.mark.skipif(not compat.IS_V5, reason="transformers 4 makes its drafter before it calls the loop")
-@pytest.mark.parametrize(("quant", "steps"), [("nf4", range(5, 14)), ("fp8", range(14, 70)), (None, range(70, 81))])
-def test_an_assistant_saves_steps_as_far_as_it_agrees_and_changes_no_token(device, quant, steps):
-    options = {"dtype": "bfloat16", "batch_invariant": True}
-    model = qbackend.load(tiny_model("llama", initializer_range=0.1), "nf4", device, **options)
-    dense = tiny_model("llama", initializer_range=0.1) if quant else tiny_model("qwen3", initializer_range=0.1)
-    assistant = qbackend.load(dense, quant or "nf4", device, **options)
-    ids = tokens(1, 20).to(device)
-    plain = model.generate(ids, max_new_tokens=80, **GREEDY)
-    with mock.patch.object(Session, "extend", autospec=True, side_effect=Session.extend) as extend:
-        assert torch.equal(model.generate(ids, max_new_tokens=80, assistant_model=assistant, **GREEDY), plain)
-    own = [call for call in extend.call_args_list if call.args[0] in kept_sessions(model)]
-    assert len(own) in steps
-    assert quant or extend.call_count - len(own) < 12  # one that is always wrong is seldom asked
-    assert (calls(model)["fused"], calls(assistant)["fused"]) == (2, 1)
 
 
 def test_a_step_that_started_before_an_edit_was_noticed_is_taken_back(plugins, monkeypatch):

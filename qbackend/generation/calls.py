@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections import Counter
 from typing import Literal
 
 from qbackend.errors import SlowPathWarning
@@ -20,6 +21,7 @@ class CallLog:
         self._lock = threading.Lock()
         self._counts: dict[str, int] = {"fused": 0, "static": 0, "stock": 0}
         self.last_fallback: str | None = None
+        self.tokens: Counter[str] = Counter()  # by what the generation loop did with them
         self.batching_refusal = STOCK_MANAGER  # why the latest manager that runs the modules does so
         self._warned: set[str] = set()
 
@@ -27,6 +29,10 @@ class CallLog:
         """Count one call that took `path`."""
         with self._lock:
             self._counts[path] += 1
+
+    def count_tokens(self, **counts: int) -> None:
+        with self._lock:
+            self.tokens.update(counts)
 
     @property
     def total(self) -> int:

@@ -19,11 +19,14 @@ from qbackend.errors import ConsistencyError, first_line
 from qbackend.generation import coverage, static_graph
 from qbackend.generation.arguments import config_refusal
 from qbackend.generation.calls import OTHER_SEARCH, CallLog
+from qbackend.generation.drafts import speculation_refusal
 from qbackend.generation.edits import EditTracker, Fingerprint, Settings
 from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.head_screen import HeadScreen, ScreenKeeper, screen_refusal
 from qbackend.generation.session_pool import SessionPool
 from qbackend.generation.verify.attention import check_far_attention, check_fp8_cache
 from qbackend.generation.verify.common import require_close
+from qbackend.generation.verify.drafts import check_drafts
 from qbackend.generation.verify.loop import bare_copy, generate_probe
 from qbackend.generation.verify.static import check_static_cache
 from qbackend.generation.verify.step import check_fused_step, check_recording
@@ -46,6 +49,7 @@ class FastPaths:
     step_refusal: str | None
     static_refusal: str | None
     loop_refusal: str | None = None  # why `generate()` cannot use qbackend's own loop over either
+    draft_refusal: str | None = "the fused step is off"  # why it does not speculate
     is_captured: bool = False
     error: float | None = None  # what the check measured on the path that is on
 
@@ -58,10 +62,20 @@ class FastPaths:
 class Engine:
     """The fast paths of one model. It holds no reference to the model, so each method is given it."""
 
-    def __init__(self, batch_invariant: bool, check: bool, has_fp8_cache: bool = False) -> None:
+    def __init__(
+        self,
+        batch_invariant: bool,
+        check: bool,
+        has_fp8_cache: bool = False,
+        speculate: bool = False,
+        no_screen: str | None = "none was planned",
+    ) -> None:
+        """`no_screen` is why the output head must not be screened, if it must not."""
         self.batch_invariant = batch_invariant
         self.check = check
         self.has_fp8_cache = has_fp8_cache
+        self.speculate = speculate
+        self.no_screen = no_screen
         self.sessions = SessionPool()
         self.calls = CallLog(warns=False)  # replaced when the load ends, since its own calls are not the user's
         self._loaded_settings: Settings | None = None
@@ -70,7 +84,8 @@ class Engine:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the model builds its own paths, and counts its own calls."""
-        return {name: vars(self)[name] for name in ("batch_invariant", "check", "has_fp8_cache", "_loaded_settings")}
+        settings = ("batch_invariant", "check", "has_fp8_cache", "speculate", "no_screen", "_loaded_settings")
+        return {name: vars(self)[name] for name in settings}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, calls=CallLog(), sessions=SessionPool(), _lock=threading.RLock())
@@ -82,9 +97,11 @@ class Engine:
             self._tracker: EditTracker | None = None
             self._built: list[tuple[Fingerprint, FastPaths]] = []
             self.sessions.clear()
+            self.screens = ScreenKeeper()
 
     def release(self) -> None:
-        """Free the sessions that are kept between calls. A cache that a caller holds gets a copy of its tokens."""
+        """Free what is kept between calls. A cache that a caller holds gets a copy of its tokens."""
+        self.screens = ScreenKeeper()
         for link in self.sessions.clear():
             link.end()
 
@@ -109,6 +126,20 @@ class Engine:
             if reason := tracker.reason_to_call_modules() or config_refusal(model.config):
                 return FastPaths.off(reason)
             return self._find(tracker.fingerprint) or self._plan(model, tracker)
+
+    def screen_refusal(self, step: FusedStep | None) -> str | None:
+        """Why no call gets a screened head, if none does."""
+        return "the fused step is off" if step is None else self.no_screen or screen_refusal(step)
+
+    def head_screen(self, step: FusedStep) -> HeadScreen | None:
+        """The screen of the step's output head as it is now, if it can have one."""
+        if self.screen_refusal(step):
+            return None
+        try:
+            return self.screens.current(step, self.check)
+        except ConsistencyError as error:
+            self.no_screen = _report_failure("The screened head", error)
+            return None
 
     def read_constants_now(self) -> None:
         """Read from the device what the next look for edits needs, so that it will not wait behind a step."""
@@ -145,7 +176,8 @@ class Engine:
             step = self._fused_step(model, tracker)
         except NotCoveredError as reason:
             return FastPaths(step=None, step_refusal=str(reason), static_refusal=static_graph.refusal(model))
-        return FastPaths(step=step, step_refusal=None, static_refusal="the fused step is on")
+        no_drafts = speculation_refusal(step) if self.speculate else "speculate=False"
+        return FastPaths(step=step, step_refusal=None, static_refusal="the fused step is on", draft_refusal=no_drafts)
 
     def _fused_step(self, model: PreTrainedModel, tracker: EditTracker) -> FusedStep:
         spec = coverage.describe(model)
@@ -168,6 +200,11 @@ class Engine:
             except Exception as error:
                 reason = _report_failure("The fused step", error)
                 paths = FastPaths(step=None, step_refusal=reason, static_refusal=static_graph.refusal(model))
+        if paths.step is not None and paths.draft_refusal is None:
+            try:
+                check_drafts(paths.step, trace.tokens)
+            except Exception as error:
+                paths = replace(paths, draft_refusal=_report_failure("Speculative decoding", error))
         if paths.static_refusal is None:
             try:
                 paths = replace(paths, error=check_static_cache(model, trace))

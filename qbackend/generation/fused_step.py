@@ -241,6 +241,10 @@ class FusedStep:
     def logits(self, hidden: Tensor) -> Tensor:
         spec = self.spec
         logits = linear(self.operations, self.operations.norm(hidden, spec.final_norm), [spec.lm_head])
+        return self.scale_logits(logits)
+
+    def scale_logits(self, logits: Tensor) -> Tensor:
+        spec = self.spec
         if spec.logit_scale == 1 and spec.logit_softcap is None:
             return logits
         return self.operations.scale_logits(logits, spec.logit_scale, spec.logit_softcap)

@@ -22,24 +22,28 @@ from qbackend.generation.arguments import (
     require_no_rope_switch,
     require_usual_cache_position,
 )
-from qbackend.generation.batches import read_batch
+from qbackend.generation.batches import PaddedBatch, read_batch
 from qbackend.generation.cache_bridge import require_usable_cache
 from qbackend.generation.calls import Path
 from qbackend.generation.continuation import continuing, keep_linked, limit_with_room
-from qbackend.generation.drafts import DraftingSession, can_roll_back, plan_drafter
+from qbackend.generation.decoders import Decoder, DraftingDecoder
+from qbackend.generation.drafters import Drafter, NoDrafts
+from qbackend.generation.drafts import can_roll_back, plan_drafter
 from qbackend.generation.engine import Engine, FastPaths
 from qbackend.generation.families import family_of
 from qbackend.generation.fused_step import FusedStep
+from qbackend.generation.heads import FullHead, ScreenedHead
 from qbackend.generation.lockstep import require_same_call
 from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments, text_positions
 from qbackend.generation.request import Request
-from qbackend.generation.sampling import make_sampler
-from qbackend.generation.session import DecodeSession, Session
+from qbackend.generation.session import Session
 from qbackend.generation.session_pool import Lease
 from qbackend.generation.static_graph import StaticSession
 from qbackend.utils import compat
 
 Generated = Tensor | GenerateDecoderOnlyOutput
+
+FEWEST_SCREENED_TOKENS = 8  # making sure that the screen is current takes as long as it saves on a few
 
 
 def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) -> tuple[Path, Callable[[], Generated]]:
@@ -56,10 +60,10 @@ def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) ->
     engine.warn_if_batch_shows(paths.step, len(request.ids), limit)
     past = cached_length(request.ids, request.arguments, request.config)
     if not has_media(model, request.ids[:, past:], request.arguments):
-        return "fused", _plan_fused(model, engine, paths.step, request, past, limit)
+        return "fused", _plan_fused(model, engine, paths, request, past, limit)
     if past:
         raise NotCoveredError(HAS_MEDIA)
-    return "fused", _plan_after_stock_prefill(model, engine, paths.step, request, limit)
+    return "fused", _plan_after_stock_prefill(model, engine, paths, request, limit)
 
 
 def _plan_static(
@@ -80,14 +84,15 @@ def _plan_static(
         key = (paths, batch_size, capacity)  # a CUDA graph keeps to the settings that it was captured with
         with engine.sessions.lease(key, lambda: StaticSession(model, batch_size, capacity)) as lease:
             logits = lease.session.prefill(request.ids, mask, positions)
-            return _decode(lease.session, logits, request, limit).sequences
+            return _decode(Decoder(lease.session), logits, request, limit).sequences
 
     return run
 
 
 def _plan_fused(
-    model: PreTrainedModel, engine: Engine, step: FusedStep, request: Request, past: int, limit: int
+    model: PreTrainedModel, engine: Engine, paths: FastPaths, request: Request, past: int, limit: int
 ) -> Callable[[], Generated]:
+    step = cast(FusedStep, paths.step)
     prompt_length = request.ids.shape[1]
     mask = prompt_mask(request.ids, request.arguments)
     given = request.arguments.get("position_ids")
@@ -102,15 +107,14 @@ def _plan_fused(
         require_no_rope_switch(model, start, limit + max(0, batch.span - prompt_length))
     cache = request.returned_cache
     planned = _planned_length(request, limit)
-    open_drafter = plan_drafter(step, request, limit)
+    open_drafter = plan_drafter(step, request, limit, speculates=paths.draft_refusal is None)
     require_same_call(step, CallPath.FUSED_LOOP, batch, limit, cache is None, request.ids.device.type)
 
     def run() -> Generated:
         with continuing(engine.sessions, step, cache, batch.mask[:, :past], prompt_length, planned) as lease:
             logits = lease.session.prefill(batch, planned, recomputes)
             with open_drafter() as drafter:
-                drafting = None if drafter is None else DraftingSession(lease.session, drafter, batch, limit)
-                return _decode_fused(lease, logits, request, limit, drafting)
+                return _decode_fused(engine, lease, batch, drafter, logits, request, limit)
 
     return run
 
@@ -120,9 +124,10 @@ def _planned_length(request: Request, limit: int) -> int:
 
 
 def _plan_after_stock_prefill(
-    model: PreTrainedModel, engine: Engine, step: FusedStep, request: Request, limit: int
+    model: PreTrainedModel, engine: Engine, paths: FastPaths, request: Request, limit: int
 ) -> Callable[[], Generated]:
     """The stock forward does a prompt with images, and the fused step goes on from its cache."""
+    step = cast(FusedStep, paths.step)
     batch_size, prompt_length = request.ids.shape
     cache = cache_in(request.arguments)
     if cache is None or request.config.prefill_chunk_size is not None:
@@ -135,51 +140,77 @@ def _plan_after_stock_prefill(
     last_token = torch.zeros_like(request.ids[:, -1:])  # it is never run, and may be no text token
     batch = read_batch(step, last_token, mask, last_position, prompt_length - 1)
     planned = _planned_length(request, limit)
+    open_drafter = plan_drafter(step, request, limit, speculates=paths.draft_refusal is None)
 
     def run() -> Generated:
         logits = compat.prefill(model, request.ids, request.config, dict(request.arguments))
         with continuing(engine.sessions, step, cache, batch.mask, prompt_length, planned) as lease:
             lease.session.resume(batch, planned)
-            return _decode_fused(lease, logits, request, limit)
+            with open_drafter() as drafter:
+                return _decode_fused(engine, lease, batch, drafter, logits, request, limit)
 
     return run
 
 
 def _decode_fused(
-    lease: Lease[Session], next_logits: Tensor, request: Request, limit: int, drafting: DraftingSession | None = None
+    engine: Engine,
+    lease: Lease[Session],
+    prompt: PaddedBatch,
+    drafter: Drafter | None,
+    next_logits: Tensor,
+    request: Request,
+    limit: int,
 ) -> Generated:
     cache = request.returned_cache
-    session = drafting or lease.session
-    may_run_ahead = drafting is None and (cache is None or can_roll_back(lease.session.step))
+    session = lease.session
+    step = session.step
+    may_run_ahead = cache is None or can_roll_back(step)
 
     def commit() -> None:
         session.commit()
         keep_linked(lease, cache)  # a caller's processors and criteria may read it
 
+    new_tokens = limit - request.ids.shape[1]
+    switches_rope = step.is_long(prompt.span) != step.is_long(prompt.span + new_tokens)
+    head = None if switches_rope else _screened_head(engine, step, request, new_tokens)
+    if switches_rope or (drafter is None and head is None):
+        decoder = Decoder(session, may_run_ahead, commit)
+    else:
+        decoder = DraftingDecoder(
+            session,
+            may_run_ahead,
+            commit,
+            prompt=prompt,
+            limit=limit,
+            drafter=drafter or NoDrafts(),
+            head=head or FullHead(step),
+            calls=engine.calls,
+        )
     keep_linked(lease, cache)
-    output = _decode(session, next_logits, request, limit, may_run_ahead, commit, lease.session.step.ranks)
+    output = _decode(decoder, next_logits, request, limit, step.ranks)
     if cache is not None:
         output[compat.CACHE] = cache
     return output if request.config.return_dict_in_generate else output.sequences
 
 
-def _decode(
-    session: DecodeSession,
-    next_logits: Tensor,
-    request: Request,
-    limit: int,
-    may_run_ahead: bool = True,
-    commit: Callable[[], None] = lambda: None,
-    ranks: Collectives | None = None,
-) -> GenerateDecoderOnlyOutput:
-    """Choose tokens until every sequence has finished.
+def _screened_head(engine: Engine, step: FusedStep, request: Request, new_tokens: int) -> ScreenedHead | None:
+    """None if the call needs every logit, or would gain nothing."""
+    config = request.config
+    ranking = request.sampler.ranking
+    returns_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
+    if ranking is None or returns_scores or len(request.ids) > 1 or new_tokens < FEWEST_SCREENED_TOKENS:
+        return None
+    screen = engine.head_screen(step) if request.ids.device == step.device else None
+    return None if screen is None else ScreenedHead(step, screen, ranking, engine.calls)
 
-    `next_logits` are those that the prefill gave. `commit` is called after each step that turns out to be needed.
-    """
+
+def _decode(
+    decoder: Decoder, next_logits: Tensor, request: Request, limit: int, ranks: Collectives | None = None
+) -> GenerateDecoderOnlyOutput:
+    """Choose tokens until every sequence has finished. `next_logits` are those that the prefill gave."""
     ids = request.ids
     config = request.config
-    backend = registry().backend(session.device.type)
-    sampler = make_sampler(request.processors, config)
+    backend = registry().backend(decoder.device.type)
     pad_token = None
     if len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in request.criteria):
         pad_token = compat.pad_token(config).to(ids.device)
@@ -189,7 +220,7 @@ def _decode(
 
     while True:
         logits = next_logits.to(ids.device, torch.float32, copy=True)
-        tokens, scores = sampler.choose(ids, logits)
+        tokens, scores = request.sampler.choose(ids, logits)
         if all_scores is not None:
             all_scores += (scores,)
         if all_logits is not None:
@@ -204,19 +235,16 @@ def _decode(
             finished = finished.bool()
         wait_for_host_copy = registry().backend(ids.device.type).fetch(torch.stack([tokens, finished]))
         # A device with a queue starts the next step before Python learns whether it is needed.
-        runs_ahead = may_run_ahead and backend.runs_ahead and ids.shape[1] < limit
-        if runs_ahead:
-            next_logits = session.advance(tokens)
+        if backend.runs_ahead and ids.shape[1] < limit:
+            decoder.run_ahead(tokens)
         new_tokens, done = wait_for_host_copy()
         if request.streamer is not None:
             request.streamer.put(new_tokens.clone())
         if done.all():
             break
-        if not runs_ahead:
-            next_logits = session.advance(tokens)
-        commit()
-    if runs_ahead:  # the session's next user may be on another stream, so leave it nothing queued
-        backend.fetch(next_logits[:1, :1])()
+        next_logits = decoder.advance(ids, tokens, new_tokens)
+    if decoder.ahead is not None:  # the session's next user may be on another stream, so leave it nothing queued
+        backend.fetch(decoder.ahead[:1, :1])()
     if request.streamer is not None:
         request.streamer.end()
     # transformers annotates these fields as a `LongTensor` and as tuples of one tensor.

@@ -30,6 +30,14 @@ class DecodeSession(Protocol):
         """Append a token to each sequence. The logits are valid until the next call."""
 
 
+class _StepKind(NamedTuple):
+    longest: int  # tokens for each sequence
+    with_logits: bool = False
+
+
+DECODE_STEP = _StepKind(1, with_logits=True)
+
+
 class _Recording(NamedTuple):
     inputs: Tensor  # the packed batch that it reads
     replay: Callable[[], Tensor]
@@ -59,7 +67,7 @@ class Session:
         self._rotary_covers = (0, False)  # how many positions, and whether with the long frequencies
         self._prompt: PaddedBatch | None = None  # set if it may have to be run again, with `_later_steps`
         self._later_steps: list[Tensor] = []
-        self._recordings: dict[int, _Recording | None] = {}  # by the tokens for each sequence; None if seen once
+        self._recordings: dict[_StepKind, _Recording | None] = {}  # None for a kind that has been seen once
 
     @property
     def states(self) -> BatchStates:
@@ -101,13 +109,27 @@ class Session:
     def extend(self, batch: PaddedBatch, limit: int, logits_to_keep: int) -> Tensor:
         """Append tokens to each sequence, and return `[sequences, logits_to_keep, vocabulary]` logits, or all for 0."""
         self._plan(batch, limit)
-        if batch.count == 1 and not self._is_first_sight(1):
+        if batch.count == 1 and not self._is_first_sight(DECODE_STEP):
             self._latest.copy_(batch.packed(1))
-            logits = self._decode_step()[:, None].clone()
+            logits = self._decode_step(DECODE_STEP)[:, None].clone()
         else:
             logits = self.step.last_logits(self._hidden(batch, logits_to_keep), self.num_sequences, logits_to_keep)
         self.states.mark_written(batch.mask)
         return logits
+
+    def run_draft(self, batch: PaddedBatch) -> Tensor:
+        """The last layer's output for a few tokens of one sequence. The states count none of them before `accept`."""
+        self._plan(batch, self.limit)
+        return self._hidden(batch, keep=0)
+
+    def accept(self, length: int) -> None:
+        """Have `commit` count only so many tokens."""
+        self._length = length
+
+    def has_recorded(self, count: int) -> bool:
+        """Whether a step of several tokens for each sequence would only be replayed."""
+        longest = self._recorded_size(count)
+        return longest is not None and self._recordings.get(_StepKind(longest)) is not None
 
     def _plan(self, batch: PaddedBatch, limit: int) -> None:
         self._length = batch.past + batch.count
@@ -116,10 +138,10 @@ class Session:
         self._prompt = None
         self._reserve(self._length)
 
-    def _is_first_sight(self, longest: int) -> bool:
+    def _is_first_sight(self, kind: _StepKind) -> bool:
         """Recording takes several steps' time, so it waits until a size comes again."""
-        is_first = longest not in self._recordings
-        self._recordings.setdefault(longest, None)
+        is_first = kind not in self._recordings
+        self._recordings.setdefault(kind, None)
         return is_first
 
     def _recorded_size(self, count: int) -> int | None:
@@ -156,26 +178,27 @@ class Session:
     def _short_step(self, batch: PaddedBatch, longest: int) -> Tensor:
         """It is filled up whether or not it is recorded, so that its bits are the same each time."""
         packed = batch.packed(longest)
-        if self._is_first_sight(longest):
+        kind = _StepKind(longest)
+        if self._is_first_sight(kind):
             flat = unpack(packed.to(self.device), self.num_sequences, longest)
             return self.step.hidden(flat, self.states.layers, self._rotary)
-        recording = self._recordings[longest]
+        recording = self._recordings[kind]
         if recording is None:
             with torch.inference_mode(False):
                 inputs = packed.to(self.device, copy=True)
-            recording = self._record(inputs, longest)
+            recording = self._record(inputs, kind)
         recording.inputs.copy_(packed)
         return recording.replay()
 
-    def _record(self, inputs: Tensor, longest: int) -> _Recording:
-        batch = unpack(inputs, self.num_sequences, longest)
+    def _record(self, inputs: Tensor, kind: _StepKind) -> _Recording:
+        batch = unpack(inputs, self.num_sequences, kind.longest)
         with self.states.rewinding():
-            replay = self.step.record(batch, self.states.layers, self._rotary, with_logits=longest == 1)
-        recording = self._recordings[longest] = _Recording(inputs, replay)
+            replay = self.step.record(batch, self.states.layers, self._rotary, kind.with_logits)
+        recording = self._recordings[kind] = _Recording(inputs, replay)
         return recording
 
-    def _decode_step(self) -> Tensor:
-        recording = self._recordings.get(1) or self._record(self._latest, 1)
+    def _decode_step(self, kind: _StepKind) -> Tensor:
+        recording = self._recordings.get(kind) or self._record(self._latest, kind)
         return recording.replay()
 
     # Generation
@@ -197,8 +220,8 @@ class Session:
         self._plan(batch, limit)
         self._latest.copy_(batch.part(batch.count - 1, batch.count).packed(1))
 
-    def advance(self, tokens: Tensor) -> Tensor:
-        """Append a token to each sequence. The logits are valid until the next call.
+    def advance(self, tokens: Tensor, with_logits: bool = True) -> Tensor:
+        """Append a token to each sequence. The logits, or else the last layer's output, are valid until the next call.
 
         The states count the token only after `commit`, so a step that was run ahead need not be undone.
         """
@@ -214,10 +237,11 @@ class Session:
         if self._prompt is not None:
             self._later_steps.append(self._latest[: CONTEXT_LENS + 1, : self.num_sequences, None].clone())
             if switches:
+                assert with_logits
                 return self._run_again(self._prompt)
         if switches or self._length > self.states.room:
             self._reserve(self._length)
-        return self._decode_step()
+        return self._decode_step(_StepKind(1, with_logits))
 
     def commit(self) -> None:
         self.states.length = self._length

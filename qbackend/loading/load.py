@@ -39,6 +39,7 @@ def load(
     context: int | None = None,
     kv_cache: Literal["auto", "fp8"] | None = None,
     batch_invariant: bool | None = None,
+    speculate: bool | None = None,
     parallel: Literal["tensor"] | None = None,
     **kwargs: Any,
 ) -> PreTrainedModel: ...
@@ -61,6 +62,7 @@ def load(
     context: int | None = None,
     kv_cache: Literal["auto", "fp8"] | None = None,
     batch_invariant: bool | None = None,
+    speculate: bool | None = None,
     parallel: Literal["tensor"] | None = None,
     **kwargs: Any,
 ) -> AnyModule: ...
@@ -82,6 +84,7 @@ def load(
     context: int | None = None,
     kv_cache: Literal["auto", "fp8"] | None = None,
     batch_invariant: bool | None = None,
+    speculate: bool | None = None,
     parallel: Literal["tensor"] | None = None,
     **kwargs: Any,
 ) -> nn.Module:
@@ -111,6 +114,7 @@ def load(
             The default is 2048, or the model's maximum if that is less.
         kv_cache: "fp8" holds keys and values in 8 bits, which costs some accuracy. "auto" is the compute dtype.
         batch_invariant: Whether to require that a sequence gives the same bits at any batch size. Off by default.
+        speculate: False turns off speculative decoding, which changes the speed and never the tokens.
         parallel: "tensor" gives each process of a torchrun job one shard of every block. Off by default.
         **kwargs: For transformers: `revision`, `token`, `cache_dir`, `subfolder`, `variant`, `gguf_file`,
             `attn_implementation`, `trust_remote_code`, or a field of the config.
@@ -157,6 +161,7 @@ def plan(
     context: int | None = None,
     kv_cache: Literal["auto", "fp8"] | None = None,
     batch_invariant: bool | None = None,
+    speculate: bool | None = None,
     parallel: Literal["tensor"] | None = None,
     **kwargs: Any,
 ) -> Plan:

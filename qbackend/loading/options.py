@@ -48,6 +48,7 @@ class Options:
     context: int | None = None
     kv_cache: Literal["auto", "fp8"] = "auto"
     batch_invariant: bool = False
+    speculate: bool = True
     parallel: Literal["tensor"] | None = None
     for_transformers: dict[str, Any] = field(default_factory=dict)
 
@@ -64,6 +65,7 @@ class Options:
         self._require("context", self.context is None or is_count, "a number of tokens from 1 to 2**40")
         self._require("kv_cache", self.kv_cache in ("auto", "fp8"), "'auto' or 'fp8'")
         self._require("batch_invariant", isinstance(self.batch_invariant, bool), "True or False")
+        self._require("speculate", isinstance(self.speculate, bool), "True or False")
         self._require("parallel", self.parallel in (None, "tensor"), "None or 'tensor'")
 
     def _require(self, name: str, is_valid: bool, expected: str) -> None:

@@ -33,6 +33,7 @@ from qbackend.loading.model_class import transformers_models
 from qbackend.loading.options import NAMES, Check, Options
 from qbackend.loading.placement import Placement, place
 from qbackend.loading.report import LoadRecord
+from qbackend.loading.screen_plan import with_head_screen
 from qbackend.nn.expert_layout import projections
 from qbackend.nn.experts import notes_on_experts
 from qbackend.nn.inputs import Batch, is_text_model
@@ -62,7 +63,7 @@ def open_and_place(model: str | os.PathLike[str] | nn.Module | Source, options: 
     source = open_source(model, options.for_transformers, [*NAMES, "preset"])
     if options.kv_cache == "fp8" and not in_family(source.skeleton):
         raise OptionError(f"kv_cache='fp8' needs the fused step, which {type(source.skeleton).__name__} does not have.")
-    return source, place(source, options, offer)
+    return source, with_head_screen(place(source, options, offer), source.skeleton)
 
 
 def refuse_impossible_invariance(source: Source, options: Options) -> None:
@@ -142,7 +143,7 @@ def build_model(
             record.bandwidth = measure_residency(model)
             trace = _check_whole_blocks(conversion, options.check, record, unfinished)
         source.attach_adapter(model)
-        engines = _build_fast_paths(model, trace, options)
+        engines = _build_fast_paths(model, trace, options, placement)
     record.check_seconds = time.perf_counter() - check_started
     record.seconds = time.perf_counter() - started
 
@@ -209,11 +210,19 @@ def _check_whole_blocks(
     return trace
 
 
-def _build_fast_paths(model: nn.Module, trace: BlockTrace | None, options: Options) -> dict[str, Engine]:
+def _build_fast_paths(
+    model: nn.Module, trace: BlockTrace | None, options: Options, placement: Placement
+) -> dict[str, Engine]:
     """An engine, with its paths built and checked, for each transformers model in `model`, by name."""
     engines = {}
     for name, inner in transformers_models(model):
-        engine = Engine(options.batch_invariant, bool(options.check), has_fp8_cache=options.kv_cache == "fp8")
+        engine = Engine(
+            options.batch_invariant,
+            bool(options.check),
+            has_fp8_cache=options.kv_cache == "fp8",
+            speculate=options.speculate,
+            no_screen=placement.no_screen,
+        )
         # The trace is of the model as a whole, and from before any adapter.
         is_traced = inner is model and "peft_config" not in vars(model)
         paths = engine.paths_for(inner, trace if is_traced else None)

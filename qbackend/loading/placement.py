@@ -50,6 +50,8 @@ class Placement:
     context: int
     head: str  # the output head's name, if it is quantized
     shards: dict[str, Shard]  # the layers that are sharded over ranks; `layers` describes them whole
+    screen_bytes: int = 0  # the part of the first device's workspace that is for a screen of the output head
+    no_screen: str | None = "none was planned"  # why there is no screen
 
     @property
     def home(self) -> torch.device:

@@ -9,8 +9,7 @@ from rich.table import Table
 from torch import nn
 
 from qbackend.errors import OptionError
-from qbackend.generation.calls import CallLog
-from qbackend.generation.engine import FastPaths
+from qbackend.generation.engine import Engine, FastPaths
 from qbackend.loading.model_class import transformers_models
 from qbackend.loading.placement import Placement
 from qbackend.nn.layer import QuantizedLayer
@@ -55,6 +54,7 @@ class Plan(Result):
             "dtype": dtype_name(placement.dtype),
             "reasons": placement.reasons,
             "context": placement.context,
+            "head_screen": {"bytes": placement.screen_bytes, "reason": placement.no_screen},
             "quantized_layers": len(placement.layers),
             "dense_layers": placement.dense,
             "notes": self.notes,
@@ -75,6 +75,8 @@ class Plan(Result):
             *_dense_facts(placement.dense),
             *(("note", note) for note in self.notes),
         ]
+        if placement.screen_bytes:
+            facts.append(("head screen", f"{size_text(placement.screen_bytes)} of the workspace"))
         yield table(["", ""], facts)
 
         rows = []
@@ -173,17 +175,38 @@ class CheckSummary:
             yield "", f"{device} reads weights at {reading['bytes_per_second'] / 1e9:.0f} GB/s{paging}"
 
 
+def _speculation(paths: FastPaths, engine: Engine) -> dict[str, Any]:
+    counts = engine.calls.tokens
+    reason = paths.draft_refusal
+    return {"on": reason is None, "reason": reason, "drafted": counts["drafted"], "accepted": counts["accepted"]}
+
+
+def _head_screen(paths: FastPaths, engine: Engine) -> dict[str, Any]:
+    counts = engine.calls.tokens
+    reason = engine.screen_refusal(paths.step)
+    screen = engine.screens.screen
+    return {
+        "on": reason is None,
+        "reason": reason,
+        "bytes": 0 if screen is None else screen.nbytes,
+        "tokens": counts["screened"],
+        "rows_share": counts["head_rows"] / counts["all_head_rows"] if counts["screened"] else None,
+    }
+
+
 class Report(Result):
     """A snapshot of a loaded model: what was chosen and why, what the check measured, and which paths have run."""
 
-    def __init__(self, model: nn.Module, record: LoadRecord, paths: FastPaths, calls: CallLog) -> None:
+    def __init__(self, model: nn.Module, record: LoadRecord, paths: FastPaths, engine: Engine) -> None:
         placement = record.placement
         layers = quantized_layers(model)
         tensors = [*model.parameters(), *model.buffers()]
         self._record = record
         self._layers = {name: LayerSummary.of(layer) for name, layer in layers.items()}
         self._check = CheckSummary.of(list(layers.values()), record, paths)
-        self._calls = calls.to_dict()
+        self._calls = engine.calls.to_dict()
+        self._speculation = _speculation(paths, engine)
+        self._head_screen = _head_screen(paths, engine)
         self._bytes = sum(tensor.nbytes for tensor in tensors)
 
         self._devices = list(dict.fromkeys(str(tensor.device) for tensor in tensors))
@@ -224,6 +247,8 @@ class Report(Result):
                 "reason": paths.static_refusal,
             },
             "generation_loop": {"on": loop_refusal is None, "reason": loop_refusal},
+            "speculation": self._speculation,
+            "head_screen": self._head_screen,
             "calls": self._calls,
             "kv_cache": self._kv_cache,
             "batch_invariant": self._is_batch_invariant,
@@ -266,10 +291,20 @@ class Report(Result):
             yield "KV cache", "fp8"
         if not self._paths.static_refusal:
             yield "static cache", "on, captured as a graph" if self._paths.is_captured else "on"
+        if self._has_fused_step:
+            yield from self._decoding_facts()
         calls = self._calls
         yield "calls", f"{calls['fused']} fused, {calls['static']} static, {calls['stock']} stock"
         if calls["last_fallback"]:
             yield "last fallback", str(calls["last_fallback"])
+
+    def _decoding_facts(self) -> Iterator[Fact]:
+        drafts = self._speculation
+        accepted = f"on: {drafts['accepted']} of {drafts['drafted']} guessed tokens were right"
+        yield "speculation", accepted if drafts["on"] else f"off: {drafts['reason']}"
+        screen = self._head_screen
+        if screen["tokens"]:
+            yield "head screen", f"{size_text(screen['bytes'])}; it left {screen['rows_share']:.1%} of the head's rows"
 
     def _kernel_rows(self) -> Iterator[list[object]]:
         """One row for all the layers that have the same kernel on the same device for the same reasons."""
@@ -296,8 +331,9 @@ def report(model: nn.Module) -> Report:
     for _, inner in transformers_models(model):
         engine = state_of(inner).engine
         if engine is not None:
-            return Report(model, record, engine.describe(inner), engine.calls)
-    return Report(model, record, FastPaths.off("the fast paths are for transformers models"), CallLog())
+            return Report(model, record, engine.describe(inner), engine)
+    no_paths = FastPaths.off("the fast paths are for transformers models")
+    return Report(model, record, no_paths, Engine(batch_invariant=False, check=False))
 
 
 def _find_record(model: object) -> LoadRecord:
