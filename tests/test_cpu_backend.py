@@ -128,7 +128,7 @@ def test_the_neon_matmul_compiles_to_arm_vector_instructions():
 def test_the_other_tasks_compile_to_vector_instructions(target):
     dtype = torch.bfloat16 if INSTRUCTION_SETS[target].has_bf16_dot else torch.float32
     for name, *constants in [
-        ("elementwise.embedding",),
+        ("elementwise.embedding", torch.bfloat16),
         ("elementwise.gate", "gelu"),
         ("elementwise.scale_logits", True),
         ("norms.norm",),

@@ -177,7 +177,7 @@ def _call_traced(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _is_view(tensor: Tensor, base: Tensor) -> bool:
-    return torch._C._is_alias_of(tensor, base)
+    return torch._C._is_alias_of(tensor, base)  # type: ignore[attr-defined]
 
 
 # The handlers. Each is given a torch function and its arguments, and may return `NotImplemented`.
@@ -284,7 +284,7 @@ _DESCRIPTIONS = {
     torch.is_floating_point,
     torch.is_complex,
     torch._has_compatible_shallow_copy_type,
-    Tensor.grad.__set__,  # type: ignore[attr-defined]
+    Tensor.grad.__set__,  # type: ignore[union-attr]
 }
 # A kernel that is given an address would read float32 there.
 _NEED_OWN_MEMORY = {
