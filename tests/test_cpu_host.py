@@ -13,7 +13,8 @@ import torch
 from helpers import tiny_model, tokens
 
 import qbackend
-from qbackend.backends.cpu import cgroups, compiler, program
+from qbackend.backends.cpu import cgroups, compiler
+from qbackend.backends.cpu.threads import openmp_region
 from qbackend.loading import contention
 from qbackend.utils.threads import limited_threads
 
@@ -177,7 +178,7 @@ def comes_true(condition):
 
 @pytest.fixture
 def two_threads():
-    if program.openmp_region() is None:
+    if openmp_region() is None:
         pytest.skip("torch has no GNU OpenMP here")
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -260,6 +261,7 @@ def test_a_failed_load_leaves_no_thread_behind(two_threads, monkeypatch):
 
 SPINNING = """
 import time, torch
+from qbackend.backends.cpu.threads import openmp_region
 from qbackend.loading import contention
 
 def idle_seconds():

@@ -19,7 +19,7 @@ from contextvars import ContextVar
 import psutil
 import torch
 
-from qbackend.backends.cpu.program import openmp_region
+from qbackend.backends.cpu.threads import openmp_region
 from qbackend.utils.threads import limited_threads
 
 WATCH_SECONDS = 0.1  # the system counts processor time in hundredths of a second, so less would be noise

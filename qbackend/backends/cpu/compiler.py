@@ -27,6 +27,8 @@ from qbackend.backends.cpu.isa import instruction_set
 from qbackend.backends.cpu.vectors import Emitter, Value
 from qbackend.plugin import working
 
+MICROTASK = "scheduler.microtask"  # the one function that is given two pointers before its address
+
 # Each task's emitting function, by its key: a stub can pass a string to the intrinsic, but not a function.
 _emitters: dict[str, Callable[[ir.IRBuilder, ir.Value], None]] = {}
 # Two threads can compile the same task, and programs then hold the bare addresses of both copies.
@@ -64,14 +66,19 @@ def compile_task(name: str, dtype: torch.dtype, constants: tuple[Hashable, ...])
     def emit(builder: ir.IRBuilder, frame: ir.Value) -> None:
         function(Emitter(builder, instruction_set(), dtype), Value(builder, frame), *constants)
 
-    def stub(frame: int) -> None:
+    def task_stub(frame: int) -> None:
         _task_body(key, frame)
 
+    def microtask_stub(_thread: int, _thread_in_team: int, frame: int) -> None:
+        _task_body(key, frame)
+
+    stub = microtask_stub if name == MICROTASK else task_stub
+    arguments = (numba.int64,) * stub.__code__.co_argcount
     _emitters[key] = emit
     stub.__qualname__ = key
     with _lock, working("Compiling CPU kernels"):
         # What `numba.cfunc` does, with another cache.
-        compiled = CFunc(stub, ((numba.int64,), numba.void), locals={}, options={})
+        compiled = CFunc(stub, (arguments, numba.void), locals={}, options={})
         with suppress(RuntimeError):  # Numba found no folder that it can write to
             compiled._cache = CheckedCache(stub)  # type: ignore[attr-defined]
         compiled.compile()

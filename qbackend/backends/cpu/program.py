@@ -20,38 +20,41 @@ Each thread also has a frame, whose address is the one argument of a task's func
     | address of the record | item's index in its task | the task's scratch memory ...
 """
 
-import ctypes
 import os
 import struct
 import threading
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cache
-from typing import Any, Protocol, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from qbackend.backends.cpu import cgroups
+from qbackend.backends.cpu.threads import CompiledTask, run_on_threads, yield_address
 
-# The words of the header. The two busy counters each have a cache line to themselves.
+# The words of the header. The three busy ones each have a cache line to themselves.
 TOTAL_ITEMS = 0
 FRAMES = 1  # the address of the threads' frames
 FRAME_BYTES = 2  # the size of each
 THREADS_STARTED = 3
+YIELD_FUNCTION = 4
 ITEMS_DRAWN = 16
 ITEMS_DONE = 32
-HEADER_WORDS = 48
+ITEMS_RELEASED = 48  # what `ITEMS_DONE` was when it last reached a task's `WAIT_FOR`
+HEADER_WORDS = 64
 
 # The words of a task's record.
 FUNCTION = 0
 FIRST_ITEM = 1
 NUM_ITEMS = 2
 WAIT_FOR = 3  # how many items must be done before this task's may start
-PREFETCH_START = 4
-PREFETCH_BYTES = 5
-ARGUMENTS = 6  # from here to the end
-RECORD_WORDS = 40
+RELEASE_AT = 4  # what the first later task that waits for this one waits for
+PREFETCH_START = 5
+PREFETCH_BYTES = 6
+ARGUMENTS = 7  # from here to the end
+RECORD_WORDS = 48
 
 # Byte offsets in a frame, after the address of the record.
 ITEM_OFFSET = 8
@@ -61,28 +64,6 @@ _per_thread = threading.local()
 _importing_process = os.getpid()
 
 
-class CompiledTask(Protocol):
-    """A native function of one address."""
-
-    address: int
-    ctypes: Callable[[int], None]  # calls it from Python
-
-
-@cache
-def openmp_region() -> Any:
-    """`GOMP_parallel(function, argument, threads, flags)` of torch's OpenMP, or None if it has no such function.
-
-    A thread pool of our own would spin against torch's for the same cores.
-    """
-    try:
-        region = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except AttributeError:
-        return None
-    region.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    region.restype = None
-    return region
-
-
 @cache
 def _cpu_quota() -> int:
     return cgroups.cpu_quota(os.cpu_count() or 1)
@@ -90,8 +71,8 @@ def _cpu_quota() -> int:
 
 def thread_count() -> int:
     """The threads that a program runs on: torch's number, within the process's affinity and CPU quota."""
-    # OpenMP's threads do not survive a fork, and a region in the child would wait for them forever.
-    if os.getpid() != _importing_process or openmp_region() is None:
+    # A pool's threads do not survive a fork, and the child would wait for them forever.
+    if os.getpid() != _importing_process:
         return 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _cpu_quota()
     return min(torch.get_num_threads(), allowed, _cpu_quota())
@@ -103,6 +84,10 @@ def get_task(name: str, dtype: torch.dtype, *constants: Hashable) -> CompiledTas
     from qbackend.backends.cpu.compiler import compile_task  # imports Numba, which is slow
 
     return cast(CompiledTask, compile_task(name, dtype, constants))
+
+
+def _scheduler(is_microtask: bool) -> CompiledTask:
+    return get_task("scheduler.microtask" if is_microtask else "scheduler.work", torch.float32)
 
 
 def float_argument(number: float) -> int:
@@ -126,6 +111,7 @@ class Program:
         self._words = array("q", bytes(8 * HEADER_WORDS))
         self._tensors: list[Tensor] = []
         self._wait_for = 0
+        self._concurrent_records: list[int] = []  # where those of the latest tasks that run side by side begin
         self._workspace: Tensor | None = None
 
     def address(self, tensor: Tensor | None) -> int:
@@ -160,14 +146,19 @@ class Program:
         first_item = words[TOTAL_ITEMS]
         if not concurrent:
             self._wait_for = first_item
+            self._concurrent_records.clear()
+        self._concurrent_records.append(len(words))
         if prefetch is None:
             prefetch_start = prefetch_bytes = 0
         else:
             prefetch_start = prefetch.data_ptr()
             prefetch_bytes = prefetch.nbytes
-        words.extend((task.address, first_item, num_items, self._wait_for, prefetch_start, prefetch_bytes, *arguments))
+        words.extend((task.address, first_item, num_items, self._wait_for, 0, prefetch_start, prefetch_bytes))
+        words.extend(arguments)
         words.extend((0,) * (RECORD_WORDS - ARGUMENTS - len(arguments)))
         words[TOTAL_ITEMS] = first_item + num_items
+        for record in self._concurrent_records:
+            words[record + RELEASE_AT] = words[TOTAL_ITEMS]
         padding = -scratch_bytes % 64  # so that no two threads' frames meet in a cache line
         words[FRAME_BYTES] = max(words[FRAME_BYTES], SCRATCH_OFFSET + scratch_bytes + padding)
 
@@ -176,12 +167,9 @@ class Program:
         words = self._words
         if words[TOTAL_ITEMS] == 0:
             return
-        scheduler = get_task("scheduler.work", torch.float32)
         threads = thread_count() if words[TOTAL_ITEMS] > 1 else 1
         words[FRAMES] = _frame_memory(threads * words[FRAME_BYTES])
-        words[THREADS_STARTED] = words[ITEMS_DRAWN] = words[ITEMS_DONE] = 0
+        words[YIELD_FUNCTION] = yield_address()
+        words[THREADS_STARTED] = words[ITEMS_DRAWN] = words[ITEMS_DONE] = words[ITEMS_RELEASED] = 0
         header, _ = words.buffer_info()
-        if threads == 1:
-            scheduler.ctypes(header)
-        else:
-            openmp_region()(scheduler.address, header, threads, 0)
+        run_on_threads(_scheduler, header, threads)

@@ -5,28 +5,30 @@
     frame = frames[atomic_add(threads_started)]
     while (item := atomic_add(items_drawn)) < total_items:
         move on to the record of the task that owns the item
-        while items_done < record.wait_for:
+        while items_released < record.wait_for:
             prefetch a little of the item's weights
         record.function(frame)
-        atomic_add(items_done)
+        if atomic_add(items_done) + 1 == record.release_at:
+            items_released = record.release_at
 
 Counting finished items is enough for ordering. No item from `wait_for` on can start before the count gets
 there, so the first `wait_for` items to finish are exactly the earlier ones. Items are drawn in order, so
 those are all in some thread's hands, and the wait ends however few threads have arrived.
+
+Waiting threads do not watch `items_done` itself. Each item that ends would have to take that cache line back from
+all of them, in the very stretch that they are waiting out. `items_released` is written once for each wait.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from qbackend.backends.cpu import program
 from qbackend.backends.cpu.vectors import CACHE_LINE, F32, I32, I64, Emitter, Value, Variable
 
 # Far longer than a healthy wait: a thread that yields to a busy process loses its core for a whole time slice.
-SPINS_BEFORE_YIELD = 100_000
+SPINS_BEFORE_YIELD = 5_000
 PREFETCH_BYTES_PER_SPIN = 256
 MAX_PREFETCH_BYTES = 128 * 1024
 ROW_PIECE = 512  # features; threads divide a long row in pieces of this size
@@ -94,7 +96,7 @@ def work(e: Emitter, header: Value) -> None:
         return drawn.value - field(program.FIRST_ITEM)
 
     def must_wait() -> Value:
-        return _atomic_load(e, header, program.ITEMS_DONE).compare("<", field(program.WAIT_FOR))
+        return _atomic_load(e, header, program.ITEMS_RELEASED).compare("<", field(program.WAIT_FOR))
 
     with e.repeat_while(lambda: drawn.value.compare("<", _load_word(e, header, program.TOTAL_ITEMS))):
         with e.repeat_while(lambda: index_in_task().compare(">=", field(program.NUM_ITEMS))):
@@ -104,26 +106,45 @@ def work(e: Emitter, header: Value) -> None:
         slice_start = field(program.PREFETCH_START) + index_in_task() * slice_bytes
         spins = Variable(e.integer(0))
         with e.repeat_while(must_wait):
-            _spin(e, spins, slice_start, slice_bytes)
+            _spin(e, header, spins, slice_start, slice_bytes)
 
         e.store(frame, record.value)
         e.store(frame + program.ITEM_OFFSET, index_in_task())
         _call_task(e, field(program.FUNCTION), frame)
-        _atomic_increment(e, header, program.ITEMS_DONE)
+        done = _atomic_increment(e, header, program.ITEMS_DONE) + 1
+        with e.when(done.compare("==", field(program.RELEASE_AT))):
+            e.builder.store_atomic(done.ir, _word_pointer(e, header, program.ITEMS_RELEASED), "release", 8)
         drawn.value = _atomic_increment(e, header, program.ITEMS_DRAWN)
 
 
-def _spin(e: Emitter, spins: Variable, slice_start: Value, slice_bytes: Value) -> None:
-    """One turn of a wait: prefetch the next few cache lines, and after very many turns, offer the core to others."""
+def microtask(e: Emitter, header: Value) -> None:
+    """`work` under the name by which the compiler gives it the signature that LLVM's OpenMP runtime calls."""
+    work(e, header)
+
+
+def _spin(e: Emitter, header: Value, spins: Variable, slice_start: Value, slice_bytes: Value) -> None:
+    """One turn of a wait: prefetch a few cache lines or else pause. After very many, offer the core to others."""
     prefetched_bytes = spins.value * PREFETCH_BYTES_PER_SPIN
-    with e.when(prefetched_bytes.compare("<", slice_bytes.at_most(MAX_PREFETCH_BYTES))):
+    is_prefetching = prefetched_bytes.compare("<", slice_bytes.at_most(MAX_PREFETCH_BYTES))
+    with e.when(is_prefetching):
         for line in range(0, PREFETCH_BYTES_PER_SPIN, CACHE_LINE):
-            e.prefetch(slice_start + spins.value * PREFETCH_BYTES_PER_SPIN + line)
+            e.prefetch(slice_start + prefetched_bytes + line)
+    with e.when(~is_prefetching):
+        _pause(e)
     spins.value += 1
-    if os.name == "posix":
-        with e.when(spins.value.compare(">", SPINS_BEFORE_YIELD)):
-            sched_yield = cgutils.get_or_insert_function(e.builder.module, ir.FunctionType(I32, []), "sched_yield")
-            e.builder.call(sched_yield, [])
+    with e.when(spins.value.compare(">", SPINS_BEFORE_YIELD)):
+        function = _load_word(e, header, program.YIELD_FUNCTION)
+        e.builder.call(e.builder.inttoptr(function.ir, ir.FunctionType(I32, []).as_pointer()), [])
+
+
+def _pause(e: Emitter) -> None:
+    """Leave the core's execution units to its other hardware thread, which may be the one that is being waited for."""
+    if e.isa.name == "neon":
+        whole_system = Value(e.builder, I32(15))
+        whole_system.call("llvm.aarch64.isb", returns=ir.VoidType())  # most cores ignore `yield`
+    elif e.isa.name != "generic":
+        signature = ir.FunctionType(ir.VoidType(), [])
+        e.builder.call(e.builder.module.declare_intrinsic("llvm.x86.sse2.pause", fnty=signature), [])
 
 
 def _call_task(e: Emitter, function: Value, frame: Value) -> None:
@@ -145,5 +166,5 @@ def _atomic_increment(e: Emitter, base: Value, word: int) -> Value:
 
 
 def _atomic_load(e: Emitter, base: Value, word: int) -> Value:
-    """Read a counter. Whatever a thread wrote before it incremented the counter is then visible."""
+    """Read a counter. Whatever the items that it counts have written is then visible."""
     return Value(e.builder, e.builder.load_atomic(_word_pointer(e, base, word), "acquire", 8))
