@@ -4,8 +4,8 @@ The large weights are read later, one at a time, as each layer is quantized. Tha
 files, and the key is often not the layer's name: transformers renames keys as it loads, by rules that differ with
 the architecture and the release. We do not copy those rules. We let transformers apply them, and look at the result:
 
-1. For each weight that will be read later, make a placeholder: `torch.empty` of the weight's shape, in the model's
-   dtype. Nothing writes to it, so the system gives it an address and no memory.
+1. For each weight that will be read later, make a placeholder: a tensor of the weight's shape, in the model's
+   dtype, with an address but no memory of its own.
 2. Have `from_pretrained` build the model from the placeholders and the checkpoint's other tensors. It uses a tensor
    of the right dtype as it is, without a copy.
 3. A linear layer whose weight has a placeholder's address is the layer that this placeholder's key belongs to:
@@ -34,6 +34,7 @@ from transformers.pytorch_utils import Conv1D
 
 from qbackend.checkpoints.contents import NO_PLACE, Contents, leaf_name
 from qbackend.checkpoints.expert_keys import ExpertKeys
+from qbackend.checkpoints.placeholders import address_of, make_placeholders
 from qbackend.checkpoints.quantized import read_experts
 from qbackend.checkpoints.source import OpenedModel, dense_weight_readers
 from qbackend.checkpoints.validation import LoadingInfo, check_dtypes, check_loading_info, check_size
@@ -105,7 +106,8 @@ class Assembly:
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         """The model in `dtype`, with the weights of `layers` still in the files."""
         contents = self._contents
-        built = self._assemble(dtype, set(contents.quantized) or self._likely_keys(layers))
+        deferred_keys = set(contents.quantized) or self._likely_keys(layers)
+        built = self._assemble(dtype, deferred_keys | self._keys_to_leave_narrow(dtype))
         model = built.model
         for name, reason in self._dequantized.items():
             if self._names.in_memory(name) in layers:
@@ -121,13 +123,15 @@ class Assembly:
         for name, key in built.key_by_layer.items():
             if key in contents.quantized:
                 readers[name] = contents.quantized[key].read
-        opened = OpenedModel(model, readers, self._stored_dtypes(exclude=built.keys()))
+        staying_dense = {key for name, key in built.key_by_layer.items() if name not in readers}
+        opened = OpenedModel(model, readers, self._stored_dtypes(exclude=built.keys() - staying_dense))
         self._open_single_experts(built, opened)
         return opened
 
     def _open_single_experts(self, built: _Built, opened: OpenedModel) -> None:
-        """Have each stack read from its experts' own keys, and fill the placeholders of experts that stay dense."""
+        """Have each stack read from its experts' own keys, and fill in the experts that stay dense."""
         contents = self._contents
+        allocated = set()
         for name, projection in projections(built.model).items():
             if name not in built.keys_by_projection:
                 continue
@@ -136,6 +140,11 @@ class Assembly:
                 experts = [contents.quantized.get(key) or contents.dense[key] for key in keys]
                 opened.weights[name] = partial(read_experts, experts)
                 continue
+            if projection.parameter_name not in allocated:  # the gate and the up projection can share one
+                allocated.add(projection.parameter_name)
+                placeholder = getattr(projection.module, projection.parameter)
+                own = nn.Parameter(torch.empty_like(placeholder), requires_grad=False)
+                setattr(projection.module, projection.parameter, own)
             for weight, key in zip(projection.dense(), keys, strict=True):
                 weight.copy_(contents.dense[key])
             opened.stored_dtypes[projection.parameter_name] = contents.dense[keys[0]].dtype
@@ -156,6 +165,15 @@ class Assembly:
             for key, tensor in self._contents.dense.items()
             if (leaf_name(key.removesuffix(".weight")), tensor.shape) in wanted
         }
+
+    def _keys_to_leave_narrow(self, dtype: torch.dtype) -> set[str]:
+        """The 16-bit weights of linear layers, which transformers would widen to float32 all at once."""
+        if dtype != torch.float32:
+            return set()
+        tied = tied_parameters(self._skeleton)
+        untied = [name for name, layer in linear_layers(self._skeleton).items() if layer.weight not in tied]
+        keys = {key for key in self._likely_keys(untied) if self._contents.dense[key].itemsize == 2}
+        return {key for key in keys if not self._names.is_rearranged(key.removesuffix(".weight"))}
 
     def _assemble(self, dtype: torch.dtype, deferred_keys: set[str]) -> _Built:
         """Build the model with placeholders for as many of `deferred_keys` as transformers leaves alone."""
@@ -179,8 +197,8 @@ class Assembly:
         expert_keys = experts.all_keys()
         shapes = {key: self._contents.shape(key) for key in deferred_keys - expert_keys}
         shapes |= experts.placeholder_shapes()
-        placeholders = {key: torch.empty(shape, dtype=dtype, device="cpu") for key, shape in shapes.items()}
-        key_by_address = {placeholder.data_ptr(): key for key, placeholder in placeholders.items()}
+        placeholders = make_placeholders(shapes, dtype)
+        key_by_address = {address_of(placeholder): key for key, placeholder in placeholders.items()}
 
         tensors = {key: tensor for key, tensor in self._contents.dense.items() if key not in expert_keys}
         model, info = self._build(tensors | placeholders, dtype)
@@ -188,14 +206,14 @@ class Assembly:
 
         sole_keys = _held_once(model, key_by_address)
         key_by_layer = {
-            name: sole_keys[layer.weight.data_ptr()]
+            name: sole_keys[address_of(layer.weight)]
             for name, layer in linear_layers(model).items()
-            if layer.weight.data_ptr() in sole_keys
+            if address_of(layer.weight) in sole_keys
         }
         key_by_parameter = {}
         for projection in projections(model).values():
             parameter = getattr(projection.module, projection.parameter)
-            key = sole_keys.get(parameter.data_ptr(), "")
+            key = sole_keys.get(address_of(parameter), "")
             if key in deferred_keys and parameter.shape == shapes[key] and parameter.is_contiguous():  # not transposed
                 key_by_parameter[projection.parameter_name] = key
         return _Built(model, key_by_layer, key_by_parameter, experts.match(model, key_by_address))
@@ -259,5 +277,5 @@ def _held_once(model: nn.Module, key_by_address: Mapping[int, str]) -> dict[int,
     # By address, since two separate parameters can wrap the same placeholder.
     holders: Counter[int] = Counter()
     for module in model.modules():
-        holders.update(parameter.data_ptr() for parameter in module.parameters(recurse=False))
+        holders.update(map(address_of, module.parameters(recurse=False)))
     return {address: key for address, key in key_by_address.items() if holders[address] == 1}

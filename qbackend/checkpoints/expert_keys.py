@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from qbackend.checkpoints.contents import NO_PLACE, Contents, leaf_name, module_leaf_name
+from qbackend.checkpoints.placeholders import address_of
 from qbackend.nn.expert_layout import Projection, experts_modules, layer_names, projections_of
 
 EXPERT_KEY = re.compile(r"(?P<prefix>.*)\.\d+\.\w+\.(?P<tensor>weight|bias)")
@@ -43,13 +44,13 @@ class ExpertKeys:
     def match(self, model: nn.Module, key_by_address: Mapping[int, str]) -> dict[str, list[str]]:
         """The keys of the experts' weights in each projection of a built model, by the projection's name.
 
-        `key_by_address` has the key of each placeholder, by its `data_ptr()`.
+        `key_by_address` has the key of each placeholder, by `address_of`.
         """
         matched = {}
         num_unfilled = 0
         for name, module in experts_modules(model).items():
             own = projections_of(module, name)
-            keys = [key_by_address.get(getattr(module, projection.parameter).data_ptr(), "") for projection in own]
+            keys = [key_by_address.get(address_of(getattr(module, projection.parameter)), "") for projection in own]
             prefixes = {key.rpartition(".")[0] for key in keys}
             if len(prefixes) == 1 and prefixes <= self._keys_by_prefix.keys():
                 matched[name] = (prefixes.pop(), own)

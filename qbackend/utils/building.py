@@ -1,17 +1,21 @@
 """Contexts in which to build a transformers model without disturbing other threads."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from qbackend.utils import compat
 
 # transformers swaps process-wide state while it builds a model, and then puts back what it found.
 # Two builds that overlap would each put back the other's patches, for good.
 BUILD_LOCK = threading.RLock()
+LARGE_MATRIX = 2**16  # elements
 _this_thread = threading.local()
 
 
@@ -28,9 +32,24 @@ def empty_parameters() -> Iterator[None]:
     _register_hook()
     _this_thread.wants_empty = True
     try:
-        yield
+        with _LargeMatricesOnMeta():
+            yield
     finally:
         _this_thread.wants_empty = False
+
+
+class _LargeMatricesOnMeta(TorchFunctionMode):
+    """Never allocates a weight. Freeing each at once is not enough, since the heap then fragments to their sum."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty:
+            on_meta = func(*args, **kwargs | {"device": "meta"})
+            if on_meta.ndim > 1 and on_meta.numel() >= LARGE_MATRIX:
+                return on_meta
+        return func(*args, **kwargs)
 
 
 @cache
