@@ -4,7 +4,7 @@ LLVM splits wide vectors to suit the real processor. Only the three intrinsics n
 """
 
 from qbackend.backends import cpu
-from qbackend.backends.cpu import compiler, isa
+from qbackend.backends.cpu import compiler, isa, kernel
 from qbackend.backends.cpu.vectors import F32, Value
 
 
@@ -34,4 +34,4 @@ def call(self, name, *others, **options):
 
 
 Value.call = call
-cpu.instruction_set = compiler.instruction_set = lambda: isa.BEST_FIRST[0]
+cpu.instruction_set = compiler.instruction_set = kernel.instruction_set = lambda: isa.BEST_FIRST[0]

@@ -74,7 +74,7 @@ def test_run_with_no_arguments_answers_its_own_question(command):
 def test_devices(command):
     found = json.loads(command("devices", "--json")[1])
     assert found["devices"][-1]["device"] == "cpu"
-    assert found["devices"][-1]["kernels"][0] == "cpu-vector"
+    assert found["devices"][-1]["kernels"][:2] == ["cpu-integer", "cpu-vector"]
     assert "cpu-vector" in command("devices")[1]
 
 

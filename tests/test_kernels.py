@@ -14,9 +14,12 @@ from qbackend.core.registry import registry
 def is_quick(case):
     """The CPU's kernels compile for seconds for each encoding. `qbackend conformance` runs the cases left out here."""
     kind, device, encoding, *rest = case.name.split("/")
-    if (kind, device) != ("kernel", "cpu") or encoding not in COMPACT_ENCODINGS:
+    if (kind, device) != ("kernel", "cpu"):
         return True
     kernel, dtype, check = rest
+    if encoding not in COMPACT_ENCODINGS:
+        is_usual = encoding in ("nf4", "int8-gptq", "int4-zeros") and dtype == "float32" and check != "large_layers"
+        return kernel != "cpu-integer" or is_usual
     if dtype != "float32" or check == "large_layers":
         return False
     if kernel == "portable" or check == "exact_unpacking":

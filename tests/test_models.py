@@ -31,7 +31,7 @@ def assert_agrees(kind, quant, device, dtype):
     model = qbackend.load(copy.deepcopy(dense), quant, device, dtype=dtype, calibration=tokens(8, 64))
     facts = qbackend.report(model).to_dict()
     assert facts["check"]["passed"]
-    assert {layer["kernel"] for layer in facts["layers"].values()} <= {"cpu-vector", "cuda-triton"}
+    assert {layer["kernel"] for layer in facts["layers"].values()} <= {"cpu-integer", "cpu-vector", "cuda-triton"}
     assert (
         relative_error(logits(model, tokens()), logits(dequantized_model(dense, model), tokens())) < MODEL_ERROR[dtype]
     )

@@ -57,7 +57,7 @@ def test_what_bitsandbytes_writes_with_blocks_that_cross_rows(tmp_path, kind, st
         assert torch.equal(
             layer.quantized_weight().decode().flatten(), values * state.absmax.repeat_interleave(64)[: len(values)]
         )
-        assert layer.choice.kernel.name == "cpu-vector"
+        assert layer.choice.kernel.name in ("cpu-integer", "cpu-vector")
 
 
 def test_the_weights_of_llm_int8(tmp_path):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qbackend.checks.near_ties import follow_input, pin_routes
-from qbackend.checks.tolerances import limits, tolerance, worst_token_error
+from qbackend.checks.tolerances import coarsest, limits, tolerance, worst_token_error
 from qbackend.core.kernel import by_group
 from qbackend.core.weights import QuantizedWeight, round_inputs
 from qbackend.errors import ConsistencyError, OptionError, first_line
@@ -137,7 +137,7 @@ class BlockCall:
             return replace(self, block=self.gather(self.name, self.block), gather=None).judge(output, who)
         exact = self.reference(torch.float32)
         error = worst_token_error(output, exact, self.given)
-        limit = tolerance("block", self.dtype)
+        limit = tolerance("block", precision_of(self.block, self.dtype))
         if error > limit:
             # Some blocks magnify rounding. The reference in the same dtype shows by how much.
             rounding_error = worst_token_error(self.reference(self.dtype), exact, self.given)
@@ -177,6 +177,11 @@ def compute_dtype(model: nn.Module) -> torch.dtype:
         return next(iter(quantized.values())).dtype
     weights = (layer.weight for layer in linear_layers(model).values())
     return next((weight.dtype for weight in weights), None) or token_embedding(model).dtype
+
+
+def precision_of(module: nn.Module, dtype: torch.dtype) -> torch.dtype:
+    """The dtype whose tolerance applies to a module that computes in `dtype`: that, or a coarser one of its kernels."""
+    return coarsest(dtype, *(layer.choice.kernel.precision for layer in quantized_layers(module).values()))
 
 
 def probe_tokens(model: nn.Module) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qbackend.checks.probe import PROBE_KINDS, Probe
-from qbackend.checks.tolerances import limits, tolerance
+from qbackend.checks.tolerances import coarsest, limits, tolerance
 from qbackend.core.kernel import Kernel, Packed
 from qbackend.core.registry import registry
 from qbackend.core.stacks import WeightStack
@@ -22,6 +22,7 @@ from qbackend.nn import stack_parts
 from qbackend.nn.functional import multiply
 from qbackend.nn.selection import Choice, Measurement
 from qbackend.nn.stack_parts import QuantizedPart
+from qbackend.utils.dtypes import dtype_name
 
 LARGEST_GROUP = 256  # rows for each expert at once; more would take hundreds of megabytes
 EXPERT_FACTORS = (1.0, -1.0, 2.0)
@@ -36,6 +37,7 @@ class KernelKey(NamedTuple):
     spec: WeightSpec
     device: torch.device
     dtype: torch.dtype
+    precision: torch.dtype | None  # the kernel's
     experts: int = 0  # in a grouped matmul
 
 
@@ -71,20 +73,22 @@ class KernelChecker:
 
     The first layer of each shape is swept: it is tried at every batch size at which the kernel changes method. Later
     ones are tried at one size. One output feature in every `stride` is compared, and None skips the check.
+    A kernel may be less exact than the compute dtype only if it is as exact as `precision`.
     """
 
     stride: int | None = 1
+    precision: torch.dtype | None = None
     _swept: set[KernelKey] = field(default_factory=set)
     _failed: dict[KernelKey, str] = field(default_factory=dict)
 
     @classmethod
-    def for_model(cls, check: bool | str, weights: int) -> "KernelChecker":
+    def for_model(cls, check: bool | str, weights: int, precision: torch.dtype | None = None) -> "KernelChecker":
         """The checker for `load`'s `check` option, and a model with this many quantized weights."""
         if check == "full":
-            return cls(stride=1)
+            return cls(1, precision)
         if not check:
-            return cls(stride=None)
-        return cls(stride=max(1, ceil_div(weights, limits()["reference_weights"])))
+            return cls(None, precision)
+        return cls(max(1, ceil_div(weights, limits()["reference_weights"])), precision)
 
     def select_kernel(
         self, name: str, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype
@@ -131,7 +135,7 @@ class KernelChecker:
         rejected: dict[str, str] = {}
         failures = []
         for kernel in registry().kernels_for(device):
-            key = KernelKey(kernel.name, spec, device, dtype)
+            key = KernelKey(kernel.name, spec, device, dtype, kernel.precision)
             try:
                 with backend.guard(device), torch.no_grad():
                     form = self._form_for(kernel, key)
@@ -155,6 +159,9 @@ class KernelChecker:
 
     def _form_for(self, kernel: Kernel, key: KernelKey) -> WeightSpec | str:
         """The form in which a kernel takes such a weight, or why it is passed over."""
+        needed = coarsest(key.dtype, self.precision)
+        if (offered := coarsest(needed, kernel.precision)) != needed:
+            return f"is only as exact as {dtype_name(offered)}"
         return self._failed.get(key) or form_for(kernel, key.spec, key.device, key.dtype)
 
     def _measure_part(
@@ -210,13 +217,14 @@ class KernelChecker:
             row_counts.update(sweep)
             _precompile(matmul, row_counts, key)
         probe = Probe(weight, bias, key.dtype, self.stride)
-        error = probe.require(lambda x: matmul(x.to(key.device)), sorted(row_counts))
+        limit = tolerance("kernel", coarsest(key.dtype, key.precision))
+        error = probe.require(lambda x: matmul(x.to(key.device)), sorted(row_counts), limit)
         if needs_sweep:
             _require_repeatable(matmul, probe.inputs.to(key.device, copy=True))
         self._swept.add(key)
         return Measurement(
             error=error,
-            tolerance=tolerance("kernel", key.dtype),
+            tolerance=limit,
             row_counts=tuple(sorted(row_counts)),
             outputs=len(probe.outputs),
             seconds=time.perf_counter() - started,

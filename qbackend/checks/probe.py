@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qbackend.checks.tolerances import output_error, tolerance
+from qbackend.checks.tolerances import output_error
 from qbackend.core.stacks import WeightStack, can_join
 from qbackend.core.weights import QuantizedWeight, round_inputs
 
@@ -42,9 +42,8 @@ class Probe:
         self.exact = torch.cat(exact, dim=1)
         self.squares = torch.cat(squares, dim=1)
 
-    def require(self, matmul: Callable[[Tensor], Tensor], row_counts: list[int]) -> float:
+    def require(self, matmul: Callable[[Tensor], Tensor], row_counts: list[int], limit: float) -> float:
         """Run `matmul` on a batch of each size, and return the worst error. Raises `ValueError` over the limit."""
-        limit = tolerance("kernel", self.inputs.dtype)
         worst = 0.0
         for num_tokens in row_counts:
             worst = max(worst, self._error(matmul, num_tokens))

@@ -33,6 +33,11 @@ def tolerance(kind: Literal["kernel", "block"], dtype: torch.dtype) -> float:
     return limits()[kind][dtype_name(dtype)]
 
 
+def coarsest(dtype: torch.dtype, *others: torch.dtype | None) -> torch.dtype:
+    """The least exact of these dtypes."""
+    return max((dtype, *filter(None, others)), key=lambda each: torch.finfo(each).eps)
+
+
 def output_error(result: Tensor, exact: Tensor, squares: Tensor, norms: Tensor, bias: Tensor | None) -> float:
     """The relative error of a matmul's worst output.
 

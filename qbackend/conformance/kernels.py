@@ -95,7 +95,11 @@ def _probe_every_output(subject: Subject, weight: QuantizedWeight) -> None:
     packed = subject.prepare(weight)
     probe = Probe(weight, None, subject.dtype, stride=1)
     try:
-        probe.require(lambda x: functional.multiply(subject.kernel, packed, spec, x.to(subject.device), None), [1, 19])
+        probe.require(
+            lambda x: functional.multiply(subject.kernel, packed, spec, x.to(subject.device), None),
+            [1, 19],
+            subject.limit,
+        )
     except ValueError as error:
         raise AssertionError(f"for a layer of {spec.rows} x {spec.columns}, {error}") from error
 
@@ -117,7 +121,7 @@ def _unscaled(weight: QuantizedWeight) -> QuantizedWeight:
 
 
 def every_code(subject: Subject) -> None:
-    """Each value alone, in each position of a word, must come out exactly."""
+    """Each value alone, in each position of a word, must come out exactly, or within the kernel's own precision."""
     layer = subject.layer()
     spec = layer.weight.spec
     codes = ((torch.arange(spec.rows)[:, None] * 2 + torch.arange(spec.columns)) % 2**spec.bits).to(torch.uint8)
@@ -130,6 +134,8 @@ def every_code(subject: Subject) -> None:
         error = (result - expected.to(subject.dtype)).abs()
         # Scaling inputs to FP8 and back is not exact, and a device may hold the weights in its own FP8 range.
         slack = expected.abs() * 2**-7 + 2**-9 if spec.fp8_inputs else 0.0
+        if subject.kernel.precision:
+            slack += expected.abs() * subject.limit
         require((error <= slack).all(), "a code dequantizes to the wrong value")
 
 

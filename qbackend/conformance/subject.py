@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qbackend.checks.tolerances import output_error, tolerance
+from qbackend.checks.tolerances import coarsest, output_error, tolerance
 from qbackend.conformance.case import NotRunError, require
 from qbackend.conformance.samples import SpecFor, random_weight
 from qbackend.core.backend import Backend
@@ -42,6 +42,11 @@ class Subject:
     def form(self, shape: Shape) -> WeightSpec | str:
         """The form in which the kernel is given a weight of this shape, or why it refuses one."""
         return form_for(self.kernel, self.spec_for(*shape), self.device, self.dtype)
+
+    @property
+    def limit(self) -> float:
+        """The largest error that an output may have."""
+        return tolerance("kernel", coarsest(self.dtype, self.kernel.precision))
 
     def specs(self, shapes: Iterable[Shape]) -> list[WeightSpec]:
         """The forms of those shapes that the kernel accepts. If it accepts none, the case is not run."""
@@ -110,7 +115,7 @@ class Layer:
             norms=rows.norm(dim=1, keepdim=True),
             bias=bias,
         )
-        limit = tolerance("kernel", x.dtype)
+        limit = self.subject.limit
         require(error <= limit, f"the error is {error:.3g} {where}, and the limit is {limit:g}")
 
 

@@ -36,6 +36,8 @@ class Kernel(ABC):
     priority: ClassVar[int] = 50  # the highest is tried first; the portable kernel's is 0
     features: ClassVar[frozenset[str]] = frozenset()  # those of `WEIGHT_FEATURES` that it understands
     batch_invariant: ClassVar[bool] = False  # whether a token's output has the same bits in a batch of any size
+    # A dtype to whose tolerance it is held if the compute dtype is finer. It is then chosen only where that will do.
+    precision: ClassVar[torch.dtype | None] = None
     rounds_inputs: ClassVar[bool] = False  # whether it applies `spec.fp8_inputs` itself; else qbackend does
 
     @abstractmethod

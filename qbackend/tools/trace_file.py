@@ -22,6 +22,7 @@ from qbackend.checks.blocks import (
     BlockTrace,
     compute_dtype,
     first_tensor,
+    precision_of,
     probe_tokens,
     token_embedding,
     trace_blocks,
@@ -52,7 +53,7 @@ Drift = dict[DriftKind, dict[str, float]]
 class Facts(TypedDict, total=False):
     """A trace's metadata, stored in its file as JSON."""
 
-    dtype: str
+    dtype: str  # the compute dtype, or the coarser one to which the model's kernels are held
     quant: list[str]  # the labels of the quantized layers' encodings
     devices: dict[str, str]  # of each block, in order
     drift: Drift  # older files do not have it
@@ -107,7 +108,7 @@ class Trace:
     def _from_run(cls, model: nn.Module, run: BlockTrace, user_logits: Tensor) -> "Trace":
         calls = run.calls()
         facts: Facts = {
-            "dtype": dtype_name(compute_dtype(model)),
+            "dtype": dtype_name(precision_of(model, compute_dtype(model))),
             "quant": sorted({layer.spec.label for layer in quantized_layers(model).values()}),
             "devices": {call.name: str(call.output.device) for call in calls},
         }

@@ -5,7 +5,7 @@
                                do so for the larger operations; arguments.py has what they share
     program.py                 runs a list of tasks on torch's threads
     recording.py               keeps a step's programs, to run them again
-    layout.py                  how weights are packed
+    layout.py, integers.py     how weights are packed, and how the integer kernel rounds
     vectors.py                 the language that tasks are written in; read it before `tasks/`
     tasks/                     the kernels themselves
     compiler.py, cache.py      compile tasks through Numba, and keep them on disk
@@ -21,7 +21,7 @@ import torch
 
 from qbackend.backends.cpu import cgroups
 from qbackend.backends.cpu.isa import instruction_set
-from qbackend.backends.cpu.kernel import VectorKernel
+from qbackend.backends.cpu.kernel import IntegerKernel, VectorKernel
 from qbackend.backends.cpu.operations import CpuOperations
 from qbackend.backends.cpu.program import thread_count
 from qbackend.plugin import Backend, DeviceInfo, Kernel, Operations, hookimpl
@@ -59,4 +59,4 @@ def qbackend_backends() -> list[Backend]:
 
 @hookimpl
 def qbackend_kernels() -> list[Kernel]:
-    return [VectorKernel()]
+    return [IntegerKernel(), VectorKernel()]

@@ -100,7 +100,7 @@ class IntegerKernel(VectorKernel):
     """Rounds activations and tables to 16-bit integers, which is about twice as fast on x86 without AVX-512."""
 
     name = "cpu-integer"
-    priority = 60
+    priority = VectorKernel.priority + 1
     precision = torch.float16
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:

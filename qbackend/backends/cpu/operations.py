@@ -16,7 +16,7 @@ from qbackend.backends.cpu.arguments import count_small_items, norm_arguments
 from qbackend.backends.cpu.attention import add_attention, add_latent_attention
 from qbackend.backends.cpu.dense import add_dense_matmul
 from qbackend.backends.cpu.experts import add_experts, add_route
-from qbackend.backends.cpu.kernel import Inputs, VectorKernel, add_inputs, add_matmul
+from qbackend.backends.cpu.kernel import Inputs, VectorKernel, add_inputs, add_look_up, add_matmul
 from qbackend.backends.cpu.layout import K_STEP
 from qbackend.backends.cpu.program import Program, float_argument, get_task
 from qbackend.backends.cpu.recording import current_program
@@ -33,6 +33,7 @@ from qbackend.plugin import (
     MoE,
     Norm,
     Operations,
+    PackedEmbedding,
     PackedLinear,
     Projections,
     SharedOutput,
@@ -123,6 +124,15 @@ class CpuOperations(Operations):
         self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None
     ) -> Tensor:
         return self.embedding(table, indices, scale, add)
+
+    def packed_embedding(
+        self, table: PackedEmbedding, indices: Tensor, scale: float = 1.0, add: Tensor | None = None
+    ) -> Tensor:
+        if not isinstance(table.kernel, VectorKernel) or table.spec.columns % K_STEP:
+            return super().packed_embedding(table, indices, scale, add)
+        with current_program() as program:
+            rows = add_look_up(program, indices, table.packed, table.spec, self.dtype)
+        return self.embedding(rows, torch.arange(len(rows), device="cpu"), scale, add)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         with current_program() as program:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from qbackend.checks.blocks import BlockTrace, first_tensor
+from qbackend.checks.blocks import BlockTrace, first_tensor, precision_of
 from qbackend.generation.static_graph import StaticSession, static_forward
 from qbackend.generation.verify.common import (
     declared_sliding_window,
@@ -33,7 +33,7 @@ class _SameInputs:
     def __init__(self, model: nn.Module, compared: dict[str, nn.Module], dtype: torch.dtype) -> None:
         self.is_following = False
         self.worst_error = 0.0
-        self._dtype = dtype
+        self._dtype = precision_of(model, dtype)
         self._recorded: deque[object] = deque()
         for name, module in compared.items():
             module.register_forward_pre_hook(self._before, with_kwargs=True)
