@@ -38,7 +38,9 @@ class Entry:
 
 def load(name: str, options: argparse.Namespace) -> Entry:
     source = RandomWeights(SHAPES / f"{name}.json", options.device)
-    model = qbackend.load(source, options.quant, options.device, calibration=False, dtype=options.dtype)
+    model = qbackend.load(
+        source, options.quant, options.device, calibration=False, dtype=options.dtype, speculate=False
+    )
     print(f"{name}: checked in {qbackend.report(model).to_dict()['check']['seconds']:.1f} s", flush=True)
     return Entry(name, model)
 

@@ -93,7 +93,7 @@ def main() -> None:
             name = f"{folder}/source"
             dense.save_pretrained(name)
             transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(name)
-        load = partial(qbackend.load, name, "nf4", options.device)
+        load = partial(qbackend.load, name, "nf4", options.device, speculate=False)
         model = load()
         saved = f"{folder}/saved"
         model.save_pretrained(saved)

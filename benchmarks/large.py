@@ -25,7 +25,7 @@ def main() -> None:
     device = torch.device("cuda:0")
     source = RandomWeights(options.config, device)
     calibration = [torch.randint(1000, options.calibration)] if options.calibration else False
-    model = qbackend.load(source, options.quant, device, calibration=calibration)
+    model = qbackend.load(source, options.quant, device, calibration=calibration, speculate=False)
     print(f"load                      {qbackend.report(model).to_dict()['seconds']:8.1f} s")
     speed = time_generation(model, batch=1, prompt=128, new=256)
     print(f"128 tokens in, 256 out    {speed.overall:8.1f} tokens/s")

@@ -46,7 +46,11 @@ def main() -> None:
     qbackend.release(model)
     del model
     if dist.get_rank() == 0:
-        measure("one rank, fused step", qbackend.load(RandomWeights(options.config, device), "nf4", device), "fused")
+        measure(
+            "one rank, fused step",
+            qbackend.load(RandomWeights(options.config, device), "nf4", device, speculate=False),
+            "fused",
+        )
     dist.destroy_process_group()
 
 

@@ -13,15 +13,15 @@ import argparse
 import copy
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
 import peft
 import torch
 import transformers
+from speculation import force, never_accepted
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -53,7 +53,7 @@ class Uses:
     def _load(self, **settings: object) -> PreTrainedModel:
         options = self.options
         source = RandomWeights(options.shape, options.device)
-        settings |= {"device": options.device, "calibration": False}
+        settings |= {"device": options.device, "calibration": False, "speculate": False}
         self.models.append(qbackend.load(source, **{"quant": options.quant, "dtype": options.dtype} | settings))
         return self.models[-1]
 
@@ -87,20 +87,14 @@ class Uses:
     def beams(self) -> float:
         return self._generate(self.model, num_beams=4)
 
-    @contextmanager
-    def _always_token_zero(self) -> Iterator[None]:
-        """All logits are then equal, at the same cost, and greedy search takes the first."""
-        weight = self.model.model.norm.weight.data
-        before = weight.clone()
-        weight.zero_()
-        yield
-        weight.copy_(before)
+    def _never_accepted(self, **settings: object) -> float:
+        """The text is forced, by a logits processor that needs the full head."""
+        _, prompt, answer = never_accepted(self.new)
+        ids = torch.tensor([prompt], device=self.model.device)
+        return self._generate(self.model, ids, logits_processor=[partial(force, prompt + answer)], **settings)
 
     def failed_lookup(self) -> float:
-        ids = self._ids(PROMPT)
-        ids[0, 0] = 0  # so that each step drafts the five tokens after this one
-        with self._always_token_zero():
-            return self._generate(self.model, ids, prompt_lookup_num_tokens=5, max_matching_ngram_size=1)
+        return self._never_accepted(prompt_lookup_num_tokens=5)
 
     @cached_property
     def _assistant(self) -> PreTrainedModel:
@@ -114,8 +108,7 @@ class Uses:
         return self.models[-1]
 
     def failed_assistant(self) -> float:
-        with self._always_token_zero():
-            return self._generate(self.model, assistant_model=self._assistant, pad_token_id=None)
+        return self._never_accepted(assistant_model=self._assistant, pad_token_id=None)
 
     @torch.no_grad()
     def _own_loop(self, context: int) -> float:

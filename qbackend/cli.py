@@ -281,8 +281,8 @@ def bench(
         kv_cache=kv_cache,
     )
     require_timeable(source.skeleton, batch, prompt_tokens, new_tokens)
-    # Calibration changes the codes, but not the speed.
-    loaded = load(source, **options, calibration=False, context=batch * (prompt_tokens + new_tokens))
+    # Calibration changes the codes, but not the speed. Answers to random tokens would flatter speculation.
+    loaded = load(source, **options, calibration=False, speculate=False, context=batch * (prompt_tokens + new_tokens))
     _show(Benchmark(loaded, batch, prompt_tokens, new_tokens), as_json)
 
 

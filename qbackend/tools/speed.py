@@ -15,6 +15,8 @@ from qbackend.checks.bandwidth import device_read_rate
 from qbackend.core.devices import list_devices
 from qbackend.core.registry import registry
 from qbackend.errors import OptionError
+from qbackend.loading.report import report
+from qbackend.nn.narrow import stored
 from qbackend.nn.state import state_of
 from qbackend.tools.chat import ONE_STREAM, explained_failures, generate, overrides, vocabulary_size
 from qbackend.tools.traffic import bytes_per_step
@@ -104,10 +106,18 @@ def time_generation(
 
 
 def step_bytes(model: PreTrainedModel, batch: int, prompt: int, new: int) -> float:
-    """The bytes of weights that a decoding step reads: of a mixture's experts, only those that the batch chooses."""
+    """The bytes of weights that a decoding step reads: of a mixture's experts, only those that the batch chooses.
+
+    Of a screened head, it counts the screen and the share of the rows that earlier calls have read.
+    """
     ids, settings = _inputs(model, batch, prompt)
     count = min(new, COUNTED_STEPS + 1)
-    return bytes_per_step(model, lambda: generate(model, ids, max_new_tokens=count, **settings))
+    in_modules = bytes_per_step(model, lambda: generate(model, ids, max_new_tokens=count, **settings))
+    screen = report(model).to_dict()["head_screen"]
+    if batch > 1 or not screen["tokens"]:
+        return in_modules
+    head_bytes = stored(cast(Tensor, model.get_output_embeddings().weight)).nbytes
+    return in_modules + screen["bytes"] - head_bytes * (1 - screen["rows_share"])
 
 
 class Benchmark(Result):
