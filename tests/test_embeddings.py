@@ -136,6 +136,7 @@ def test_weights_with_offsets_have_no_standard_format(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"target_modules": ["embed_tokens", "lm_head"]}, {"modules_to_save": ["embed_tokens"]}]
 )

@@ -1,15 +1,18 @@
 """Checkpoints that the real tools wrote, and the ones that qbackend writes."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from helpers import MODEL_ERROR, logits, relative_error, tiny_model, tokens
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import qbackend
 from qbackend.checkpoints.expert_layers import stacked_weights
+from qbackend.conformance.case import same_bits
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.tree import quantized_layers
 from qbackend.utils import compat
@@ -20,8 +23,10 @@ NAMES = sorted(path.name for path in SAMPLES.iterdir() if path.is_dir())
 OLD_NAMES = {} if compat.IS_V5 else {"num_experts": 4}
 
 
-def load_sample(name, device="cpu", dtype="float32", folder=SAMPLES):
-    return qbackend.load(folder / name, device=device, dtype=dtype, **(OLD_NAMES if "qwen3moe" in name else {}))
+def load_sample(name, device="cpu", dtype="float32", folder=SAMPLES, check=True):
+    return qbackend.load(
+        folder / name, device=device, dtype=dtype, check=check, **(OLD_NAMES if "qwen3moe" in name else {})
+    )
 
 
 def files_in(folder):
@@ -66,6 +71,80 @@ def test_samples_survive_saving(name, tmp_path):
     model = load_sample(name)
     model.save_pretrained(tmp_path / name, max_shard_size="100KB")
     assert_same_weights(load_sample(name, folder=tmp_path), model)
+
+
+@pytest.mark.filterwarnings("ignore:Stock transformers cannot open Model Optimizer")
+@pytest.mark.parametrize("name", [name for name in NAMES if "fp4" in name])
+def test_fp4_is_as_small_in_memory_as_in_its_file_and_is_written_as_it_came(name, tmp_path):
+    model = load_sample(name, dtype="auto", check=False)
+    assert qbackend.report(model).to_dict()["bytes"] <= 1.05 * (SAMPLES / name / "model.safetensors").stat().st_size
+    model.save_pretrained(tmp_path)
+    original, saved = (load_file(folder / "model.safetensors") for folder in (SAMPLES / name, tmp_path))
+    assert saved.keys() == {key for key in original if ".input_" not in key.replace("input_layernorm", "")}
+    assert all(same_bits(tensor.flatten(), original[key].flatten()) for key, tensor in saved.items())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compat.IS_V5, reason="needs the readers of transformers 5")
+@pytest.mark.parametrize("name", ["ct-mxfp4", "ct-nvfp4", "mxfp4-gptoss-moe"])
+def test_stock_transformers_opens_the_fp4_that_is_written(name, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    load_sample(name).save_pretrained(tmp_path)
+    expected = load_file(SAMPLES / name / "expected.safetensors")
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if "gptoss" in name else {}
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    found = logits(stock.float() if options else stock, expected["input_ids"])  # in bfloat16, a router could differ
+    assert relative_error(found, expected["logits"]) < MODEL_ERROR[torch.bfloat16]
+
+
+def test_model_optimizers_older_checkpoints_have_their_settings_in_a_file_of_their_own(tmp_path):
+    folder = shutil.copytree(SAMPLES / "modelopt-nvfp4", tmp_path / "modelopt-nvfp4")
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same_weights(load_sample("modelopt-nvfp4", folder=tmp_path), load_sample("modelopt-nvfp4"))
+    qbackend.load(tiny_model("llama"), device="cpu").save_pretrained(folder)
+    assert not (folder / "hf_quant_config.json").exists()
+
+
+UP = "model.layers.1.mlp.up_proj"
+STACK = "model.layers.1.mlp.experts.gate_up_proj"
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "change", "message"),
+    [
+        ("ct-mxfp4", f"{UP}.weight_scale", lambda x: x[:, 1:], "weight_scale' in model.safetensors has shape"),
+        ("ct-mxfp4", f"{UP}.weight_scale", lambda x: x | 255, "up_proj' in model.safetensors are damaged: a scale"),
+        ("ct-mxfp4", f"{UP}.weight_packed", lambda x: x[:, 1:], "weight_packed' in model.safetensors has 126 columns"),
+        ("ct-nvfp4", f"{UP}.weight_global_scale", torch.zeros_like, "global_scale' in model.safetensors is 0.0"),
+        ("ct-nvfp4", f"{UP}.weight_global_scale", None, "global_scale' in model.safetensors is missing"),
+        ("modelopt-nvfp4", f"{UP}.weight_scale_2", None, "weight_scale_2' in model.safetensors is missing"),
+        ("modelopt-nvfp4", f"{UP}.weight_scale", lambda x: x.float(), "weight_scale' in model.safetensors is torch"),
+        ("modelopt-fp8", f"{UP}.pre_quant_scale", lambda _: torch.ones(128), "pre_quant_scale' in model.safetensors"),
+        ("mxfp4-gptoss-moe", f"{STACK}_scales", None, "gate_up_proj_scales' in model.safetensors is missing"),
+        ("mxfp4-gptoss-moe", f"{STACK}_scales", lambda x: x[1:], "gate_up_proj_scales' in model.safetensors has shape"),
+        ("mxfp4-gptoss-moe", f"{STACK}_scales", lambda x: x | 255, "0.gate_proj' in model.safetensors are damaged"),
+    ],
+)
+def test_damaged_fp4_is_refused_by_file_and_tensor(name, key, change, message, tmp_path):
+    path = shutil.copytree(SAMPLES / name, tmp_path / name) / "model.safetensors"
+    tensors = load_file(SAMPLES / name / "model.safetensors")
+    original = tensors.pop(key, None)
+    save_file(tensors | ({key: change(original).contiguous()} if change else {}), path)
+    with pytest.raises(qbackend.CheckpointError, match=message):
+        qbackend.load(path.parent, device="cpu", check=False)
+
+
+@pytest.mark.slow
+def test_double_quantized_nf4_is_smaller_in_memory_and_takes_a_state_dict_with_float32_scales():
+    plain, double = (
+        qbackend.load(tiny_model("llama"), qbackend.NF4(double_quant=each), "cpu") for each in (False, True)
+    )
+    sizes = [sum(tensor.nbytes for tensor in model.model.layers.buffers()) for model in (plain, double)]
+    assert sizes[1] < 0.96 * sizes[0]
+    double.load_state_dict(plain.state_dict())
+    assert torch.equal(logits(double, tokens()), logits(plain, tokens()))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "bert", "t5", "mixtral", "qwen3moe"])
