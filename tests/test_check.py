@@ -26,6 +26,7 @@ FIRST, DEEP = "model.layers.0.self_attn.q_proj", "model.layers.5.mlp.down_proj"
 @pytest.fixture(autouse=True)
 def only_built_in_kernels(plugins):
     plugins.kernels.pop("bitsandbytes", None)
+    plugins.kernels.pop("cpu-integer")  # so that one fault fails one kernel, on any processor
 
 
 def load(quant="nf4", **options):

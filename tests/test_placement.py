@@ -87,7 +87,7 @@ def assert_split_matches_each_alone(device):
     split = qbackend.load(deep_model(), "nf4", [device, "cpu"], max_memory={device: 800_000}, check="full", **options)
     facts = qbackend.report(split).to_dict()
     assert facts["devices"] == [device, "cpu"]
-    assert facts["layers"]["model.layers.7.mlp.up_proj"]["kernel"] == "cpu-vector"
+    assert facts["layers"]["model.layers.7.mlp.up_proj"]["kernel"] in ("cpu-integer", "cpu-vector")
     assert set(facts["check"]["links"].values()) == {"direct"}
     text = split.generate(tokens().to(device), max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
     for place in (device, "cpu"):

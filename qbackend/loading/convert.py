@@ -138,7 +138,8 @@ class Conversion:
         if self.tensor_parallel:
             self.tensor_parallel.shard_dense_layers(self.model, quantized=self.opened.weights)
         self._move_dense_tensors(placement.device_of, placement.dtype, placement.weight_dtype)
-        self._replace_layers(quantizer, calibrated, KernelChecker.for_model(check, placement.num_quantized_weights))
+        checker = KernelChecker.for_model(check, placement.num_quantized_weights, placement.precision)
+        self._replace_layers(quantizer, calibrated, checker)
         if len(placement.usage) > 1:
             connect_blocks(self.model, placement.blocks, placement.home, self.links)
         if self.tensor_parallel:

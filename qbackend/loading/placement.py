@@ -42,6 +42,7 @@ class Placement:
     quantizer: Quantizer | None  # None if the weights stay as they are stored
     dtype: torch.dtype
     weight_dtype: torch.dtype  # of dense embeddings and linear layers, where that rounds nothing
+    precision: torch.dtype | None  # the model's own dtype, if float32 took its place only to be faster
     reasons: dict[str, str]  # for "device" and "dtype"
     layers: dict[str, LayerSpec]  # the quantized linear layers and stacks of experts
     dense: dict[str, str]  # the other linear layers, with reasons
@@ -115,6 +116,7 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
         quantizer=layer_plan.quantizer,
         dtype=dtype,
         weight_dtype=weight_dtype,
+        precision=source.dtype if options.dtype == "auto" and dtype == torch.float32 else None,
         reasons={"device": offer.reason, "dtype": dtype_reason},
         layers=layer_plan.layers,
         dense=layer_plan.dense,
