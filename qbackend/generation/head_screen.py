@@ -30,6 +30,7 @@ BLOCK = 32
 SMALLEST_HEAD = 2**25  # bytes; a smaller one is read in less time than screening takes
 # Relative to the product of the two lengths: a kernel may round inputs, weights and outputs, each as bfloat16 does.
 KERNEL_ERROR = 3 * 2.0**-8
+KERNEL_PRECISION = torch.bfloat16
 FLOAT32_ERROR = 2.0**-24
 SOFTCAP_ERROR = 2.0**-7  # relative to the cap: a backend's rounded tanh need not be quite monotonic
 BYTES_PER_ROW = 12  # beside its codes and scales: a radius and a checksum
@@ -189,7 +190,7 @@ class ScreenKeeper:
         with self._lock:
             if self.screen is None or not self.screen.is_of(step):
                 self.screen = None  # first, so that two never take memory together
-                screen = HeadScreen(step, KernelChecker(CHECKED_STRIDE if check else None))
+                screen = HeadScreen(step, KernelChecker(CHECKED_STRIDE if check else None, KERNEL_PRECISION))
                 if check:
                     check_screen(screen, step)
                 self.screen = screen
