@@ -24,10 +24,21 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     if padding := -codes.shape[-1] % packing_unit(bits):
         codes = F.pad(codes, (0, padding))
     if bits == 4:
-        return codes[..., 0::2] * 16 + codes[..., 1::2]
+        return _fill_bytes(codes, 4)
     runs = codes.unflatten(-1, (-1, RUN))
-    high_bits = (runs >> 4).unflatten(-1, (-1, 8 // (bits - 4))) << _shifts(bits - 4, codes.device)
-    return torch.cat([pack_codes(runs & 15, 4), high_bits.sum(-1, dtype=torch.uint8)], dim=-1).flatten(-2)
+    return torch.cat([_fill_bytes(runs & 15, 4), _fill_bytes(runs >> 4, bits - 4)], dim=-1).flatten(-2)
+
+
+def _fill_bytes(numbers: Tensor, bits: int) -> Tensor:
+    """Pack uint8 numbers of 1, 2 or 4 bits, with the first of each byte highest."""
+    if bits == 8:
+        return numbers
+    if numbers.is_cpu and numbers.is_contiguous() and numbers.storage_offset() % 2 == 0:
+        pairs = numbers.flatten().view(torch.int16)  # since a CPU's vectors cannot read every other byte
+        joined = ((pairs << bits) | (pairs >> 8)).to(torch.uint8).view(*numbers.shape[:-1], numbers.shape[-1] // 2)
+    else:
+        joined = numbers[..., 0::2] * 2**bits + numbers[..., 1::2]
+    return _fill_bytes(joined, 2 * bits)
 
 
 def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
