@@ -17,7 +17,7 @@ CONFIG_NAMES: dict[str, str] = ggml.GGUF_CONFIG_MAPPING["llama"]  # type: ignore
 MAX_DIMENSIONS = 4
 MAX_ENTRIES = 2**16  # of settings, and of tensors
 MAX_ARRAY_LENGTH = 2**22
-MAX_STRING_BYTES = 2**26
+MAX_HEADER_BYTES = 2**26  # the largest vocabularies take a quarter of this
 LENGTH_BYTES = 8  # before each string
 
 
@@ -48,7 +48,7 @@ class Reader(gguf.GGUFReader):
 
     def _get_str(self, offset: int) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
         length, text = super()._get_str(offset)
-        _require_at_most(len(text), MAX_STRING_BYTES, "bytes in a text")
+        _require_at_most(offset + len(text), MAX_HEADER_BYTES, "bytes of header")
         return length, text
 
     def _build_fields(self, offs: int, count: int) -> int:
@@ -72,11 +72,12 @@ class Reader(gguf.GGUFReader):
         else:
             elements = self._get(start, self.gguf_scalar_to_np[element_type], count)
             end = start + elements.nbytes
+        _require_at_most(end, MAX_HEADER_BYTES, "bytes of header")
         return end - orig_offs, [elements], [0], [GGUFValueType.ARRAY]
 
     def _get_strings(self, offset: int, count: int) -> tuple[NDArray[Any], int]:
         """Some strings, and the offset after them."""
-        content = self.data.data[: offset + MAX_STRING_BYTES]
+        content = self.data.data[:MAX_HEADER_BYTES]
         strings = np.empty(count, dtype=object)
         for index in range(count):
             start = offset + LENGTH_BYTES

@@ -6,9 +6,9 @@ A row of a tensor is a list of blocks. Each function here takes `[blocks, bytes]
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -167,24 +167,24 @@ def _iq4_xs(blocks: Tensor) -> Fields:
 
 
 def _grid_type(type_name: str, divisor: int, group: int, scale_nibbles: Callable[[Tensor], Tensor]) -> BlockType:
-    """A type whose weights are `super_scale * (2 * nibble + 1) * magnitude / divisor`, with either sign."""
+    """A type whose weights are `super_scale * (2 * nibble + 1) * level / divisor`, where a level is a whole number."""
     magnitudes = getattr(gguf.quants, type_name).grid_map
-    values = sorted(sign * magnitude / divisor for magnitude in magnitudes for sign in (-1, 1))
-    padded = (*values, *[values[-1]] * (16 - len(values)))
-    return BlockType(partial(_unpack_grid, type_name, padded, scale_nibbles), 4, padded, group, TWO_LEVEL, True)
+    levels = sorted(sign * magnitude for magnitude in magnitudes for sign in (-1, 1))
+    code_by_level = np.zeros(256, np.uint8)  # negative levels count from the end
+    code_by_level[levels] = range(len(levels))
 
+    def unpack(blocks: Tensor) -> Fields:
+        """Have the `gguf` package dequantize with `divisor` as the super-scale, and find each weight's level."""
+        rescaled = blocks.numpy().copy()
+        rescaled[:, :2] = np.array([divisor], np.float16).view(np.uint8)
+        weights = torch.from_numpy(gguf.dequantize(rescaled, gguf.GGMLQuantizationType[type_name]))
+        scales = scale_nibbles(blocks) * 2 + 1
+        found = weights.unflatten(1, (scales.shape[1], -1)) / scales[:, :, None].float()
+        codes = torch.from_numpy(code_by_level.take(found.long().numpy()))
+        return {"codes": codes, "scales": _signed(scales), "super_scales": _half(blocks[:, :2])}
 
-def _unpack_grid(
-    type_name: str, values: tuple[float, ...], scale_nibbles: Callable[[Tensor], Tensor], blocks: Tensor
-) -> Fields:
-    """Have the `gguf` package dequantize the blocks with a super-scale of 1, and find each weight in the table."""
-    unscaled = blocks.clone()
-    unscaled[:, :2] = torch.ones(1, dtype=torch.float16, device="cpu").view(torch.uint8)
-    weights = torch.from_numpy(gguf.dequantize(unscaled.numpy(), gguf.GGMLQuantizationType[type_name]))
-    scales = scale_nibbles(blocks) * 2 + 1
-    table_values = weights.unflatten(1, (scales.shape[1], -1)) / scales[:, :, None]
-    codes = torch.bucketize(table_values, weights.new_tensor(values)).to(torch.uint8)
-    return {"codes": codes, "scales": _signed(scales), "super_scales": _half(blocks[:, :2])}
+    values = [level / divisor for level in levels] + [0.0] * (16 - len(levels))
+    return BlockType(unpack, 4, tuple(values), group, TWO_LEVEL, is_widened=True)
 
 
 BLOCK_TYPES = {
