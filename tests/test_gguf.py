@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from gguf_helpers import SAMPLES, contents, error_against_original, expected, load, rewrite, sample
-from helpers import calls, logits, relative_error
+from helpers import calls, logits, relative_error, tiny_model
 from typer.testing import CliRunner
 
 import qbackend
@@ -167,8 +167,11 @@ def test_a_folder_with_one_model_needs_no_choice(tmp_path):
     (tmp_path / "mmproj-f16.gguf").touch()
     assert open_source(tmp_path, {}).config.model_type == "qwen3"
     shutil.copy(sample("llama"), tmp_path)
+    transformers.Qwen3Config().save_pretrained(tmp_path)  # as many repositories of GGUF files have
     with pytest.raises(CheckpointError, match=r"Which one\?.* There are: llama.gguf, split-00001-of-00003.gguf.$"):
-        load(tmp_path)
+        qbackend.load_tokenizer(tmp_path)
+    tiny_model("mistral").save_pretrained(tmp_path)
+    assert open_source(tmp_path, {}).config.model_type == "mistral"
 
 
 @pytest.fixture

@@ -42,6 +42,13 @@ def is_gguf_path(name: str) -> bool:
     return name.lower().endswith(".gguf") and not os.path.isdir(name)
 
 
+def _gguf_models(filenames: Iterable[str]) -> list[str]:
+    """Those of the files that hold a GGUF model, or the first part of one."""
+    names = {name for name in filenames if name.endswith(".gguf") and not GGUF_SIDE_FILE.search(name)}
+    later_parts = {part[0] for part in map(GGUF_PART.fullmatch, names) if part and int(part["number"]) > 1}
+    return sorted(names - later_parts)
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     """Raise if a file is the small text file that a clone without Git LFS leaves in place of the real one."""
     with path.open("rb") as file:
@@ -97,6 +104,11 @@ class Files:
             self._refuse_other_kinds()
             raise CheckpointError(f"{self.name!r} has no config.json, so it is not a transformers model.")
         self._keep_to_commit("config.json", path)
+        # Many repositories of GGUF files have a config too. Only those that say so in their name are worth a request.
+        if self.is_local or "gguf" in self.name.lower():
+            names = self._list_files()
+            if not any(name.endswith((".safetensors", ".bin")) for name in names):
+                self._ask_for_gguf_file(names)
         return _parse_json(path)
 
     def _keep_to_commit(self, filename: str, path: Path) -> None:
@@ -109,37 +121,42 @@ class Files:
         """The local path of a GGUF file. A hub model's other files then come from the same commit."""
         path = self.find(filename)
         if path is None:
-            others = self._gguf_models()
+            others = _gguf_models(self._list_files())
             choices = f" There are: {', '.join(others)}." if others else ""
             raise CheckpointError(f"The file {filename!r} of {self.name!r} {self.absence(filename)}.{choices}")
         self._keep_to_commit(filename, path)
         return path
 
-    def _gguf_models(self) -> list[str]:
-        """The GGUF files that hold a model, or its first part. They may lie one folder down."""
-        names = [name for name in self._list_gguf_files() if name.count("/") <= 1 and not GGUF_SIDE_FILE.search(name)]
-        later_parts = {part[0] for part in map(GGUF_PART.fullmatch, names) if part and int(part["number"]) > 1}
-        return sorted(set(names) - later_parts)
-
-    def _list_gguf_files(self) -> list[str]:
-        """As the folder or the hub lists them. Without the hub, they are those in its cache."""
+    def _list_files(self) -> list[str]:
+        """The names at the top level and one folder down. Without the hub, they are those in its cache."""
         root = self.name
         if not self.is_local:
             options: dict[str, Any] = {name: self.hub_options.get(name) for name in ("revision", "token")}
             if not self.hub_options.get("local_files_only"):
                 with suppress(Exception):  # its types depend on the HTTP library
                     listed = map(PurePosixPath, huggingface_hub.list_repo_files(self.name, **options))
-                    inside = (path for path in listed if path.is_relative_to(self._subfolder))
-                    return [str(path.relative_to(self._subfolder)) for path in inside if path.suffix == ".gguf"]
+                    inside = [
+                        path.relative_to(self._subfolder) for path in listed if path.is_relative_to(self._subfolder)
+                    ]
+                    return [str(path) for path in inside if len(path.parts) <= 2]
+            options["cache_dir"] = self.hub_options.get("cache_dir")
             try:
-                cache_dir = self.hub_options.get("cache_dir")
-                root = huggingface_hub.snapshot_download(
-                    self.name, cache_dir=cache_dir, local_files_only=True, **options
-                )
+                root = huggingface_hub.snapshot_download(self.name, local_files_only=True, **options)
             except (OSError, ValueError):
                 return []
         folder = Path(root, self._subfolder)
-        return [path.relative_to(folder).as_posix() for path in (*folder.glob("*.gguf"), *folder.glob("*/*.gguf"))]
+        return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*"))]
+
+    def _ask_for_gguf_file(self, names: list[str]) -> None:
+        """Raise if any of these files is a GGUF model."""
+        filenames = _gguf_models(names)
+        if filenames:
+            error = GGUFChoiceError(
+                f"{self.name!r} holds GGUF files. Which one? Name it with gguf_file=, or as in "
+                f"{Path(self.name, filenames[0]).as_posix()!r}. There are: {', '.join(filenames)}."
+            )
+            error.filenames = filenames
+            raise error
 
     def _refuse_other_kinds(self) -> None:
         """Raise if the folder or repository is known to hold something else: a lone adapter, or GGUF files."""
@@ -151,14 +168,7 @@ class Files:
                 f"{self.name!r} holds a PEFT adapter without its base model. Load {what_to_load}, "
                 f"then call model.load_adapter({self.name!r})."
             )
-        filenames = self._gguf_models()
-        if filenames:
-            error = GGUFChoiceError(
-                f"{self.name!r} holds GGUF files. Which one? Name it with gguf_file=, or as in "
-                f"{Path(self.name, filenames[0]).as_posix()!r}. There are: {', '.join(filenames)}."
-            )
-            error.filenames = filenames
-            raise error
+        self._ask_for_gguf_file(self._list_files())
 
     def _may_be_on_hub(self, filename: str) -> bool:
         """Whether a file that was not found may exist all the same, on a hub that could not be reached.
