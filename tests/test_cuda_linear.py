@@ -1,18 +1,14 @@
 """The fused step's linear layers on CUDA: adapters, FP8 inputs and batch invariance."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 from helpers import needs_gpu, random_weight, relative_error
-from offline_triton import compiling_for
+from offline_triton import compiling_for, interpret, posing_as
 
 from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
-from qbackend.backends.cuda.launch import Card, Launch
+from qbackend.backends.cuda.launch import Launch
 from qbackend.checks.tolerances import tolerance
 from qbackend.conformance.sample_sublayers import Parts
 from qbackend.core.weights import round_inputs
@@ -20,7 +16,7 @@ from qbackend.plugin import DenseLinear, PackedLinear
 
 pytest.importorskip("triton")
 
-from qbackend.backends.cuda import fp8, matmul, operations
+from qbackend.backends.cuda import fp8, operations
 
 HOST = torch.device("cpu")
 GPU = torch.device("cuda", 0)
@@ -128,10 +124,10 @@ def test_ampere_rounds_inputs_without_the_fp8_dtype():
     assert [program.name for program in programs] == ["shrink_rows", "quantize_inputs", "skinny_matmul"]
 
 
-def interpret():
+@posing_as(80, multiprocessors=4)
+def interpret_layers():
     """In float32, where no matmul takes the kernels that are written in PTX."""
     torch.manual_seed(0)
-    matmul.card = operations.card = lambda _: Card(4, generation=8, shared_memory=2**17)
     parts = Parts(HOST, torch.float32)
     ops = operations.CudaOperations(HOST, parts.dtype, batch_invariant=False)
     for name in ("unlike adapters", "adapters and orders", "fp8 inputs beside others"):
@@ -141,10 +137,7 @@ def interpret():
 
 
 def test_the_plain_kernels_are_right_when_interpreted():
-    command = [sys.executable, "-c", "import test_cuda_linear as t; t.interpret()"]
-    environment = {**os.environ, "TRITON_INTERPRET": "1"}
-    result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+    interpret("test_cuda_linear", "interpret_layers()")
 
 
 def gpu_layers(name, parts):

@@ -2,21 +2,17 @@
 
 import gc
 import math
-import os
-import subprocess
-import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
 from helpers import ENCODINGS, needs_gpu, random_weight
-from offline_triton import compiling_for
+from offline_triton import compiling_for, interpret, posing_as
 from torch.utils._pytree import tree_leaves
 
 from qbackend.backends.cuda import layout
+from qbackend.backends.cuda.cards import Card, card
 from qbackend.backends.cuda.kernel import TritonKernel
-from qbackend.backends.cuda.launch import Card
 from qbackend.backends.cuda.operands import operand
 from qbackend.conformance.sample_sublayers import HIDDEN, PER_LAYER_SIZE, SUBLAYERS, Parts
 from qbackend.conformance.sublayers import STEPS
@@ -28,12 +24,12 @@ pytest.importorskip("triton")
 
 from ragged_steps import check_attention, check_delta_rule, check_fp8_writes, filled_cache, token_batch
 
-from qbackend.backends.cuda import attention, attention_tiling, matmul, operations, precompile
+from qbackend.backends.cuda import attention_tiling, matmul, operations, precompile
 
 CAPABILITIES = [80, 90]
 MOST_SHARED_MEMORY = {86: 99 * 1024, 90: 227 * 1024}
 HOST = torch.device("cpu")
-HOPPER = Card(multiprocessors=132, generation=9, shared_memory=228 * 1024)
+HOPPER = Card(multiprocessors=132, capability=90, is_plain=False, has_tensor_cores=True)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -238,13 +234,13 @@ def test_a_cached_launch_gets_each_calls_own_tensors_and_keeps_none(rows, capabi
     try:
         with compiling_for(capability):
             assert [compare()() for _ in range(2)] == [None, None]
+            assert len(precompile._cached_launches) == 1
     finally:
         gc.enable()
-    assert len(precompile._cached_launches) == 1
 
 
+@posing_as(80)
 def interpret_matmuls():
-    matmul.card = lambda _: Card(multiprocessors=132, generation=8, shared_memory=2**17)
     for encoding in ENCODINGS:
         for shape in [(70, 1152), (17, 201)]:
             weight = random_weight(encoding, *shape)
@@ -266,9 +262,9 @@ def interpret_matmuls():
         torch.testing.assert_close(actual, expected[:, :, 0], atol=1e-4, rtol=1e-4)
 
 
+@posing_as(80, multiprocessors=4)
 def interpret_sublayers():
     """In float32, where no matmul takes the kernels that are written in PTX."""
-    matmul.card = attention.card = operations.card = lambda _: Card(4, generation=8, shared_memory=2**17)
     ops = operations.CudaOperations(HOST, torch.float32, batch_invariant=False)
     parts = DenseParts(HOST, torch.float32)
     for name, make in SUBLAYERS.items():
@@ -293,9 +289,9 @@ def check_ragged_steps(parts):
     assert check_attention(parts, [1100], [20], invariant=True, sliding_window=150) == split
     check_attention(parts, [1100, 130, 0, 0, 0], [1, 70, 0, 0, 0], page_size=16, invariant=True)
     check_fp8_writes(parts)
-    if parts.dtype == torch.float32:  # which the fused step never has, and which is finer than the chunks' TF32
+    if parts.dtype == torch.float32:  # which is finer than the chunks' TF32
         parts = Parts(parts.device, torch.float16)
-    assert "scan_chunks" in check_delta_rule(parts, [9, 4, 4, -3], [70, 0, 2, 33])
+    assert ("scan_chunks" in check_delta_rule(parts, [9, 4, 4, -3], [70, 0, 2, 33])) == card(parts.device).has_tf32
     assert "scan_chunks" not in check_delta_rule(parts, [9], [3])
 
 
@@ -308,7 +304,4 @@ def test_ragged_steps_are_right_on_a_gpu(dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("function", ["interpret_matmuls", "interpret_sublayers"])
 def test_the_plain_kernels_are_right_when_interpreted(function):
-    command = [sys.executable, "-c", f"import test_triton_offline as t; t.{function}()"]
-    environment = {**os.environ, "TRITON_INTERPRET": "1"}
-    result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+    interpret("test_triton_offline", f"{function}()")

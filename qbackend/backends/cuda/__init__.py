@@ -3,16 +3,18 @@
 `kernel` and `operations` are what the rest of qbackend calls. Both go through `matmul`, which selects one of the
 Triton kernels in `programs`, for `matmul_launches` to size by `tilings` and launch. In the fused step, `linear` puts
 `lora` and `fp8` around it. `activations`, `attention`, `experts`, `grouping`, `latent`, `norms` and `recurrent` launch
-the step's other kernels. `layout` describes how weights lie in memory.
+the step's other kernels. `layout` describes how weights lie in memory, and `cards` what each GPU can run.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+import psutil
 import torch
 
+from qbackend.backends.cuda.cards import card, triton_refusal, triton_version
 from qbackend.backends.cuda.graphs import Result, capture
-from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel, triton_refusal
+from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
 from qbackend.backends.cuda.precompile import compile_in_parallel
 from qbackend.backends.cuda.warm_up import finish_warm_up, start_warm_up
 from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, Operations, hookimpl
@@ -20,6 +22,7 @@ from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel
 qbackend_api = 1
 
 PCIE_5_RATE = 64e9  # bytes a second over sixteen lanes
+OLDEST_THREADED_TRITON = (3, 5)  # the first that is made to compile on several threads at once
 
 
 class CudaBackend(Backend):
@@ -40,13 +43,19 @@ class CudaBackend(Backend):
             devices.append(DeviceInfo(torch.device("cuda", index), properties.name, properties.total_memory))
         return devices
 
+    def acquire(self, device: torch.device) -> None:
+        card(device)  # which raises if it is to imitate a GPU that it cannot
+
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
-        if torch.cuda.get_device_capability(device) >= (8, 0):
+        if card(device).has_tensor_cores:
             return torch.bfloat16, torch.float16
         return torch.float16, torch.float32
 
     def free_memory(self, device: torch.device) -> int:
         cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if torch.cuda.get_device_properties(device).is_integrated and not torch.version.hip:
+            # It shares the host's memory, and the driver counts as used the file cache, which gives way when asked.
+            return psutil.virtual_memory().available + cached_by_torch
         free, _ = torch.cuda.mem_get_info(device)
         return free + cached_by_torch
 
@@ -82,7 +91,8 @@ class CudaBackend(Backend):
 
     def rehearse(self, device: torch.device, work: Callable[[], object]) -> None:
         finish_warm_up()
-        compile_in_parallel(device, work)
+        if triton_version() >= OLDEST_THREADED_TRITON:
+            compile_in_parallel(device, work)
 
     def work_device(self, device: torch.device) -> torch.device:
         return device

@@ -5,7 +5,8 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from qbackend.backends.cuda import attention_tiling
-from qbackend.backends.cuda.launch import card, launch
+from qbackend.backends.cuda.cards import Card, card
+from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.norms import rms_arguments
 from qbackend.backends.cuda.programs import attention as kernels
 from qbackend.backends.cuda.programs import rotary as rotary_kernels
@@ -16,11 +17,13 @@ MAX_HEAD_SIZE = 512
 COMBINED_SPLITS = 16  # that are loaded together
 
 
-def refusal(attention: Attention) -> str | None:
+def refusal(attention: Attention, gpu: Card) -> str | None:
     """Why the kernels cannot take attention of these sizes, or None if they can."""
     if attention.head_size > MAX_HEAD_SIZE or attention.head_size % 2:
         return f"the fused step on CUDA supports attention heads of an even size, up to {MAX_HEAD_SIZE}"
-    most = attention_tiling.MAX_QUERY_BLOCK // attention_tiling.block_features(attention)
+    most = attention_tiling.max_group(attention, gpu)
+    if most == 0:
+        return f"attention heads of {attention.head_size} features do not fit in this GPU's shared memory"
     if attention.heads // attention.kv_heads > most:
         return f"the fused step on CUDA supports up to {most} query heads of this size for each KV head"
     return None
@@ -133,7 +136,7 @@ def attend(
         queries, rotary_queries, *_cache_arguments(cache), float(attention.scale), softcap, *shared,
         **_cache_constants(attention, cache), **constants, BLOCK_QUERIES=tiling.queries,
         ROTARY_DIM=rotary_size, BLOCK_ROTARY=max(attention_tiling.MIN_BLOCK, next_power_of_2(rotary_size)),
-        BLOCK_SEQUENCES=block_sequences, HAS_FP8=gpu.generation >= 9,
+        BLOCK_SEQUENCES=block_sequences, HAS_FP8=gpu.generation >= 9, WIDEN=not gpu.has_tensor_cores,
         num_stages=tiling.stages, num_warps=tiling.warps,
     )  # fmt: skip
     if splitting.entries:

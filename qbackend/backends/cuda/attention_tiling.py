@@ -4,12 +4,9 @@ from typing import NamedTuple
 
 from triton import next_power_of_2
 
-from qbackend.backends.cuda.launch import Card
+from qbackend.backends.cuda.cards import AMD, Card
 from qbackend.plugin import Attention, KVCache, TokenBatch, ceil_div
 
-# The most elements in attention's blocks. Its shared memory then fits in the 99 KB that the smallest GPUs allow.
-MAX_KEY_BLOCK = 64 * 128
-MAX_QUERY_BLOCK = 64 * 256
 MIN_BLOCK = 16  # `tl.dot` takes no fewer rows or columns
 MAX_RING_KEYS = 128  # divides the capacity of any cache that wraps
 
@@ -17,6 +14,18 @@ FIXED_SPLITS = 16  # for batch invariance
 MAX_SPLITS = 32
 MIN_SPLIT_BLOCKS = 4  # unless a few tokens have the GPU to themselves
 MAX_UNPLANNED_SEQUENCES = 16
+
+
+class BlockLimits(NamedTuple):
+    """The most elements in a block of queries, and in one of keys, with which attention fits in shared memory."""
+
+    queries: int
+    keys: int
+
+
+LIMITS = BlockLimits(64 * 256, 64 * 128)  # for the 99 KB that the smallest of NVIDIA's GPUs allow, from Ampere on
+AMD_LIMITS = BlockLimits(64 * 128, 32 * 128)  # for 64 KB, and for the registers
+FLOAT32_LIMITS = BlockLimits(32 * 128, 32 * 128)  # for 64 KB and no tensor cores, where all blocks are float32
 
 
 class AttentionTiling(NamedTuple):
@@ -45,6 +54,19 @@ def block_features(attention: Attention) -> int:
     return max(2 * MIN_BLOCK, next_power_of_2(attention.head_size))
 
 
+def _limits(gpu: Card) -> BlockLimits:
+    if not gpu.has_tensor_cores:
+        return FLOAT32_LIMITS
+    return AMD_LIMITS if gpu.capability == AMD else LIMITS
+
+
+def max_group(attention: Attention, gpu: Card) -> int:
+    """The most query heads that can share a KV head, or 0 if the heads are too large for the least block."""
+    limits = LIMITS if gpu.has_tensor_cores else FLOAT32_LIMITS
+    most = limits.queries // block_features(attention)
+    return most if most >= MIN_BLOCK else 0
+
+
 def tokens_per_share(attention: Attention) -> int:
     """How many tokens' partial outputs are cheap beside one block of keys."""
     return max(1, MIN_BLOCK * attention.kv_heads // attention.heads)
@@ -55,13 +77,16 @@ def tile(attention: Attention, cache: KVCache, batch: TokenBatch, batch_invarian
     group = attention.heads // attention.kv_heads
     features = block_features(attention)
     accumulators = 2 if batch_invariant else 1
-    queries = min(64, MAX_QUERY_BLOCK // (accumulators * features))
+    limits = _limits(gpu)
+    queries = min(64, limits.queries // (accumulators * features))
     if not batch_invariant:
         queries = min(queries, next_power_of_2(batch.longest * group))
     queries = max(queries, MIN_BLOCK, next_power_of_2(group))
-    keys = min(64, MAX_KEY_BLOCK // features)
-    warps = 4 if features <= 256 else 8
+    keys = max(MIN_BLOCK, min(64, limits.keys // features))
+    warps = 4 if features <= 256 and gpu.has_tensor_cores else 8
     programs_at_once = 2 * gpu.multiprocessors
+    if limits != LIMITS:  # which leave no room to fetch ahead
+        return AttentionTiling(queries, keys, features, stages=1, warps=warps, programs_at_once=programs_at_once)
 
     is_decoding = batch.longest * group <= 32
     has_few_programs = batch.num_sequences * attention.kv_heads * FIXED_SPLITS <= gpu.multiprocessors
@@ -79,7 +104,7 @@ def tile(attention: Attention, cache: KVCache, batch: TokenBatch, batch_invarian
 
     # A third stage hides the wait for keys where no other program can, or where it leaves room for as many programs.
     if is_decoding:
-        has_third_stage = has_few_programs and (has_large_shared_memory or queries * features <= MAX_KEY_BLOCK // 2)
+        has_third_stage = has_few_programs and (has_large_shared_memory or queries * features <= limits.keys // 2)
     else:
         has_third_stage = has_large_shared_memory and features <= 128
     stages = 3 if has_third_stage else 2

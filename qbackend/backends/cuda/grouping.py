@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from qbackend.backends.cuda.cards import card
 from qbackend.backends.cuda.launch import launch
-from qbackend.backends.cuda.operands import Operand, suits_fragments
+from qbackend.backends.cuda.operands import Operand, gathers, suits_fragments, suits_gemv
 from qbackend.backends.cuda.programs import experts
-from qbackend.backends.cuda.tilings import MAX_SKINNY_TOKENS
+from qbackend.backends.cuda.tilings import GATHER_TOKENS, GEMV_TOKENS, MAX_SKINNY_TOKENS
 from qbackend.plugin import ceil_div
+
+MAX_TILE_TOKENS = 128
 
 
 class Grouping(NamedTuple):
@@ -38,14 +41,11 @@ def group_by_expert(
     num_rows = expert_ids.numel()
     first_stack, _ = stacks[0]
     num_experts = len(first_stack.codes)
-    if all(suits_fragments(stack, in_features, dtype) for stack, in_features in stacks):
-        average_rows = next_power_of_2(ceil_div(num_rows, num_experts))
-        max_tile_tokens = MAX_SKINNY_TOKENS if batch_invariant else 128
-        tile_tokens = max(8, min(average_rows, max_tile_tokens))
-    else:
-        tile_tokens = 32  # what the tiled matmul uses for encodings that gather
-    if expert_ids.ndim == 2 and len(expert_ids) == 1:  # one token's choices
-        return Grouping(expert_ids.flatten(), num_rows, tile_tokens)
+    average_rows = next_power_of_2(ceil_div(num_rows, num_experts))
+    tile_tokens = _tile_tokens(stacks, average_rows, dtype, batch_invariant)
+    is_one_token = expert_ids.ndim == 2 and len(expert_ids) == 1
+    if is_one_token or tile_tokens == 1:
+        return Grouping(expert_ids.flatten().contiguous(), num_rows, tile_tokens)
     compact_tiles = num_rows // tile_tokens + num_experts
     compact = compact_tiles < num_rows
     num_tiles = compact_tiles if compact else num_rows
@@ -57,3 +57,21 @@ def group_by_expert(
         num_warps=1 if tile_tokens == 8 else 4,
     )  # fmt: skip
     return Grouping(tile_table, num_rows, tile_tokens)
+
+
+def _tile_tokens(
+    stacks: Sequence[tuple[Operand, int]], average_rows: int, dtype: torch.dtype, batch_invariant: bool
+) -> int:
+    """The rows to a tile, which select the kernel: gemv up to 4, skinny for 8 or 16, and tiled for more."""
+    if all(suits_fragments(stack, in_features, dtype) for stack, in_features in stacks):
+        return max(8, min(average_rows, MAX_SKINNY_TOKENS if batch_invariant else MAX_TILE_TOKENS))
+    if not all(suits_gemv(stack, in_features, dtype) for stack, in_features in stacks):
+        return GATHER_TOKENS
+    if average_rows == 1:
+        return 1
+    first_stack, _ = stacks[0]
+    if average_rows <= GEMV_TOKENS or batch_invariant or not card(first_stack.codes.device).has_tensor_cores:
+        return GEMV_TOKENS
+    if any(gathers(stack, dtype) for stack, _ in stacks):
+        return GATHER_TOKENS
+    return max(GATHER_TOKENS, min(average_rows, MAX_TILE_TOKENS))

@@ -1,31 +1,18 @@
 """The CUDA kernels: what they accept, and on which GPUs."""
 
-from functools import cache
-from importlib.util import find_spec
-
 import torch
 from torch import Tensor
 
 from qbackend.backends.cuda import layout
-from qbackend.backends.cuda.operands import operand
-from qbackend.plugin import Kernel, Packed, QuantizedWeight, WeightSpec
+from qbackend.backends.cuda.cards import card, triton_refusal
+from qbackend.backends.cuda.operands import encoding_of, has_fragment_kernels, operand
+from qbackend.plugin import WEIGHT_FEATURES, Kernel, Packed, QuantizedWeight, WeightSpec
 
-OLDEST_TRITON = (3, 6)
 
-
-@cache
-def triton_refusal(device: torch.device) -> str | None:
-    """Why the Triton kernels cannot run on this device, or None if they can."""
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "needs an NVIDIA GPU of compute capability 8.0 (Ampere) or later"
-    if find_spec("triton") is None:
-        return "needs Triton, which is not installed"
-    import triton
-
-    major, minor = triton.__version__.split(".")[:2]
-    if (int(major), int(minor)) < OLDEST_TRITON:
-        return f"needs Triton {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]} or later, not {triton.__version__}"
-    return None
+def _float32_scales_are_faster(spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether only its scales keep a weight from the fastest kernels."""
+    widened = spec.with_float32_scales()
+    return widened != spec and has_fragment_kernels(device, dtype) and encoding_of(widened).suits_fragments
 
 
 class TritonKernel(Kernel):
@@ -33,10 +20,17 @@ class TritonKernel(Kernel):
 
     name = "cuda-triton"
     device_type = "cuda"
+    features = WEIGHT_FEATURES
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.bits == 8 and isinstance(spec.values, tuple):
             return "has no lookup for 8-bit tables"
+        if spec.offsets not in (None, spec.scales) or (spec.scales.super_block and spec.has_zeros):
+            return "needs offsets that are stored like the scales, and no zero points under super-blocks"
+        if spec.scales.flat and spec.offsets:
+            return "has no offsets under flat super-blocks"
+        if _float32_scales_are_faster(spec, device, dtype):
+            return "is faster with float32 scales"
         return triton_refusal(device)
 
     def prepare(self, weight: QuantizedWeight) -> Packed:
@@ -49,6 +43,11 @@ class TritonKernel(Kernel):
         from qbackend.backends.cuda.matmul import dequantize_cached
 
         return dequantize_cached(operand(packed, spec, None), spec.columns, dtype, exact=True)
+
+    def look_up(self, indices: Tensor, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+        from qbackend.backends.cuda.matmul_launches import dequantize
+
+        return dequantize(operand(packed, spec, None), spec.columns, dtype, exact=True, indices=indices.contiguous())
 
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         from qbackend.backends.cuda.matmul import multiply_cached
@@ -82,8 +81,8 @@ class FP8MatmulKernel(Kernel):
             return "is for FP8 activations"
         if spec.block[1] < spec.columns or spec.wraps or spec.rows % 16 or spec.columns % 16:
             return "needs at most one scale a row, and in_features and out_features that are multiples of 16"
-        if dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) < (8, 9):
-            return "needs bfloat16, and a GPU of compute capability 8.9 (Ada) or later"
+        if dtype != torch.bfloat16 or card(device).capability < 89:
+            return "needs bfloat16, and an NVIDIA GPU of compute capability 8.9 (Ada) or later"
         return triton_refusal(device)
 
     def prepare(self, weight: QuantizedWeight) -> Packed:

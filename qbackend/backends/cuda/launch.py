@@ -1,38 +1,13 @@
-"""Facts about the GPU, and the one place where Triton kernels are launched."""
+"""The one place where Triton kernels are launched."""
 
 from contextvars import ContextVar
-from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
+from qbackend.backends.cuda.cards import imitated_capability, program_shared_memory
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
     from triton.runtime.jit import JITFunction
-
-
-class Card(NamedTuple):
-    """What the choice of kernel and tiling depends on."""
-
-    multiprocessors: int
-    generation: int  # the major compute capability: 8 for Ampere, 9 for Hopper
-    shared_memory: int  # bytes in each multiprocessor
-
-    @property
-    def overlaps_launches(self) -> bool:
-        """Whether a kernel can start before the previous one ends (programmatic dependent launch)."""
-        return self.generation >= 9
-
-
-@cache
-def card(device: torch.device) -> Card:
-    """Describe a CUDA device."""
-    properties = torch.cuda.get_device_properties(device)
-    return Card(
-        multiprocessors=properties.multi_processor_count,
-        generation=properties.major,
-        shared_memory=properties.shared_memory_per_multiprocessor,
-    )
 
 
 class Launch(NamedTuple):
@@ -45,14 +20,16 @@ class Launch(NamedTuple):
 
     def run(self, only_compile: bool = False) -> "CompiledKernel":
         """Compile the kernel if need be, and launch it unless `only_compile`."""
-        return self.kernel.run(
-            *self.arguments,
-            grid=self.grid,
-            warmup=only_compile,
-            launch_pdl=self.constants.get("OVERLAP", False),
-            enable_fp_fusion=True,  # Triton's default depends on its version
-            **self.constants,
-        )
+        options = {"enable_fp_fusion": True, **self.constants}  # Triton's default depends on its version
+        if options.get("OVERLAP"):  # only NVIDIA's Triton knows the option, from 3.4 on
+            options["launch_pdl"] = True
+        if capability := imitated_capability():
+            options["arch"] = f"sm{capability}"  # Triton writes that GPU's code, and assembles it for the real one
+        compiled = self.kernel.run(*self.arguments, grid=self.grid, warmup=only_compile, **options)
+        if capability and compiled.metadata.shared > program_shared_memory(capability):
+            needs = f"{compiled.name} needs {compiled.metadata.shared} bytes of shared memory"
+            raise RuntimeError(f"{needs}, which is more than sm_{capability} has")
+        return compiled
 
 
 # While this holds a list, launches are added to it instead of being run. See `precompile`.

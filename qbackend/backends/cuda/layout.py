@@ -14,8 +14,11 @@ and k-tiles of 64 columns:
 So the codes are `[strip, k_tile, row, byte]`. A row of a k-tile has 64 bytes of 8-bit codes, or 32 bytes of 4-bit
 ones, where byte `j` has column `j` in its low nibble and column `j + 32` in its high one.
 
-Scales and zero points are `[strip, group, row, 1]`, and are repeated for each row where a block spans several. The
-exception is blocks that wrap from one row to the next, whose scales stay flat.
+5-bit and 6-bit codes have their low four bits there. The rest are in `high_bits`, which is `[strip, k_tile, row, byte]`
+too, with the first column in a row's lowest bits.
+
+Scales, zero points, offsets and super-scales keep their dtypes. They are `[strip, group, row, 1]`, and are repeated for
+each row where a block spans several. The exception is what runs over the flattened weight, which stays flat.
 """
 
 import torch
@@ -40,38 +43,52 @@ def _from_strips(strips: Tensor, rows: int) -> Tensor:
     return strips.transpose(1, 2).flatten(2).flatten(0, 1)[:rows]
 
 
+def _bit_positions(bits: int, device: torch.device) -> Tensor:
+    """Where each of the codes that share a byte of `high_bits` has its own."""
+    return torch.arange(0, 8, bits - 4, dtype=torch.uint8, device=device)
+
+
 def pack(weight: QuantizedWeight) -> Packed:
     """Rearrange a weight into the kernels' layout."""
     spec = weight.spec
     codes = unpack_codes(weight.codes, spec.bits, spec.columns)
     codes = F.pad(codes, (0, -spec.columns % K_TILE))
-    if spec.bits == 4:
+    packed = {}
+    if spec.bits == 8:
+        packed["codes"] = _to_strips(codes, K_TILE)
+    else:
         low, high = codes.unflatten(1, (-1, 2, K_TILE // 2)).unbind(2)
-        codes = (low + high * 16).flatten(1)
-    packed = {"codes": _to_strips(codes, K_TILE * spec.bits // 8)}
-    if spec.wraps:
-        packed["scales"] = weight.scales.clone()
-        return packed
+        packed["codes"] = _to_strips(((low & 15) | (high << 4)).flatten(1), K_TILE // 2)
+    if spec.bits in (5, 6):
+        positions = _bit_positions(spec.bits, codes.device)
+        high_bits = ((codes >> 4).unflatten(1, (-1, len(positions))) << positions).sum(2, dtype=torch.uint8)
+        packed["high_bits"] = _to_strips(high_bits, K_TILE // len(positions))
+
     block_of_row = torch.arange(spec.rows, device=codes.device) // spec.block[0]
-    packed["scales"] = _to_strips(weight.scales[block_of_row], 1)
-    if weight.zeros is not None:
-        packed["zeros"] = _to_strips(weight.zeros[block_of_row], 1)
+    for name in _names_for_blocks(spec):
+        tensor = getattr(weight, name)
+        packed[name] = tensor.clone() if tensor.ndim == 1 else _to_strips(tensor[block_of_row], 1)
     return packed
 
 
 def unpack(packed: Packed, spec: WeightSpec) -> QuantizedWeight:
     """The inverse of `pack`."""
     codes = packed["codes"]
-    if spec.bits == 4:
+    if spec.bits != 8:
         codes = torch.cat([codes & 15, codes >> 4], dim=-1)
+    if spec.bits in (5, 6):
+        high_bits = packed["high_bits"][..., None] >> _bit_positions(spec.bits, codes.device)
+        codes |= (high_bits.flatten(-2) & (2 ** (spec.bits - 4) - 1)) << 4
     codes = _from_strips(codes, spec.rows)[:, : spec.columns]
     codes = pack_codes(codes, spec.bits).contiguous()
-    if spec.wraps:
-        return QuantizedWeight(spec, codes, packed["scales"])
 
-    def per_block(strips: Tensor) -> Tensor:
-        return _from_strips(strips, spec.rows)[:: spec.block[0]].contiguous()
+    def per_block(tensor: Tensor) -> Tensor:
+        return tensor if tensor.ndim == 1 else _from_strips(tensor, spec.rows)[:: spec.block[0]].contiguous()
 
-    scales = per_block(packed["scales"])
-    zeros = per_block(packed["zeros"]) if spec.has_zeros else None
-    return QuantizedWeight(spec, codes, scales, zeros)
+    return QuantizedWeight(
+        spec, codes, extras={}, **{name: per_block(packed[name]) for name in _names_for_blocks(spec)}
+    )
+
+
+def _names_for_blocks(spec: WeightSpec) -> list[str]:
+    return [name for name in spec.layouts() if name != "codes"]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from qbackend.backends.cuda.cards import card
 from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.programs import lora
 from qbackend.plugin import Linear, ceil_div
@@ -16,6 +17,7 @@ MAX_ROW_FEATURES = 2**15  # `shrink_rows` holds a row in registers
 # Those of `shrink_tiles` and `expand_tiles`. They decide the order of the sums, so must not depend on the tokens.
 TILE_TOKENS = 32
 TILE_FEATURES = 128
+FLOAT32_SHRINK_FEATURES = 32  # without TF32, a thread holds whole rows of both operands in its registers
 SPLIT = 1024  # input features to a program
 
 
@@ -81,11 +83,12 @@ def add_outputs(x: Tensor, adapters: Adapters, out: Tensor, *, overlap: bool) ->
     width = rank_tiles * lora.RANK_TILE.value
     token_tiles = ceil_div(num_tokens, TILE_TOKENS)
     splits = ceil_div(in_features, SPLIT)
+    shrink_features = TILE_FEATURES if card(x.device).has_tf32 else FLOAT32_SHRINK_FEATURES
     low_rank = x.new_empty((splits, num_tokens, width), dtype=torch.float32)
     launch(
         lora.shrink_tiles, (token_tiles, rank_tiles, splits),
         x, adapters.downs, adapters.scales, adapters.ranks, low_rank, num_tokens,
-        IN_FEATURES=in_features, WIDTH=width, SPLIT=SPLIT, TILE_TOKENS=TILE_TOKENS, TILE_FEATURES=TILE_FEATURES,
+        IN_FEATURES=in_features, WIDTH=width, SPLIT=SPLIT, TILE_TOKENS=TILE_TOKENS, TILE_FEATURES=shrink_features,
         OVERLAP=overlap, num_warps=4,
     )  # fmt: skip
     launch(

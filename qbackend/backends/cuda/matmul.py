@@ -1,15 +1,20 @@
 """Selects the kernel for a matmul.
 
-    tokens       kernel
-    1 to 16      skinny
-    17 to 512    warpgroup, on Hopper
-    17 to 256    tiled, on other GPUs
-    more         dequantize the whole weight, then cuBLAS
+    tokens       with PTX                   in plain Triton
+    1 to 8       skinny                     gemv
+    9 to 16      skinny                     tiled, or gemv without tensor cores
+    17 to 32     warpgroup or tiled         tiled, or cuBLAS without tensor cores
+    33 to 256    warpgroup or tiled         cuBLAS
+    257 to 512   warpgroup or cuBLAS        cuBLAS
+    more         cuBLAS                     cuBLAS
 
-The tiled kernel also takes what the first two cannot (see `suits_fragments`), and float32 at any size. Dense weights
-go to the skinny kernel or to cuBLAS, and experts to the skinny kernel or the tiled one.
+The warpgroup kernel is Hopper's. For cuBLAS, the whole weight is dequantized first. Up to 8 tokens, the gemv kernel
+also takes the encodings that the skinny one cannot (see `suits_fragments` and `suits_gemv`). The tiled kernel takes
+what is left, and float32 at any size where cuBLAS might use TF32. Dense weights never go to the tiled kernel, nor
+experts to cuBLAS.
 
-A batch-invariant matmul always has the skinny kernel's bits, which on Hopper the warpgroup kernel can give too.
+A batch-invariant matmul always has the bits of the skinny kernel, which on Hopper the warpgroup kernel can give too,
+or else always goes to the gemv kernel.
 """
 
 from collections.abc import Sequence
@@ -20,21 +25,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.backends.cuda.activations import activate_outputs
+from qbackend.backends.cuda.cards import card
 from qbackend.backends.cuda.grouping import Grouping
-from qbackend.backends.cuda.launch import card
 from qbackend.backends.cuda.layout import K_TILE, STRIP
 from qbackend.backends.cuda.lora import LowRank
-from qbackend.backends.cuda.matmul_launches import dequantize, run_cublas, run_skinny, run_tiled, run_warpgroup
-from qbackend.backends.cuda.operands import Encoding, Operand, dequantizer, suits_fragments
+from qbackend.backends.cuda.matmul_launches import (
+    dequantize,
+    run_cublas,
+    run_gemv,
+    run_skinny,
+    run_tiled,
+    run_warpgroup,
+)
+from qbackend.backends.cuda.operands import Encoding, Operand, dequantizer, suits_fragments, suits_gemv
 from qbackend.backends.cuda.precompile import run_cached
-from qbackend.backends.cuda.tilings import MAX_SKINNY_TOKENS
+from qbackend.backends.cuda.tilings import GATHER_TOKENS, GEMV_TOKENS, MAX_SKINNY_TOKENS
 from qbackend.plugin import Activation
 
+MAX_GEMV_TOKENS = 8  # on a GPU with tensor cores
 # Above these, it is quicker to dequantize the weight once and call cuBLAS.
 MAX_TILED_TOKENS = 256
 MAX_WARPGROUP_TOKENS = 512
 # The numbers of tokens above which the kernel or its tile size changes.
-ROW_THRESHOLDS = (8, MAX_SKINNY_TOKENS, 32, 64, 128, MAX_TILED_TOKENS, MAX_WARPGROUP_TOKENS)
+ROW_THRESHOLDS = (MAX_GEMV_TOKENS, MAX_SKINNY_TOKENS, GATHER_TOKENS, 64, 128, MAX_TILED_TOKENS, MAX_WARPGROUP_TOKENS)
 
 
 def multiply(
@@ -64,9 +77,12 @@ def multiply(
     out_features = sum(layer.out_features for layer in layers)
     num_rows = grouping.num_rows if grouping else len(x)
     layers = _gate_and_up(layers) if gated else layers
-    is_fusable = is_one_skinny_launch(x, layers, gated)
+    runs = _alike_runs(layers, x)
+    is_one_launch = _is_one_launch(runs, gated)
+    fused_shape = (num_rows, out_features // 2 if gated else out_features)
+    is_fusable = is_one_launch and suits_fragments(layers[0], x.shape[1], x.dtype)
     if is_fusable and _wants_skinny(x, batch_invariant, grouping):
-        out = x.new_empty((num_rows, out_features // 2 if gated else out_features))
+        out = x.new_empty(fused_shape)
         run_skinny(
             x, layers, residual, out, gpu,
             activation=activation, gated=gated, low_rank=low_rank, overlap=overlap, grouping=grouping,
@@ -74,21 +90,29 @@ def multiply(
         return out
 
     assert low_rank is None
+    if is_one_launch and _wants_gemv(layers[0], x, batch_invariant, grouping):
+        out = x.new_empty(fused_shape)
+        run_gemv(x, layers, residual, out, gpu, activation=activation, gated=gated, overlap=overlap, grouping=grouping)
+        return out
+
     # For fewer tokens the skinny kernel would apply the activation, to sums that it has not rounded.
     keeps_sums = batch_invariant and is_fusable and (gated or activation != "identity")
     out = x.new_empty((num_rows, out_features), dtype=torch.float32 if keeps_sums else x.dtype)
-    runs = _alike_runs(layers, x)
     _run_by_run(x, runs, residual, out, batch_invariant=batch_invariant, overlap=overlap, grouping=grouping)
     return activate_outputs(out, activation, gated=gated, overlap=overlap, dtype=x.dtype)
 
 
 def is_one_skinny_launch(x: Tensor, layers: Sequence[Operand], gated: bool) -> bool:
-    """Whether the skinny kernel can do all of `multiply`. It applies a gate only between two layers of one width."""
-    if gated:
-        layers = _gate_and_up(layers)
-        if len(layers) != 2 or layers[0].out_features != layers[1].out_features:
-            return False
-    return len(_alike_runs(layers, x)) == 1 and suits_fragments(layers[0], x.shape[1], x.dtype)
+    """Whether the skinny kernel can do all of `multiply`."""
+    runs = _alike_runs(_gate_and_up(layers) if gated else layers, x)
+    return _is_one_launch(runs, gated) and suits_fragments(layers[0], x.shape[1], x.dtype)
+
+
+def _is_one_launch(runs: Sequence[Sequence[Operand]], gated: bool) -> bool:
+    """The skinny and gemv kernels apply a gate only between two layers of one width."""
+    layers = runs[0]
+    is_pair = len(layers) == 2 and layers[0].out_features == layers[1].out_features
+    return len(runs) == 1 and (is_pair or not gated)
 
 
 def multiply_cached(x: Tensor, layer: Operand) -> Tensor:
@@ -98,7 +122,7 @@ def multiply_cached(x: Tensor, layer: Operand) -> Tensor:
         return F.linear(x, dequantize_cached(layer, x.shape[1], x.dtype, exact=False), layer.bias)
     code_values = dequantizer(layer.encoding, x.dtype, x.device).code_values
     key = (layer.encoding, layer.out_features, layer.bias is None, x.shape, x.dtype, x.device)
-    tensors = (x, code_values, layer.codes, layer.scales, layer.zeros, layer.bias)
+    tensors = (x, code_values, *layer.weight_tensors, layer.bias)
     inputs = [tensor for tensor in tensors if tensor is not None]
     return run_cached(key, lambda: multiply(x, [layer]), inputs)
 
@@ -115,15 +139,18 @@ def dequantize_cached(layer: Operand, in_features: int, dtype: torch.dtype, exac
 
 def _gate_and_up(layers: Sequence[Operand]) -> Sequence[Operand]:
     """Split a fused gate and up projection in two, where its layout allows."""
-    can_split = len(layers) == 1 and layers[0].out_features % (2 * STRIP) == 0 and not layers[0].encoding.wraps
+    encoding = layers[0].encoding
+    is_flat = encoding.wraps or encoding.scales.flat
+    can_split = len(layers) == 1 and layers[0].out_features % (2 * STRIP) == 0 and not is_flat
     return layers[0].halves() if can_split else layers
 
 
 def _alike_runs(layers: Sequence[Operand], x: Tensor) -> list[list[Operand]]:
-    """Cut layers into runs of neighbours that are alike, which the skinny and warpgroup kernels take in one launch."""
+    """Cut layers into runs of neighbours that are alike, which all but the tiled kernel take in one launch."""
 
-    def kind(layer: Operand) -> tuple[Encoding, bool, bool]:
-        return layer.encoding, layer.bias is None, suits_fragments(layer, x.shape[1], x.dtype)
+    def kind(layer: Operand) -> tuple[Encoding, torch.dtype, bool, bool]:
+        codes = layer.codes
+        return layer.encoding, codes.dtype, layer.bias is None, codes.data_ptr() % 16 == 0
 
     return [list(run) for _, run in groupby(layers, kind)]
 
@@ -134,8 +161,17 @@ def _has_warpgroup(x: Tensor) -> bool:
 
 def _wants_skinny(x: Tensor, batch_invariant: bool, grouping: Grouping | None) -> bool:
     if grouping:
-        return grouping.tile_tokens <= MAX_SKINNY_TOKENS
+        return GEMV_TOKENS < grouping.tile_tokens <= MAX_SKINNY_TOKENS
     return len(x) <= MAX_SKINNY_TOKENS or (batch_invariant and not _has_warpgroup(x))
+
+
+def _wants_gemv(layer: Operand, x: Tensor, batch_invariant: bool, grouping: Grouping | None) -> bool:
+    if grouping:
+        return grouping.tile_tokens <= GEMV_TOKENS
+    max_tokens = MAX_GEMV_TOKENS if card(x.device).has_tensor_cores else MAX_SKINNY_TOKENS
+    if len(x) > max_tokens and not batch_invariant:
+        return False
+    return suits_gemv(layer, x.shape[1], x.dtype) and not suits_fragments(layer, x.shape[1], x.dtype)
 
 
 def _wants_warpgroup(layer: Operand, x: Tensor, batch_invariant: bool) -> bool:
@@ -144,7 +180,12 @@ def _wants_warpgroup(layer: Operand, x: Tensor, batch_invariant: bool) -> bool:
 
 
 def _suits_cublas(layer: Operand, x: Tensor) -> bool:
-    return layer.encoding.is_dense or (x.shape[0] > MAX_TILED_TOKENS and x.dtype != torch.float32)
+    if layer.encoding.is_dense:
+        return True
+    gpu = card(x.device)
+    if not gpu.has_tensor_cores:
+        return x.shape[0] > MAX_SKINNY_TOKENS
+    return x.shape[0] > (GATHER_TOKENS if gpu.is_plain else MAX_TILED_TOKENS) and x.dtype != torch.float32
 
 
 def _run_by_run(
@@ -166,6 +207,8 @@ def _run_by_run(
         run_out = out[:, start:end]
         if _wants_skinny(x, batch_invariant, grouping) and suits_fragments(run[0], x.shape[1], x.dtype):
             run_skinny(x, run, run_residual, run_out, gpu, overlap=overlap, grouping=grouping)
+        elif _wants_gemv(run[0], x, batch_invariant, grouping):
+            run_gemv(x, run, run_residual, run_out, gpu, overlap=overlap, grouping=grouping)
         elif not grouping and _wants_warpgroup(run[0], x, batch_invariant):
             run_warpgroup(x, run, run_residual, run_out, gpu, batch_invariant=batch_invariant, overlap=overlap)
         elif len(run) > 1:  # the other kernels take one layer at a time

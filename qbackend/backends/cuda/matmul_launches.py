@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from qbackend.backends.cuda import ptx, tilings
+from qbackend.backends.cuda.cards import Card
 from qbackend.backends.cuda.grouping import Grouping
-from qbackend.backends.cuda.launch import Card, launch
+from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.layout import K_TILE, STRIP
 from qbackend.backends.cuda.lora import LowRank
-from qbackend.backends.cuda.operands import Encoding, Operand, dequantizer
-from qbackend.backends.cuda.programs import skinny, tiled, warpgroup
+from qbackend.backends.cuda.operands import Encoding, Operand, dequantizer, gathers
+from qbackend.backends.cuda.programs import gemv, skinny, tiled, warpgroup
 from qbackend.plugin import Activation, ceil_div
+
+WIDENED_WEIGHTS = 2**25  # how much of a 16-bit dense weight is held in float32 at once
 
 
 class _TokenTiles(NamedTuple):
@@ -21,7 +24,7 @@ class _TokenTiles(NamedTuple):
 
     num_tiles: int
     tile_table: Tensor | None = None
-    expert_strides: tuple[int, int] | None = None
+    expert_strides: tuple[int, ...] | None = None
     top_k: int | None = None
 
 
@@ -31,16 +34,14 @@ def _token_tiles(x: Tensor, layer: Operand, tile_tokens: int, grouping: Grouping
     return _TokenTiles(
         num_tiles=len(grouping.tile_table),
         tile_table=grouping.tile_table,
-        expert_strides=(layer.codes.stride(0), layer.scales.stride(0)),
+        expert_strides=tuple(tensor.stride(0) for tensor in (layer.codes, layer.scales, *layer.weight_tensors[3:])),
         top_k=grouping.num_rows // len(x),
     )
 
 
 def _layer_pointers(layers: Sequence[Operand], placeholder: Tensor) -> tuple[tuple[Tensor, ...], ...]:
-    """The `layers` argument of the skinny and warpgroup kernels. A missing bias gets a placeholder, never read."""
-    return tuple(
-        (layer.codes, layer.scales, layer.zeros, placeholder if layer.bias is None else layer.bias) for layer in layers
-    )
+    """A kernel's `layers` argument. A missing bias gets a placeholder, which is never read."""
+    return tuple((*layer.weight_tensors, placeholder if layer.bias is None else layer.bias) for layer in layers)
 
 
 def _fragment_constants(layer: Operand, dequantize_ptx: str | None) -> dict[str, object]:
@@ -57,14 +58,19 @@ def _fragment_constants(layer: Operand, dequantize_ptx: str | None) -> dict[str,
     }
 
 
-def _tiled_constants(encoding: Encoding, dequantize_ptx: str | None) -> dict[str, object]:
-    """The constants that `tiled_matmul` and `dequantize_weight` have in common."""
+def _block_constants(encoding: Encoding) -> dict[str, object]:
+    """The constants that the kernels built on `programs.blocks` have in common."""
+    scales = encoding.scales
+    super_blocks = None
+    if scales.super_block:
+        super_blocks = "flat" if scales.flat else "divide" if scales.divides else "multiply"
     return {
         "BITS": encoding.bits,
+        "VALUES": "table" if isinstance(encoding.values, tuple) else encoding.values or "dense",
         "GROUP_SIZE": encoding.group_size,
-        "WRAPS": encoding.wraps,
-        "HAS_ZEROS": encoding.has_zeros,
-        "DEQUANTIZE_PTX": dequantize_ptx,
+        "HAS_SHIFTS": encoding.has_zeros or encoding.values == "uint",
+        "SUPER_SIZE": scales.super_block,
+        "SUPER_BLOCKS": super_blocks,
     }
 
 
@@ -109,6 +115,39 @@ def run_skinny(
         WARPS=tiling.warps, UNROLL=tiling.unroll, PREFETCH_INPUTS=tiling.prefetch_inputs,
         AWAIT_TABLE=grouping is not None and not grouping.is_written, OVERLAP=overlap,
         num_warps=tiling.warps, maxnreg=tiling.max_registers, **_fragment_constants(layers[0], dequantize_ptx),
+    )  # fmt: skip
+
+
+def run_gemv(
+    x: Tensor,
+    layers: Sequence[Operand],
+    residual: Tensor | None,
+    out: Tensor,
+    gpu: Card,
+    *,
+    activation: Activation = "identity",
+    gated: bool = False,
+    overlap: bool,
+    grouping: Grouping | None,
+) -> None:
+    """Multiply by alike layers in `programs.gemv`."""
+    num_tokens, in_features = x.shape
+    encoding = layers[0].encoding
+    code_values = dequantizer(encoding, x.dtype, x.device).code_values
+    layer_widths = tuple(layer.out_features for layer in layers)
+    num_strips = _num_strips(layers)
+    if grouping:
+        tiling = tilings.gemv_groups(grouping.tile_tokens)
+    else:
+        tiling = tilings.gemv(num_tokens, num_strips, in_features, gated, gpu)
+    tiles = _token_tiles(x, layers[0], tiling.tokens, grouping)
+    launch(
+        gemv.gemv_matmul, (tiles.num_tiles, ceil_div(num_strips, tiling.strips)),
+        x, _layer_pointers(layers, x), layer_widths, code_values, residual, out, len(out), out.stride(0),
+        tiles.tile_table, tiles.expert_strides, tiles.top_k,
+        IN_FEATURES=in_features, HAS_BIAS=layers[0].bias is not None, ACTIVATION=activation, GATED=gated,
+        TOKENS=tiling.tokens, STRIPS=tiling.strips, THREADS=tiling.threads, OVERLAP=overlap,
+        num_warps=tiling.threads // gpu.warp_size, num_stages=1, **_block_constants(encoding),
     )  # fmt: skip
 
 
@@ -182,9 +221,11 @@ def run_tiled(
         tiling = tilings.tiled_groups(grouping.tile_tokens)
     else:
         tiling = tilings.tiled(num_rows, out_features, in_features, gpu)
-    if dequantize_ptx is None or encoding.wraps or encoding.group_size % K_TILE:
-        # These gather a value or a scale for each weight, which takes far more registers and shared memory.
-        tiling = tiling._replace(tokens=32, depth=1)
+    if gathers(layer, x.dtype):
+        tiling = tiling._replace(tokens=tilings.GATHER_TOKENS, depth=1)
+    if x.dtype == torch.float32 and gpu.generation >= 10:
+        # Given 64 rows, Triton 3.6 multiplies float32 in TF32 on Blackwell, whatever precision it is asked for.
+        tiling = tiling._replace(features=32)
     tiles = _token_tiles(x, layer, tiling.tokens, grouping)
     target, target_residual = _split_k_target(out, residual, tiling.splits)
     k_tiles_per_split = ceil_div(ceil_div(in_features, K_TILE), tiling.splits)
@@ -194,8 +235,9 @@ def run_tiled(
         x, layer.weight_tensors, code_values, layer.bias, target_residual, target,
         num_rows, out_features, in_features, target.stride(0), k_tiles_per_split,
         tiles.tile_table, tiles.expert_strides, tiles.top_k,
-        RAGGED=in_features % K_TILE != 0, TILE_TOKENS=tiling.tokens, TILE_FEATURES=tiling.features,
-        num_stages=tiling.depth, **_tiled_constants(encoding, dequantize_ptx),
+        WRAPS=encoding.wraps, DEQUANTIZE_PTX=dequantize_ptx, RAGGED=in_features % K_TILE != 0,
+        AWAIT_DOT=gpu.generation == 9 and x.dtype != torch.float32, WIDEN=not gpu.has_tensor_cores,
+        TILE_TOKENS=tiling.tokens, TILE_FEATURES=tiling.features, num_stages=tiling.depth, **_block_constants(encoding),
     )  # fmt: skip
     if tiling.splits > 1:
         _sum_splits(target, residual, out, overlap=False)
@@ -225,20 +267,38 @@ def run_cublas(x: Tensor, layer: Operand, residual: Tensor | None, out: Tensor) 
     addend = layer.bias
     if residual is not None:
         addend = residual if addend is None else addend + residual
+    if weight.dtype == x.dtype:
+        _addmm(addend, x, weight, out)
+        return
+    step = ceil_div(WIDENED_WEIGHTS, x.shape[1])
+    for start in range(0, len(weight), step):
+        rows = slice(start, start + step)
+        _addmm(None if addend is None else addend[..., rows], x, weight[rows].to(x.dtype), out[:, rows])
+
+
+def _addmm(addend: Tensor | None, x: Tensor, weight: Tensor, out: Tensor) -> None:
     if addend is None:
         torch.mm(x, weight.T, out=out)
     else:
         torch.addmm(addend, x, weight.T, out=out)
 
 
-def dequantize(layer: Operand, in_features: int, dtype: torch.dtype, exact: bool) -> Tensor:
-    """Return the dense weight. Unless `exact`, values and scales may be rounded to `dtype` first, which is quicker."""
-    code_values, dequantize_ptx = dequantizer(layer.encoding, torch.float32 if exact else dtype, layer.codes.device)
-    weight = layer.codes.new_empty((layer.out_features, in_features), dtype=dtype)
-    grid = (ceil_div(in_features, K_TILE), ceil_div(layer.out_features, 64))
+def dequantize(
+    layer: Operand, in_features: int, dtype: torch.dtype, exact: bool, indices: Tensor | None = None
+) -> Tensor:
+    """Return the dense weight, or the rows at `indices`.
+
+    Unless `exact`, values and scales may be rounded to `dtype` first, which is quicker.
+    """
+    encoding = layer.encoding
+    code_values, dequantize_ptx = dequantizer(encoding, torch.float32 if exact else dtype, layer.codes.device)
+    num_rows = layer.out_features if indices is None else len(indices)
+    weight = layer.codes.new_empty((num_rows, in_features), dtype=dtype)
     launch(
-        tiled.dequantize_weight, grid,
-        layer.weight_tensors, code_values, weight, layer.out_features, in_features,
-        TILE_FEATURES=64, **_tiled_constants(layer.encoding, dequantize_ptx),
+        tiled.dequantize_weight, (ceil_div(in_features, K_TILE), ceil_div(num_rows, 64)),
+        layer.weight_tensors, code_values, indices, weight, None if indices is None else num_rows,
+        layer.out_features, in_features,
+        WRAPS=encoding.wraps, DEQUANTIZE_PTX=dequantize_ptx, TILE_FEATURES=64, **_block_constants(encoding),
+        enable_fp_fusion=not (exact and encoding.is_compact),  # the reference rounds a product before it adds to it
     )  # fmt: skip
     return weight

@@ -9,13 +9,15 @@ from torch import Tensor
 from qbackend.backends.cuda import attention as attention_launches
 from qbackend.backends.cuda import experts, latent, norms, recurrent
 from qbackend.backends.cuda.activations import activate
+from qbackend.backends.cuda.cards import card
 from qbackend.backends.cuda.graphs import capture
 from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
-from qbackend.backends.cuda.launch import card, launch
+from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.linear import apply_layers, layer_operand
-from qbackend.backends.cuda.operands import Operand, suits_fragments
+from qbackend.backends.cuda.operands import Operand, suits_fragments, suits_gemv
 from qbackend.backends.cuda.programs import rowwise
 from qbackend.plugin import (
+    WEIGHT_FEATURES,
     Activation,
     Attention,
     Convolution,
@@ -48,7 +50,7 @@ FEATURES = frozenset({
     "MoE.shared_gate",
     "MLP", "Convolution", "GatedDeltaNet", "ShortConvolution", "PerLayerInput",
     "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity",
-    "Adapter", "fp8_inputs", "scale_logits",
+    "Adapter", "fp8_inputs", "scale_logits", "narrow_weights", *WEIGHT_FEATURES,
 })  # fmt: skip
 
 
@@ -62,7 +64,8 @@ class CudaOperations(Operations):
         self.device = device
         self.dtype = dtype
         self.batch_invariant = batch_invariant
-        self._overlap = card(device).overlaps_launches
+        self._gpu = card(device)
+        self._overlap = self._gpu.overlaps_launches
         self._apply_layers = partial(apply_layers, batch_invariant=batch_invariant, overlap=self._overlap)
 
     def refusal(self, sublayer: Sublayer) -> str | None:
@@ -70,9 +73,9 @@ class CudaOperations(Operations):
             return reason
         mixer = sublayer.mixer
         if isinstance(mixer, Attention) and mixer.latent is not None:
-            return latent.refusal(mixer, mixer.latent)
+            return latent.refusal(mixer, mixer.latent, self._gpu)
         if isinstance(mixer, Attention):
-            return attention_launches.refusal(mixer)
+            return attention_launches.refusal(mixer, self._gpu)
         if isinstance(mixer, GatedDeltaNet):
             return recurrent.refusal(mixer)
         if isinstance(mixer, MoE):
@@ -80,8 +83,8 @@ class CudaOperations(Operations):
         return None
 
     def linear_refusal(self, layer: Linear) -> str | None:
-        if self.dtype == torch.float32:
-            return "the fused step on CUDA needs bfloat16 or float16"
+        if self.dtype == torch.float32 and self._gpu.has_tensor_cores:  # on which attention would be in TF32
+            return "the fused step on this GPU needs bfloat16 or float16"
         if isinstance(layer, PackedLinear) and not isinstance(layer.kernel, TritonKernel | FP8MatmulKernel):
             return (
                 f"layer {layer.name!r} runs on the {layer.kernel.name!r} kernel, "
@@ -97,15 +100,21 @@ class CudaOperations(Operations):
         return self._invariance_refusal(*experts.stack_operand(stack))
 
     def _invariance_refusal(self, weight: Operand, in_features: int) -> str | None:
-        if self.batch_invariant and not suits_fragments(weight, in_features, self.dtype):
-            return "batch invariance on CUDA needs every layer's in_features and group size to be multiples of 64"
+        has_kernel = suits_fragments(weight, in_features, self.dtype) or suits_gemv(weight, in_features, self.dtype)
+        if self.batch_invariant and not has_kernel:
+            return "batch invariance on CUDA needs every layer's in_features to be a multiple of 64, and groups of 16"
         return None
 
     def embedding(self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
-        rows = table.index_select(0, indices.flatten())
+        rows = table.index_select(0, indices.flatten()).to(self.dtype)
         if scale != 1:
             rows = rows * scale
         return rows if add is None else rows + add
+
+    def float32_embedding(
+        self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None
+    ) -> Tensor:
+        return self.embedding(table, indices, scale, add)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return norms.normalize(x, norm, overlap=self._overlap)

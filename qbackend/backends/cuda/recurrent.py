@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from qbackend.backends.cuda.cards import card
 from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.norms import rms_arguments
 from qbackend.backends.cuda.programs import chunked_delta
@@ -64,7 +65,7 @@ def delta_rule(
     """As `Operations.delta_rule`."""
     shape = (len(qkv), mixer.value_heads * mixer.value_size)
     readouts = qkv.new_empty(shape, dtype=torch.float32)
-    is_chunked = batch.longest >= MIN_CHUNKED_TOKENS and not batch_invariant
+    is_chunked = batch.longest >= MIN_CHUNKED_TOKENS and not batch_invariant and card(qkv.device).has_tf32
     launch(
         kernels.delta_rule, (batch.num_sequences * ceil_div(mixer.value_size, CHUNK_COLUMNS), mixer.value_heads),
         qkv, gates, gates.stride(0), mixer.log_decay, mixer.decay_bias, state, batch.slots, batch.starts, readouts,

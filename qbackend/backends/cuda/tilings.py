@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 from triton import next_power_of_2
 
-from qbackend.backends.cuda.launch import Card
+from qbackend.backends.cuda.cards import Card
 from qbackend.backends.cuda.layout import K_TILE
 from qbackend.plugin import ceil_div
 
 MAX_SKINNY_TOKENS = 16
+GEMV_TOKENS = 4  # to a program, unless it has only one
+GATHER_TOKENS = 32  # to a program of the tiled matmul, for a layer that `gathers`
 TILED_FEATURES = 64  # output features to a program
 WARPGROUP_FEATURES = 128
 
@@ -23,6 +25,14 @@ class SkinnyTiling(NamedTuple):
     max_registers: int | None = None  # for each thread
 
 
+class GemvTiling(NamedTuple):
+    """The constants of the same names in `gemv_matmul`."""
+
+    tokens: int
+    strips: int
+    threads: int
+
+
 class Tiling(NamedTuple):
     """For the tiled and warpgroup matmuls."""
 
@@ -30,10 +40,6 @@ class Tiling(NamedTuple):
     features: int
     depth: int  # k-tiles that are fetched ahead
     splits: int  # of the k-tiles (split-K), so that the GPU is full
-
-
-def _has_large_shared_memory(gpu: Card) -> bool:
-    return gpu.shared_memory > 128 * 1024
 
 
 def _is_wide(num_strips: int, gpu: Card) -> bool:
@@ -93,9 +99,30 @@ def skinny_groups(in_features: int, bits: int, octets: int) -> SkinnyTiling:
     return SkinnyTiling(strips=2, warps=4, unroll=unroll, prefetch_inputs=False)
 
 
+def gemv(num_tokens: int, num_strips: int, in_features: int, gated: bool, gpu: Card) -> GemvTiling:
+    """Tile a gemv matmul. Its threads decide the order of the sums, so must not depend on the number of tokens.
+
+    It takes about 32 warps in each multiprocessor to hide the wait for weights, so fewer programs have more threads.
+    Two strips share the work of reading the inputs, which pays while there are enough programs.
+    """
+    tile_tokens = 1 if num_tokens <= 2 else GEMV_TOKENS
+    if _is_wide(num_strips, gpu):
+        return GemvTiling(tile_tokens, strips=2, threads=128)
+    if gated:
+        return GemvTiling(tile_tokens, strips=2, threads=256)
+    is_narrow = num_strips <= 2 * gpu.multiprocessors
+    return GemvTiling(tile_tokens, strips=1, threads=512 if is_narrow and in_features >= 2048 else 256)
+
+
+def gemv_groups(tile_tokens: int) -> GemvTiling:
+    """Tile a gemv matmul over experts."""
+    return GemvTiling(tile_tokens, strips=2, threads=128)
+
+
 def tiled(num_tokens: int, out_features: int, in_features: int, gpu: Card) -> Tiling:
     """Tile a tiled matmul. It gets as many splits as the GPU runs at once, of at least 1,024 input features each."""
-    max_tile_tokens = 256 if _has_large_shared_memory(gpu) else 128
+    # With 256 tokens, Ampere spills registers, and one program takes all of Blackwell's tensor memory.
+    max_tile_tokens = 256 if gpu.generation == 9 else 128
     tile_tokens = min(max(32, next_power_of_2(num_tokens)), max_tile_tokens)
     if tile_tokens <= 64:
         depth = 5

@@ -17,7 +17,8 @@ def start_warm_up(device: torch.device) -> None:
 
     def work() -> None:
         """A failure here is of no matter: it comes again in the real work."""
-        triton_cache.triton_key()  # hashes hundreds of megabytes, and is part of every kernel's cache key
+        if hasattr(triton_cache, "triton_key"):  # from Triton 3.5 on
+            triton_cache.triton_key()  # hashes hundreds of megabytes, and is part of every kernel's cache key
         x = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
         F.linear(x, x)
 

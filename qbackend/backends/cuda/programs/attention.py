@@ -74,6 +74,7 @@ def attend(
     GATE_HEAD_STRIDE: tl.constexpr,
     GATE_FEATURE_STRIDE: tl.constexpr,
     HAS_FP8: tl.constexpr,  # whether the GPU converts it
+    WIDEN: tl.constexpr,  # see `functions.for_dot`
     OVERLAP: tl.constexpr,
 ) -> None:
     """Attend for one KV head, tile of tokens and split of the keys.
@@ -131,7 +132,7 @@ def attend(
         threads.await_inputs(OVERLAP)
 
     query_offset = (row * HEADS + head) * HEAD_DIM + feature
-    block_queries = tl.load(queries + query_offset, mask, 0.0)
+    block_queries = functions.for_dot(tl.load(queries + query_offset, mask, 0.0), WIDEN)
     if key_scales is not None and block_queries.dtype == tl.bfloat16:
         query_scales = kv_cache.scale_for(tl.max(tl.abs(block_queries.to(tl.float32)), 1, keep_dims=True))
         block_queries = (block_queries * kv_cache.reciprocal(query_scales)).to(tl.float16)
@@ -140,7 +141,8 @@ def attend(
     if rotary_queries is not None:
         rotary_feature = tl.arange(0, BLOCK_ROTARY)[None, :]
         rotary_offset = (row * HEADS + head) * ROTARY_DIM + rotary_feature
-        tile_inputs += (tl.load(rotary_queries + rotary_offset, query_exists & (rotary_feature < ROTARY_DIM), 0.0),)
+        rotary_part = tl.load(rotary_queries + rotary_offset, query_exists & (rotary_feature < ROTARY_DIM), 0.0)
+        tile_inputs += (functions.for_dot(rotary_part, WIDEN),)
     if FIXED_SPLITS is None:
         total = _attend_split(
             tile_inputs, split, cycle, keys, values, key_scales, value_scales, block_table, cache_head, softcap,
@@ -231,15 +233,15 @@ def _attend_split(
         elif key_scales is None:
             block_values = (tl.load(values + offset[:, None] + feature, cache_mask, 0),)
         else:
-            block_keys = kv_cache.decode(block_keys, HAS_FP8).to(queries.dtype)
+            block_keys = kv_cache.decode(block_keys, HAS_FP8)
             block_values = _load_fp8_values(values, offset, is_needed, HEAD_DIM, queries.shape[1], HAS_FP8)
             # Triton would have every thread load all the scales that it needs, if there were fewer than threads.
             scales = tl.where(tl.arange(0, 2)[None, :] == 0, key_scales, value_scales) + scale_offset[:, None]
             key_scale, value_scale = tl.split(tl.load(scales, is_needed[:, None], 0.0)[None, :, :])
 
-        scores = tl.dot(queries, tl.trans(block_keys))
+        scores = tl.dot(queries, tl.trans(block_keys.to(queries.dtype)))
         if ROTARY_DIM:
-            scores = tl.dot(tile_inputs[5], tl.trans(rotary_keys), scores)
+            scores = tl.dot(tile_inputs[5], tl.trans(rotary_keys.to(queries.dtype)), scores)
         if key_scales is not None:
             scores *= key_scale
         if softcap is None:

@@ -13,11 +13,11 @@ and a matmul runs one program for each tile. With tiles of four rows, and the ex
     2        0   2   3   5      2
     3        6  -1  -1  -1      2
 
-One token's experts all differ, so each row is a tile, and its int64 experts stand in for the table.
+Where each row is a tile, as it is for one token, whose experts all differ, the int64 experts stand in for the table.
 
 A grouped matmul takes three more arguments: the `tile_table`; `expert_strides`, the distance from one expert to the
-next in the codes and in the scales; and `top_k`, by which it divides an output row to find its input row. That is 1
-for the down projection, whose input already has a row for each choice.
+next in each of a layer's tensors but the third, which lies like the scales; and `top_k`, by which it divides an output
+row to find its input row. That is 1 for the down projection, whose input already has a row for each choice.
 """
 
 import triton
@@ -101,17 +101,18 @@ def output_row(tile_table: tl.tensor, index: tl.tensor, num_rows: tl.tensor, TIL
 def select_expert(
     layer: tl.tuple, tile_table: tl.tensor, expert_strides: tl.tuple, TILE_TOKENS: tl.constexpr
 ) -> tl.tuple:
-    """The codes, scales and zero points of this program's expert. Without a tile table, they are the layer's own."""
-    codes = layer[0]
-    scales = layer[1]
-    zeros = layer[2]
+    """A layer's pointers, moved to this program's expert. Without a tile table, they are the layer's own."""
+    selected = layer
     if tile_table is not None:
         ROWS: tl.constexpr = 0 if tile_table.dtype.element_ty == tl.int64 else TILE_TOKENS
         expert = tl.load(tile_table + tl.program_id(0) * (ROWS + 1) + ROWS).to(tl.int64)
-        codes += expert * expert_strides[0]
-        scales += expert * expert_strides[1]
-        zeros += expert * expert_strides[1]
-    return codes, scales, zeros
+        selected = ()
+        for index in tl.static_range(len(layer)):
+            pointer = layer[index]
+            if index <= len(expert_strides):  # which leaves out the bias
+                pointer += expert * expert_strides[index if index < 2 else index - 1]
+            selected += (pointer,)
+    return selected
 
 
 @triton.jit

@@ -32,26 +32,8 @@ TABLE_BYTES = tl.constexpr(256 * 32 * 4)
 
 
 @triton.jit
-def locate_strip(layers: tl.tuple, layer_widths: tl.tuple, strip: tl.tensor, TILE_STRIPS: tl.constexpr) -> tl.tuple:
-    """Find a strip among layers whose outputs are concatenated, counting each as whole tiles of `TILE_STRIPS`.
-
-    Returns `(layer, its out_features, strip in it, the layer's first column in the output)`.
-    """
-    layer = layers[0]
-    out_features = layer_widths[0]
-    first_column = 0
-    for index in tl.static_range(1, len(layers)):
-        if strip * 16 >= out_features:
-            strip -= tl.cdiv(out_features, 16 * TILE_STRIPS) * TILE_STRIPS
-            first_column += out_features
-            layer = layers[index]
-            out_features = layer_widths[index]
-    return layer, out_features, strip, first_column
-
-
-@triton.jit
 def load_weights(
-    location: tl.tuple,  # as `locate_strip` gives it
+    location: tl.tuple,  # as `strips.locate` gives it
     k_tile: tl.tensor,
     lane: tl.tensor,
     in_features: tl.tensor,

@@ -1,4 +1,4 @@
-"""The activations and norms that several kernels apply to float32 values in registers."""
+"""The activations, norms and conversions that several kernels apply to values in registers."""
 
 import triton
 import triton.language as tl
@@ -30,6 +30,12 @@ def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     if cap is not None:
         x = cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
     return x
+
+
+@triton.jit
+def for_dot(x: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+    """An operand of `tl.dot`, in float32 for a GPU without tensor cores. There Triton 3.3 compiles no other."""
+    return x.to(tl.float32) if WIDEN else x
 
 
 @triton.jit

@@ -57,6 +57,7 @@ def absorb_and_cache(
     BLOCK_KEY: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
+    WIDEN: tl.constexpr,  # see `functions.for_dot`
     OVERLAP: tl.constexpr,
 ) -> None:
     """Make the queries, and store the tokens in the cache.
@@ -77,7 +78,9 @@ def absorb_and_cache(
         weights = tl.load(rows + column, (feature[:, None] < KEY_SIZE) & (column < RANK), 0.0)
         threads.await_inputs(OVERLAP)
         plain = tl.load(head_query + feature[None, :], exists & (feature[None, :] < KEY_SIZE), 0.0)
-        tl.store(queries + (token * HEADS + head) * RANK + column, tl.dot(plain, weights), exists & (column < RANK))
+        head_queries = queries + (token * HEADS + head) * RANK + column
+        absorbed = tl.dot(functions.for_dot(plain, WIDEN), functions.for_dot(weights, WIDEN))
+        tl.store(head_queries, absorbed, exists & (column < RANK))
     else:
         pair = tl.arange(0, BLOCK_PAIRS)[None, :]
         latent_feature = tl.arange(0, BLOCK_RANK)
@@ -131,6 +134,7 @@ def expand_values(
     TILE_TOKENS: tl.constexpr,
     TILE_FEATURES: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    WIDEN: tl.constexpr,  # see `functions.for_dot`
     OVERLAP: tl.constexpr,
 ) -> None:
     """Multiply by the values' half of the expansion. The grid is (tiles of tokens, heads, tiles of features)."""
@@ -145,4 +149,5 @@ def expand_values(
     exists = token < num_tokens
     latents = tl.load(mixed + (token * HEADS + head) * RANK + column[None, :], exists & (column[None, :] < RANK), 0.0)
     target = out + (token * HEADS + head) * VALUE_SIZE + feature
-    tl.store(target, tl.dot(latents, weights), exists & (feature < VALUE_SIZE))
+    expanded = tl.dot(functions.for_dot(latents, WIDEN), functions.for_dot(weights, WIDEN))
+    tl.store(target, expanded, exists & (feature < VALUE_SIZE))

@@ -6,7 +6,9 @@ All the adapters of the layers that share an input share each launch. There are 
     otherwise   the matmul, then shrink_tiles, and then expand_tiles adds to the matmul's output in place
 
 The first is for adapters of one rank and dtype. The second takes any, and its tiles have fixed sizes, so it is batch
-invariant. A "span" is the `(first, end)` columns of the concatenated outputs to which an adapter adds.
+invariant. It multiplies in TF32 on the GPUs that have it, as Triton does by default.
+
+A "span" is the `(first, end)` columns of the concatenated outputs to which an adapter adds.
 """
 
 import triton
@@ -141,7 +143,7 @@ def shrink_tiles(
                 weights = tl.load(
                     downs[index] + rank * IN_FEATURES + feature[:, None], (rank < ranks[index]) & exists[:, None], 0.0
                 )
-                total = tl.dot(inputs.to(tl.float32), weights.to(tl.float32), total, input_precision="tf32")
+                total = tl.dot(inputs.to(tl.float32), weights.to(tl.float32), total)
             total *= scales[index]
         first_rank -= (ranks[index] + RANK_TILE - 1) // RANK_TILE * RANK_TILE
     column = tl.program_id(1) * RANK_TILE + tl.arange(0, RANK_TILE)[None, :]
@@ -183,6 +185,6 @@ def expand_tiles(
                 for split in tl.static_range(SPLITS):
                     offset = (split * num_tokens + token) * WIDTH + rank[None, :]
                     inputs += tl.load(low_rank + offset, token < num_tokens, 0.0)
-                total = tl.dot(inputs, weights.to(tl.float32), total, input_precision="tf32")
+                total = tl.dot(inputs, weights.to(tl.float32), total)
         low_rank += (ranks[index] + RANK_TILE - 1) // RANK_TILE * RANK_TILE
     tl.store(out + token * out_features + column, total, mask)

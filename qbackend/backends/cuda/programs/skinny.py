@@ -23,7 +23,7 @@ depends on `WARPS` alone, and not on the other tokens: this kernel is batch inva
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import experts, fragments, functions, lora, threads
+from qbackend.backends.cuda.programs import experts, fragments, functions, lora, strips, threads
 
 
 @triton.jit(do_not_specialize=["num_tokens", "out_stride", "top_k"])
@@ -73,17 +73,11 @@ def skinny_matmul(
             return
 
     # Find this program's strips, and the token that this thread reads in each octet.
-    selected = ()
-    for index in tl.static_range(len(layers)):
-        codes, scales, zeros = experts.select_expert(layers[index], tile_table, expert_strides, TILE_TOKENS)
-        selected += ((codes, scales, zeros, layers[index][3]),)
     locations = ()
     for index in tl.static_range(STRIPS):
-        if GATED:  # a strip of the gate, then the same strip of the up projection
-            strip = tl.program_id(1) * (STRIPS // 2) + index // 2
-            locations += ((selected[index % 2], layer_widths[index % 2], strip, 0),)
-        else:
-            locations += (fragments.locate_strip(selected, layer_widths, tl.program_id(1) * STRIPS + index, 1),)
+        locations += (
+            strips.of_program(layers, layer_widths, tile_table, expert_strides, TILE_TOKENS, index, STRIPS, GATED),
+        )
     input_rows = ()
     for octet in tl.static_range(OCTETS):
         out_row = experts.output_row(tile_table, octet * 8 + lane // 4, num_tokens, TILE_TOKENS)

@@ -27,7 +27,7 @@ sum while the other warpgroup has the tensor cores. With splits, each is one cha
 import triton
 import triton.language as tl
 
-from qbackend.backends.cuda.programs import fragments, threads, tiled
+from qbackend.backends.cuda.programs import fragments, strips, threads, tiled
 
 
 @triton.jit(do_not_specialize=["num_tokens", "tile_tokens"])
@@ -109,7 +109,7 @@ def warpgroup_matmul(
     lane = thread % 32
     warp = thread // 32
     first_token = tl.program_id(0) * TILE_TOKENS
-    layer, out_features, first_strip, first_column = fragments.locate_strip(
+    layer, out_features, first_strip, first_column = strips.locate(
         layers, layer_widths, tl.program_id(1) * WARPS, WARPS
     )
     codes, scales, _zeros, bias = layer
