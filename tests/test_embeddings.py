@@ -23,8 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::qbackend.SlowPathWarning")
 class PackedSource(ModuleSource):
     """A tiny model whose embedding and blocks come quantized. `dense` has the same values."""
 
-    def __init__(self, kind, is_tied, encoding="q8_0"):
-        model = tiny_model(kind, tie_word_embeddings=is_tied, num_hidden_layers=1)
+    def __init__(self, kind, is_tied, encoding="q8_0", **changes):
+        model = tiny_model(kind, tie_word_embeddings=is_tied, num_hidden_layers=1, **changes)
         modules = {"model.embed_tokens": model.model.embed_tokens, **linear_layers(model)}
         del modules["lm_head"]
         self.weights = {
@@ -106,6 +106,15 @@ def test_the_embedding_keeps_a_copy_if_the_heads_kernel_cannot_look_rows_up(kern
     assert model.get_input_embeddings().table.choice.kernel.name == "portable"
     assert any("rows differ" in str(warning.message) for warning in recwarn) == (kernel is ShiftedLookUp)
     assert torch.equal(model.get_input_embeddings()(torch.arange(203)), source.dense.model.embed_tokens.weight)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_plan_counts_a_packed_embedding_once_and_as_no_matmul(is_tied):
+    source = PackedSource("llama", is_tied, vocab_size=8192)
+    (usage,) = qbackend.plan(source, device="cpu", dtype="float32").to_dict()["devices"].values()
+    held = qbackend.report(qbackend.load(source, device="cpu", dtype="float32", check=False)).to_dict()["bytes"]
+    assert usage["weights"] == pytest.approx(held, rel=0.01)
+    assert usage["workspace"] < 2048 * 8192
 
 
 def test_ids_out_of_range_and_writes_are_refused():

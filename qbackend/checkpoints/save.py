@@ -265,6 +265,11 @@ def _choose_format(weights: Mapping[str, QuantizedWeight]) -> tuple[Format, dict
     specs = {weight.spec for weight in weights.values()}
     needed = frozenset().union(*(spec.features for spec in specs))
     writers = sorted(registry().formats.values(), key=lambda writer: -writer.priority)
+    known = frozenset().union(*(writer.features for writer in writers))
+    for name, weight in weights.items():
+        if not known_forms(weight.spec, known):
+            missing = " and ".join(sorted(weight.spec.forms()[-1].features - known))
+            raise CheckpointError(f"No standard format holds these weights exactly: {name} has {missing}.")
     attempts = [(writer, writer.features) for writer in writers if writer.features & needed]
     attempts.sort(key=lambda attempt: not needed <= attempt[1])
     attempts += [(writer, frozenset()) for writer in writers]

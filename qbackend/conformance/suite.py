@@ -68,9 +68,9 @@ def _kernel_cases(device: torch.device, encoding: str, spec_for: samples.SpecFor
     default_dtype = registry().backend(device.type).dtypes(device)[0]
     is_compact = spec_for in samples.COMPACT_ENCODINGS.values()
     in_every_dtype = kernels.COMPACT_IN_EVERY_DTYPE if is_compact else kernels.IN_EVERY_DTYPE
-    in_one_dtype = (*kernels.IN_ONE_DTYPE, *groups.CHECKS)
+    in_one_dtype = [*kernels.IN_ONE_DTYPE, *groups.CHECKS]
     if is_compact:
-        in_one_dtype = (*kernels.COMPACT_IN_ONE_DTYPE, groups.group_sizes)
+        in_one_dtype = [*kernels.COMPACT_IN_ONE_DTYPE, groups.group_sizes]
     for kernel in registry().kernels_for(device):
         for dtype in COMPUTE_DTYPES:
             subject = Subject(kernel, device, spec_for, dtype)

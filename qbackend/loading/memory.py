@@ -231,19 +231,24 @@ class Footprint:
 
     def _workspace_bytes(self, layers: dict[str, LayerSpec], context: int, device: torch.device) -> int:
         """A prefill's widest activations and one layer dequantized for a large matmul, or what loading needs."""
-        shapes = [(spec.rows, spec.columns) for spec in count_specs(layers.values())]
-        if not shapes:
-            shapes = [(self.setting("intermediate_size"), 0)]
-        widest_layer = max(out_features + in_features for out_features, in_features in shapes)
+        tables = [
+            name for name, module in self._model.named_modules() if isinstance(module, nn.Embedding) and name in layers
+        ]
+        specs = count_specs(layer for name, layer in layers.items() if name not in tables)
+        shapes = [(spec.rows, spec.columns) for spec in specs]
+        # The output head, which is in no block, runs only on a prefill's last token.
+        inner = count_specs(layer for name, layer in layers.items() if name not in (*tables, "lm_head"))
+        widths = [spec.rows + spec.columns for spec in inner]
+        widest_layer = max(widths, default=self.setting("intermediate_size"))
         stacks = [name for name in layers if name in self._projections]
         experts = count_specs(layer for name, layer in layers.items() if name in self._projections or is_expert(name))
         widest_expert = max((spec.rows + spec.columns for spec in experts), default=0)
         per_token = max(3 * widest_layer, 2 * self.setting("num_experts_per_tok") * widest_expert)
         activations = min(context, PREFILL_TOKENS) * per_token
-        largest_weight = max(map(math.prod, shapes))
-        # A stack is held twice while a kernel repacks it.
-        largest_stack = max((self.layer_bytes(name, layers[name], device) for name in stacks), default=0)
-        return max((activations + largest_weight) * self._itemsize, largest_stack)
+        largest_weight = max(map(math.prod, shapes), default=0)
+        # A stack or an embedding is held twice while a kernel repacks it.
+        repacked = max((self.layer_bytes(name, layers[name], device) for name in (*stacks, *tables)), default=0)
+        return max((activations + largest_weight) * self._itemsize, repacked)
 
     def _cache_bytes(self, context: int) -> dict[str, int]:
         """The KV cache and the recurrent state of each decoder block, in a model that generates."""
