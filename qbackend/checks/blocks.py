@@ -65,14 +65,15 @@ class _ReferenceStack(nn.Module):
 
 
 class _ReferenceLinear(nn.Module):
-    """A quantized layer as a plain matmul with its dequantized weight, on the CPU."""
+    """A quantized layer as a plain matmul with its dequantized weight, on the CPU, in a block on any device."""
 
-    def __init__(self, layer: QuantizedLinear, dtype: torch.dtype) -> None:
+    def __init__(self, layer: QuantizedLinear, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self._layer = (layer,)  # in a tuple, so that it is no child
         self.bias = layer.bias
         self.in_features = layer.in_features
         self.out_features = layer.out_features
+        self.device = device
         self.dtype = dtype
 
     @cached_property
@@ -81,12 +82,12 @@ class _ReferenceLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return self.quantized.decode().to(self.dtype)
+        return self.quantized.decode().to(self.device, self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.numel() == 0:
             return x.new_empty((*x.shape[:-1], self.out_features))
-        output = _reference_matmul(self.quantized, x)
+        output = _reference_matmul(self.quantized, x.cpu()).to(x.device)
         if self.bias is not None:
             output = output + self.bias
         return output.to(x.dtype)
@@ -112,15 +113,25 @@ class BlockCall:
         return first_tensor(self.arguments)
 
     def reference(self, dtype: torch.dtype) -> Tensor:
-        """The block's output on the CPU, from dequantized weights, where `dtype` replaces the compute dtype."""
+        """The block's output on the CPU, from dequantized weights, where `dtype` replaces the compute dtype.
 
+        Some of optimum-habana's blocks run only on the card. Then only their linear layers leave it.
+        """
+        try:
+            return self._reference_on(torch.device("cpu"), dtype)
+        except RuntimeError:
+            if not type(self.block).__module__.startswith("optimum.habana."):
+                raise
+        return self._reference_on(self.output.device, dtype)
+
+    def _reference_on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         def convert(tensor: Tensor) -> Tensor:
-            return tensor.to("cpu", dtype if tensor.dtype == self.dtype else None, copy=True)
+            return tensor.to(device, dtype if tensor.dtype == self.dtype else None, copy=True)
 
         def reference_layer(module: nn.Module) -> nn.Module | None:
             if isinstance(module, QuantizedStack):
                 return _ReferenceStack(module)
-            return _ReferenceLinear(module, dtype) if isinstance(module, QuantizedLinear) else None
+            return _ReferenceLinear(module, device, dtype) if isinstance(module, QuantizedLinear) else None
 
         clone = shallow_copy(self.block, reference_layer)
         convert_tensors(clone, lambda _, tensor: convert(tensor), set())

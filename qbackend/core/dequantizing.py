@@ -24,6 +24,9 @@ class DequantizingKernel(Kernel):
         The tensors may have one more axis, over several weights, which then comes first in the result too.
         """
 
+    def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+        return self.dequantize(packed, spec, torch.float32).to(dtype)
+
     def multiply(self, x: Tensor, packed: Packed, spec: WeightSpec, bias: Tensor | None) -> Tensor:
         return F.linear(x, self.dequantize(packed, spec, x.dtype), bias)
 

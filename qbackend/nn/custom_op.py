@@ -63,7 +63,8 @@ def _look_up(indices: Tensor, tensors: list[Tensor], op_key: str, dtype: torch.d
 
 
 look_up_operator = torch.library.custom_op("qbackend::look_up", _look_up, mutates_args=())
-operator = torch.library.custom_op("qbackend::linear", _linear, mutates_args=())
+# Not "linear": Gaudi's compiler goes by an operator's bare name, and would take it for torch's.
+operator = torch.library.custom_op("qbackend::quantized_linear", _linear, mutates_args=())
 _gradient_operator = torch.library.custom_op("qbackend::input_gradient", _input_gradient, mutates_args=())
 
 

@@ -3,12 +3,14 @@
 A kernel sees only a contiguous, non-empty 2-D input on the current device. It never deals with a column order.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from qbackend.core.dequantizing import DequantizingKernel
 from qbackend.core.kernel import Kernel, Packed, Stack
 from qbackend.core.registry import registry
 from qbackend.core.weights import QuantizedWeight, WeightSpec, round_inputs
@@ -23,7 +25,7 @@ def multiply(kernel: Kernel, packed: Packed, spec: WeightSpec, x: Tensor, bias: 
     out_shape = (*x.shape[:-1], spec.rows)
     if x.numel() == 0:
         return x.new_empty(out_shape)
-    with registry().backends[x.device.type].guard(x.device):
+    with nullcontext() if torch.compiler.is_compiling() else registry().backends[x.device.type].guard(x.device):
         x = _kernel_input(x.reshape(-1, spec.columns), packed.get("order"), kernel, spec)
         return kernel.multiply(x, packed, spec, bias).view(out_shape)
 
@@ -82,17 +84,18 @@ def restore(kernel: Kernel, packed: Packed, spec: WeightSpec) -> QuantizedWeight
 
 
 def to_dense(kernel: Kernel, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-    """Dequantize a packed weight, on the backend's work device.
+    """Dequantize a packed weight: where it is if its kernel always does so, or else on the backend's work device.
 
-    The load check does not cover a kernel's own `to_dense`, so its first result for each spec is checked here.
+    The load check does not cover another kernel's own `to_dense`, so its first result for each spec is checked here.
     """
-    tensors = on_work_device(packed)
+    always_dequantizes = isinstance(kernel, DequantizingKernel)
+    tensors = dict(packed) if always_dequantizes else on_work_device(packed)
     order = tensors.pop("order", None)
     device = next(iter(tensors.values())).device
     with registry().backend(device.type).guard(device):
         dense = kernel.to_dense(tensors, spec, dtype)
         case = (type(kernel), spec, dtype, device)
-        if case not in _verified_to_dense and type(kernel).to_dense is not Kernel.to_dense:
+        if not always_dequantizes and case not in _verified_to_dense and type(kernel).to_dense is not Kernel.to_dense:
             reference = Kernel.to_dense(kernel, tensors, spec, dtype)
             if not torch.equal(dense, reference):
                 raise ConsistencyError(f"Kernel {kernel.name!r} on {device} dequantizes {spec.label} weights wrongly.")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbackend.core.dequantizing import DequantizingKernel
 from qbackend.core.kernel import Packed
 from qbackend.core.weights import QuantizedWeight
 from qbackend.core.widening import extras_for_narrowing, narrow, spec_of_scales, widen
@@ -77,7 +78,7 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         return LazyWeight(self, (self.out_features, self.in_features), self.dtype, self.device)
 
     def dequantize(self) -> Tensor:
-        """The dense weight in the layer's dtype, on the backend's work device."""
+        """The dense weight in the layer's dtype, on its device or on the backend's work device."""
         return functional.to_dense(self.choice.kernel, self.packed, self.spec, self.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -95,11 +96,17 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
     def _matmul(self, x: Tensor) -> Tensor:
         """Call the kernel by the cheapest route that works: under `torch.compile`, under autograd, or directly."""
         bias = self._checked_bias()
-        if torch.compiler.is_compiling():
+        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+        if torch.compiler.is_compiling() and (needs_gradient or not self._is_traceable):
             return custom_op.operator(x, bias, list(self.buffers(recurse=False)), self._op_key)
-        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        if needs_gradient:
             return custom_op.EagerMatmul.apply(x, bias, list(self.packed.values()), self._op_key)
         return functional.multiply(self.choice.kernel, self.packed, self.spec, x, bias)
+
+    @property
+    def _is_traceable(self) -> bool:
+        """Whether a compiler should see the kernel's own operations. On a CPU they come in too many slices."""
+        return isinstance(self.choice.kernel, DequantizingKernel) and self.device.type != "cpu"
 
     def _checked_bias(self) -> Tensor | None:
         """The bias, which users can replace, once it is known to be safe for a kernel to index."""
