@@ -1,11 +1,11 @@
-"""A backend for whichever device `torch.accelerator` offers: XPU, MPS, NPU. The portable kernel does the work."""
+"""A backend for whichever device `torch.accelerator` offers: XPU, MPS, NPU. The portable code does the work."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import torch
 
-from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, hookimpl
+from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Operations, PortableOperations, hookimpl
 
 qbackend_api = 1
 BUILT_IN = ("cuda", "hpu")
@@ -13,6 +13,8 @@ BUILT_IN = ("cuda", "hpu")
 
 class AcceleratorBackend(Backend):
     """One device type, driven through its module in torch, such as `torch.xpu`."""
+
+    static_shapes = True  # the libraries behind these devices build a program for each shape
 
     def __init__(self, device_type: str) -> None:
         self.name = device_type
@@ -49,6 +51,9 @@ class AcceleratorBackend(Backend):
 
     def synchronize(self, device: torch.device) -> None:
         self.module.synchronize()
+
+    def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations:
+        return PortableOperations()
 
 
 @hookimpl

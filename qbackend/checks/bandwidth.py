@@ -30,14 +30,16 @@ def _read_seconds(tensors: Sequence[Tensor]) -> float:
     words = [_as_words(tensor) for tensor in tensors]
     backend.synchronize(device)
     started = time.perf_counter()
-    for tensor in words:
-        tensor.amax()
+    results = [tensor.amax() for tensor in words]
     backend.synchronize(device)
+    del results  # only now, since a lazy device skips work whose result has been dropped
     return time.perf_counter() - started
 
 
 def read_rate(tensors: Sequence[Tensor], repeats: int) -> float:
     """How fast the device reads these tensors, in bytes a second: the best of several tries."""
+    if registry().backend(tensors[0].device.type).static_shapes:
+        repeats += 1  # the first includes compiling
     seconds = min(_read_seconds(tensors) for _ in range(repeats))
     return sum(tensor.nbytes for tensor in tensors) / seconds
 

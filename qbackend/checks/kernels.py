@@ -120,7 +120,7 @@ class KernelChecker:
                 parts.append(checked_part)
             return Measurement.overall(measurements), parts
 
-        return self._first_to_pass(name, weights.spec, device, dtype, attempt)
+        return self._first_to_pass(name, weights.spec, device, dtype, attempt, is_stack=True)
 
     def _first_to_pass(
         self,
@@ -129,6 +129,7 @@ class KernelChecker:
         device: torch.device,
         dtype: torch.dtype,
         attempt: Callable[[Kernel, KernelKey], tuple[Measurement | None, Held]],
+        is_stack: bool = False,
     ) -> tuple[Choice, Held]:
         """Try the kernels in order. `attempt` packs the key's form of the weight and checks it, and raises if wrong."""
         backend = registry().backend(device.type)
@@ -138,7 +139,7 @@ class KernelChecker:
             key = KernelKey(kernel.name, spec, device, dtype, kernel.precision)
             try:
                 with backend.guard(device), torch.no_grad():
-                    form = self._form_for(kernel, key)
+                    form = "takes no experts" if is_stack and not kernel.takes_experts else self._form_for(kernel, key)
                     if isinstance(form, str):
                         rejected[kernel.name] = form
                         continue

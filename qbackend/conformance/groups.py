@@ -19,8 +19,8 @@ class Experts:
     """Random experts of one shape, both one by one and stacked."""
 
     def __init__(self, subject: Subject, shape: Shape, count: int = NUM_EXPERTS) -> None:
-        if subject.backend.work_device(subject.device) != subject.device:
-            raise NotRunError("experts are not stacked on this device")
+        if not subject.kernel.takes_experts:
+            raise NotRunError("the kernel takes no experts")
         self.layers = subject.layers([shape] * count)
         packed = {}
         for name in self.layers[0].packed:

@@ -14,6 +14,8 @@ from qbackend.core.expert_cache import ExpertFetcher
 if TYPE_CHECKING:
     from qbackend.core.fused_ops import Operations
 
+SHORTEST_BUCKET = 32
+
 Result = TypeVar("Result")
 
 
@@ -38,6 +40,9 @@ class Backend(ABC):
     index_hint: ClassVar[str] = ""  # added to the error for a device index that does not exist
     # Whether generation should queue the next decode step before it has read the last token on the host.
     runs_ahead: ClassVar[bool] = False
+    # Whether the device compiles a program for each new shape. Generation then pads its work to a few shapes, and
+    # allows a captured step to round otherwise than the step itself.
+    static_shapes: ClassVar[bool] = False
 
     @abstractmethod
     def devices(self) -> list[DeviceInfo]:
@@ -74,9 +79,12 @@ class Backend(ABC):
     def prompt_bucket(self, tokens: int) -> int | None:
         """The length to which a prompt of `tokens` tokens is padded, for generation with a static KV cache.
 
-        None means that static shapes gain nothing on this backend, and turns that path off.
+        None turns that path off. With `static_shapes`, the default is a power of two, and the fused step's prompts and
+        caches are padded in the same way.
         """
-        return None
+        if not self.static_shapes:
+            return None
+        return max(SHORTEST_BUCKET, 1 << (tokens - 1).bit_length())
 
     def paging_rate(self, device: torch.device) -> float:
         """The read speed, in bytes a second, at or below which weights must have been paged out to the host."""
@@ -115,5 +123,8 @@ class Backend(ABC):
         return ExpertFetcher(device)
 
     def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> "Operations | None":
-        """The operations from which the fused decode step is built, or None if this backend has none."""
+        """The operations from which the fused decode step is built, or None if this backend has none.
+
+        `PortableOperations(partial(self.capture, device))` runs on any device.
+        """
         return None

@@ -39,6 +39,7 @@ class Kernel(ABC):
     # A dtype to whose tolerance it is held if the compute dtype is finer. It is then chosen only where that will do.
     precision: ClassVar[torch.dtype | None] = None
     rounds_inputs: ClassVar[bool] = False  # whether it applies `spec.fp8_inputs` itself; else qbackend does
+    takes_experts: ClassVar[bool] = True  # if not, a stack of experts goes to the next kernel
 
     @abstractmethod
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:

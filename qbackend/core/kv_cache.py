@@ -59,29 +59,34 @@ class KVCache:
 
     def read(self, sequences: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
         """`[2, *slots.shape, kv_heads, head_size]` keys and values. `sequences` is broadcast against `slots`."""
-        pages, offsets = self._locate(sequences, slots)
-        entries = torch.stack([stored[pages, :, offsets] for stored in self._indexable()])
+        index = self._index(sequences, slots)
+        entries = torch.stack([stored[index] for stored in self._indexable()])
         if self.scales is None:
             return entries.to(dtype)
-        scales = torch.stack([stored[pages, :, offsets] for stored in self.scales])
+        scales = torch.stack([stored[index] for stored in self.scales])
         return (entries.view(torch.float8_e4m3fn).float() * scales[..., None]).to(dtype)
 
     def write(self, sequences: Tensor, slots: Tensor, entries: Tensor, may_be_rounded: bool = False) -> None:
         """Store keys and values, shaped as `read` gives them. Any that go to the same place must be equal."""
-        pages, offsets = self._locate(sequences, slots)
+        index = self._index(sequences, slots)
         if self.scales is not None:
             codes, scales = quantize_heads(entries, may_be_rounded)
             entries = codes.view(torch.uint8)
             for stored, new in zip(self.scales, scales, strict=True):
-                stored[pages, :, offsets] = new
+                stored[index] = new
         for stored, new in zip(self._indexable(), entries, strict=True):
-            stored[pages, :, offsets] = new.to(stored.dtype)
+            stored[index] = new.to(stored.dtype)
 
     def _indexable(self) -> tuple[Tensor, Tensor]:
         """The keys and values, as bytes if they are FP8, which not every device can index."""
         if self.scales is None:
             return self.keys, self.values
         return self.keys.view(torch.uint8), self.values.view(torch.uint8)
+
+    def _index(self, sequences: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Every head of each token. A slice between two index tensors would break a graph on Gaudi."""
+        pages, offsets = self._locate(sequences, slots)
+        return pages[..., None], torch.arange(self.keys.shape[1], device=slots.device), offsets[..., None]
 
     def _locate(self, sequences: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's page, and its offset there."""

@@ -50,7 +50,7 @@ def forward(
     logits_to_keep = arguments.get("logits_to_keep", 0)
     returns_cache = _returns_cache(model, arguments)
     # A call that brings no cache often wants only the logits, and should then leave no session's memory behind.
-    is_alone = cache is None and not (returns_cache and step.has_fp8_cache)
+    is_alone = cache is None and not (returns_cache and step.has_fp8_cache) and not step.static_shapes
     require_same_call(step, CallPath.FUSED_FORWARD, batch, logits_to_keep, is_alone)
     if cache is None and returns_cache:
         cache = compat.new_cache(model.config.get_text_config())

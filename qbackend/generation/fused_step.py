@@ -21,6 +21,7 @@ from qbackend.core.model_spec import (
     features_of,
     parts_of,
 )
+from qbackend.core.registry import registry
 from qbackend.core.weights import ceil_div
 from qbackend.generation.segments import OperationsOn, Segment, split_into_segments
 from qbackend.generation.sharding import linear
@@ -60,6 +61,8 @@ class FusedStep:
         self.operations = self.segments[0].operations
         self.device = self.segments[0].device
         self.dtype = spec.dtype
+        backends = [registry().backend(segment.device.type) for segment in self.segments]
+        self._buckets = [backend.prompt_bucket for backend in backends if backend.static_shapes]
         self.max_seq_len = min(spec.max_seq_len or MOST_POSITIONS, MOST_POSITIONS)
         self._require_ends()
         self.portable = self._refusals()
@@ -88,6 +91,8 @@ class FusedStep:
             needed |= {"Sublayer.post_norm", "Sublayer.output_scale"}
         if any(map(self._is_narrow, tables)):
             needed.add(NARROW_WEIGHTS)
+        if self.has_fp8_cache and isinstance(self.operations, PortableOperations):  # nothing could fill in for them
+            needed.add("KVCache.scales")
         for reason in (*map(self.operations.linear_refusal, layers), self.operations.feature_refusal(needed)):
             if reason:
                 raise NotCoveredError(reason)
@@ -114,6 +119,15 @@ class FusedStep:
         if self.has_collectives:  # the order of a sum over the ranks depends on the tensor's size
             return False
         return not self.portable and all(segment.operations.batch_invariant for segment in self.segments)
+
+    @property
+    def static_shapes(self) -> bool:
+        """Whether one of its devices compiles a program for each new shape."""
+        return bool(self._buckets)
+
+    def bucket(self, tokens: int) -> int:
+        """What so many tokens or places are padded to, so that such a device sees few shapes."""
+        return max((bucket(tokens) or tokens for bucket in self._buckets), default=tokens)
 
     def without_fp8_cache(self) -> "FusedStep":
         """The same step, whose new states are in the compute dtype."""

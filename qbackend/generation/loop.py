@@ -33,6 +33,7 @@ from qbackend.generation.engine import Engine, FastPaths
 from qbackend.generation.families import family_of
 from qbackend.generation.fused_step import FusedStep
 from qbackend.generation.heads import FullHead, ScreenedHead
+from qbackend.generation.host_text import with_text_on_host
 from qbackend.generation.lockstep import require_same_call
 from qbackend.generation.multimodal import HAS_MEDIA, has_media, text_arguments, text_positions
 from qbackend.generation.request import Request
@@ -55,12 +56,12 @@ def plan_generation(model: PreTrainedModel, engine: Engine, request: Request) ->
         raise NotCoveredError(paths.loop_refusal or paths.step_refusal)
     require_covered_loop(model, request.config)
     if paths.step is None:
-        return "static", _plan_static(model, engine, paths, request, limit)
+        return "static", _plan_static(model, engine, paths, with_text_on_host(request), limit)
     paths.step.require_length(limit)
     engine.warn_if_batch_shows(paths.step, len(request.ids), limit)
     past = cached_length(request.ids, request.arguments, request.config)
     if not has_media(model, request.ids[:, past:], request.arguments):
-        return "fused", _plan_fused(model, engine, paths, request, past, limit)
+        return "fused", _plan_fused(model, engine, paths, with_text_on_host(request), past, limit)
     if past:
         raise NotCoveredError(HAS_MEDIA)
     return "fused", _plan_after_stock_prefill(model, engine, paths, request, limit)
@@ -209,6 +210,7 @@ def _decode(
 ) -> GenerateDecoderOnlyOutput:
     """Choose tokens until every sequence has finished. `next_logits` are those that the prefill gave."""
     ids = request.ids
+    device = request.scores_device or ids.device
     config = request.config
     backend = registry().backend(decoder.device.type)
     pad_token = None
@@ -219,8 +221,9 @@ def _decode(
     all_logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
 
     while True:
-        logits = next_logits.to(ids.device, torch.float32, copy=True)
+        logits = next_logits.to(device, torch.float32, copy=True)
         tokens, scores = request.sampler.choose(ids, logits)
+        tokens = tokens.to(ids.device)
         if all_scores is not None:
             all_scores += (scores,)
         if all_logits is not None:
@@ -249,7 +252,7 @@ def _decode(
         request.streamer.end()
     # transformers annotates these fields as a `LongTensor` and as tuples of one tensor.
     return GenerateDecoderOnlyOutput(
-        sequences=cast(torch.LongTensor, ids),
+        sequences=cast(torch.LongTensor, ids.to(device)),
         scores=cast("tuple[Tensor] | None", all_scores),
         logits=cast("tuple[Tensor] | None", all_logits),
     )

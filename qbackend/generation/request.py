@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import BaseStreamer
@@ -24,6 +25,7 @@ class Request:
     streamer: BaseStreamer | None
     arguments: Arguments  # for the forward
     assistant: PreTrainedModel | None = None
+    scores_device: torch.device | None = None  # that of the caller's ids, if `ids` have been moved from there
 
     @cached_property
     def sampler(self) -> Sampler:

@@ -13,6 +13,7 @@ from qbackend.errors import OptionError
 from qbackend.generation.batch_states import BatchStates
 from qbackend.generation.batches import CONTEXT_LENS, POSITIONS, TOKENS, PaddedBatch, read_batch, unpack
 from qbackend.generation.fused_step import FusedStep, TablesByDevice
+from qbackend.generation.padded_prefill import padded_prefill
 
 PREFILL_TOKENS = 4096  # the most tokens that a session puts through the model at once
 WINDOWED_CHUNK = 2048  # and of one sequence, under a sliding window, whose cache needs room for them as well
@@ -88,14 +89,14 @@ class Session:
 
     def _room_for(self, length: int, limit: int) -> int:
         wanted = min(limit, length + max(ROOM_AHEAD, length // 4))
-        return ceil_div(max(wanted, length), CAPACITY_STEP) * CAPACITY_STEP
+        return ceil_div(self.step.bucket(max(wanted, length)), CAPACITY_STEP) * CAPACITY_STEP
 
     def _reserve(self, length: int) -> None:
         """Make room in the states for `length` tokens, and in the rotary tables for as many as the states can hold."""
         if length > self.states.room:
             self._recordings = {}
             self.states.grow(self._room_for(length, self.limit))
-        positions = self._span + self.states.room - length
+        positions = self.step.bucket(self._span + self.states.room - length)
         is_long = self.step.is_long(self._span)
         if positions > self._rotary_covers[0] or is_long != self._rotary_covers[1]:
             tables = self.step.rotary_tables(positions, is_long)
@@ -112,6 +113,8 @@ class Session:
         if batch.count == 1 and not self._is_first_sight(DECODE_STEP):
             self._latest.copy_(batch.packed(1))
             logits = self._decode_step(DECODE_STEP)[:, None].clone()
+        elif self.step.static_shapes and self._recorded_size(batch.count) is None:
+            logits = padded_prefill(self.step, self.states, self._rotary, batch, self._chunk, logits_to_keep)
         else:
             logits = self.step.last_logits(self._hidden(batch, logits_to_keep), self.num_sequences, logits_to_keep)
         self.states.mark_written(batch.mask)
@@ -150,6 +153,8 @@ class Session:
         most_rows = min(segment.operations.recorded_prompt_rows for segment in self.step.segments)
         if count == 1 or count > self._chunk:
             return None
+        if self.step.static_shapes:  # each recording is compiled, so drafts share one, and prompts have none
+            return MOST_DRAFT_TOKENS if count <= MOST_DRAFT_TOKENS and self.states.length else None
         if bucket * self.num_sequences <= most_rows and bucket <= self._chunk:
             return bucket
         return count if count <= MOST_DRAFT_TOKENS else None

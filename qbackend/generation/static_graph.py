@@ -103,9 +103,10 @@ class StaticSession:
     @staticmethod
     def capacity_for(model: PreTrainedModel, prompt_length: int, limit: int) -> int:
         """The slots that a generation of up to `limit` tokens needs. Raises `NotCoveredError` if it is too long."""
-        bucket = registry().backend(model.device.type).prompt_bucket
+        backend = registry().backend(model.device.type)
+        bucket = backend.prompt_bucket
         new_tokens = limit - prompt_length
-        if new_tokens > MOST_NEW_TOKENS:
+        if new_tokens > MOST_NEW_TOKENS and not backend.static_shapes:  # or else each token would be compiled
             raise NotCoveredError(f"the static cache takes at most {MOST_NEW_TOKENS} new tokens")
         needed = (bucket(prompt_length) or prompt_length) + new_tokens
         capacity = bucket(ceil_div(needed, CAPACITY_STEP) * CAPACITY_STEP) or needed

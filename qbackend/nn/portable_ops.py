@@ -40,6 +40,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 QUERY_CHUNK = 256  # tokens whose scores are held at once
 UNIT_LENGTH_EPS = 1e-6
 
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+
 
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
     x = x.float()
@@ -108,7 +110,7 @@ def _store(cache: KVCache, entries: Tensor, batch: TokenBatch) -> None:
     sources = torch.where(is_real, rows, is_real.long().argmax())
     sequences = batch.sequences[sources]
     slots = batch.slots[sources]
-    entries = torch.where(is_real.any(), entries[:, sources], cache.read(sequences, slots, entries.dtype))
+    entries = torch.where(is_real.any(), entries.index_select(1, sources), cache.read(sequences, slots, entries.dtype))
     cache.write(sequences, slots, entries)
 
 
@@ -116,6 +118,15 @@ def _attend(query: Tensor, attention: Attention, cache: KVCache, batch: TokenBat
     """`query` is `[tokens, heads, head_size]`, and so is the result."""
     grouped = _by_sequence(query, batch, 0).unflatten(2, (attention.kv_heads, -1)).permute(0, 2, 3, 1, 4)
     return _flat(_attend_groups(grouped, attention, cache, batch).permute(0, 3, 1, 2, 4), batch).flatten(1, 2)
+
+
+def _whole_rings(cache: KVCache, num_sequences: int, places: Tensor) -> tuple[Tensor, Tensor]:
+    """The float32 `[sequences, kv_heads, capacity, head_size]` keys and values."""
+    if not cache.features:
+        return cache.keys[:num_sequences].float(), cache.values[:num_sequences].float()
+    sequences = torch.arange(num_sequences, device=places.device)[:, None]
+    keys, values = cache.read(sequences, places[None], torch.float32).transpose(2, 3)
+    return keys, values
 
 
 def _attend_groups(query: Tensor, attention: Attention, cache: KVCache, batch: TokenBatch) -> Tensor:
@@ -128,12 +139,12 @@ def _attend_groups(query: Tensor, attention: Attention, cache: KVCache, batch: T
     is_needed = held >= 0
     if attention.sliding_window is not None:
         is_needed &= held >= context_lens[:, :1] - attention.sliding_window
-    sequences = torch.arange(batch.num_sequences, device=query.device)[:, None]
-    entries = cache.read(sequences, places[None], torch.float32).masked_fill(~is_needed[:, :, None, None], 0)
-    keys, values = entries.transpose(2, 3)[:, :, :, None]
+    keys, values = _whole_rings(cache, batch.num_sequences, places)
+    values = values.masked_fill(~is_needed[:, None, :, None], 0)  # a weight of zero does not hide a NaN
     outputs = []
     for chunk, lengths in zip(query.split(QUERY_CHUNK, 3), context_lens.split(QUERY_CHUNK, 1), strict=True):
-        scores = chunk @ keys.transpose(-1, -2) * attention.scale
+        # A group's heads are rows of one matmul, since broadcasting would copy the cache for each.
+        scores = (chunk.flatten(2, 3) @ keys.mT).view(*chunk.shape[:4], -1) * attention.scale
         if attention.softcap is not None:
             scores = attention.softcap * torch.tanh(scores / attention.softcap)
         age = lengths[:, :, None] - 1 - held[:, None]
@@ -145,7 +156,7 @@ def _attend_groups(query: Tensor, attention: Attention, cache: KVCache, batch: T
         if attention.sinks is not None:
             total = torch.logaddexp(total, attention.sinks.float().view(attention.kv_heads, -1, 1, 1))
         probs = (scores - total).exp().masked_fill(~is_visible[:, None, None], 0)
-        outputs.append(probs @ values)
+        outputs.append((probs.flatten(2, 3) @ values).view(*chunk.shape[:4], -1))
     return torch.cat(outputs, dim=3)
 
 
@@ -184,16 +195,22 @@ def _unit_length(x: Tensor) -> Tensor:
 
 
 class PortableOperations(Operations):
-    """A backend can start from these, and override `record` to capture them."""
+    """They give any backend the fused step. It can then subclass them, and replace one method at a time."""
 
-    def feature_refusal(self, needed: Collection[str]) -> None:
+    _capture: Capture | None = None
+
+    def __init__(self, capture: Capture | None = None) -> None:
+        """`capture` records a step, as `Backend.capture` does for one device."""
+        self._capture = capture
+
+    def feature_refusal(self, needed: Collection[str]) -> str | None:
         return None
 
     def linear_refusal(self, layer: Linear) -> None:
         return None
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return step
+        return step if self._capture is None else self._capture(step)
 
     def embedding(self, table: Tensor, indices: Tensor, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
         rows = table.index_select(0, indices.flatten())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbackend.core.kernel import Packed, Stack
+from qbackend.core.kernel import Kernel, Packed, Stack
 from qbackend.core.registry import registry
 from qbackend.core.stacks import ExpertWeights, WeightStack, group_alike, likeness, on_host
 from qbackend.core.weights import QuantizedWeight, WeightSpec
@@ -121,7 +121,8 @@ class QuantizedStack(QuantizedLayer):
         if others or isinstance(part, DensePart) or not part.is_grouped:
             return None
         is_packed_on_host = registry().backend(self.device.type).work_device(self.device) != self.device
-        return None if is_packed_on_host else part.stack
+        waits_for_host = type(part.stack.kernel).multiply_groups is Kernel.multiply_groups
+        return None if is_packed_on_host and waits_for_host else part.stack
 
     def weights(self) -> ExpertWeights:
         """Every expert's weight, unpacked from the kernels' layouts. Those in host memory stay there."""

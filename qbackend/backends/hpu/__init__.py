@@ -1,33 +1,36 @@
 """The Intel Gaudi backend. The bridge, Intel's PyTorch plugin, is imported only when devices are asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module, metadata
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import torch
 
 from qbackend.backends.hpu import bridge
 from qbackend.backends.hpu.kernels import FP8Kernel, FP8MatmulKernel, Int4Kernel, Int8Kernel, NF4Kernel
-from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, first_line, hookimpl
+from qbackend.plugin import (
+    Backend,
+    BackendUnavailableError,
+    DeviceInfo,
+    Kernel,
+    Operations,
+    PortableOperations,
+    first_line,
+    hookimpl,
+)
 
 qbackend_api = 1
-
-MIN_PROMPT_BUCKET = 32
-RECOMPILE_LIMIT = 128
 
 Result = TypeVar("Result")
 
 
-class _FunctionModule(torch.nn.Module, Generic[Result]):
-    """A function as a module, since HPU graphs wrap only modules."""
-
-    def __init__(self, work: Callable[[], Result]) -> None:
-        super().__init__()
-        self.work = work
-
-    def forward(self) -> Result:
-        return self.work()
+class HpuOperations(PortableOperations):
+    def feature_refusal(self, needed: Collection[str]) -> str | None:
+        if "KVCache.scales" in needed:  # Gaudi 2 cannot hold its codes, which reach 256
+            return "the hpu backend has no FP8 KV cache"
+        return None
 
 
 class HpuBackend(Backend):
@@ -36,6 +39,7 @@ class HpuBackend(Backend):
     name = "hpu"
     priority = 90
     index_hint = "a process has one Gaudi card, and HABANA_VISIBLE_MODULES chooses which"
+    static_shapes = True
 
     def devices(self) -> list[DeviceInfo]:
         # Only these two calls leave the card unclaimed, so its model and memory stay unknown here.
@@ -80,18 +84,13 @@ class HpuBackend(Backend):
         import_module("habana_frameworks.torch.distributed.hccl")  # registers it
         return "hccl"
 
-    def prompt_bucket(self, tokens: int) -> int:
-        # Each new shape is a graph to compile, so lengths go up to a power of two.
-        power_of_two = 1 << (tokens - 1).bit_length()
-        return max(MIN_PROMPT_BUCKET, power_of_two)
-
     def capture(self, device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
-        if bridge.is_lazy():
-            return bridge.runtime().wrap_in_hpu_graph(_FunctionModule(work))
-        compiled = torch.compile(work, backend="hpu_backend", dynamic=False, options={"keep_input_mutations": True})
-        # Every model, batch size and capacity is the same function to torch, which would give up after eight.
-        with_higher_limit = import_module("torch._dynamo").config.patch(recompile_limit=RECOMPILE_LIMIT)
-        return with_higher_limit(compiled)
+        from qbackend.backends.hpu import graphs  # here, since torch's tracer is slow to import
+
+        return graphs.capture(work)
+
+    def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations:
+        return HpuOperations(partial(self.capture, device))
 
 
 def use_optimum_habana() -> None:

@@ -156,5 +156,8 @@ def check_recording(step: FusedStep, tokens: Tensor) -> None:
     with session.states.rewinding():
         rotary = step.rotary_tables(3, step.is_long(3))
         expected = step.logits(step.hidden(batch.part(2, 3).flat(step.device), session.states.layers, rotary))
-    if not torch.equal(session.advance(tokens[:, 2]), expected):
+    replayed = session.advance(tokens[:, 2])
+    if step.static_shapes:  # a compiler has fused its operations
+        require_close("The recording of the decode step", replayed, expected, step.dtype)
+    elif not torch.equal(replayed, expected):
         raise ConsistencyError("The recording of the decode step gives other logits than the step itself.")

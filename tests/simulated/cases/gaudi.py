@@ -54,7 +54,10 @@ def test_loads_passes_and_generates_like_the_cpu(generation, lazy, kind, quant):
     model = load(kind, quant)
     facts = qbackend.report(model).to_dict()
     assert (facts["devices"], facts["dtype"], facts["check"]["passed"]) == (["hpu:0"], "bfloat16", True)
-    assert facts["fixed_shapes"] == {"on": True, "captured": True, "reason": None}
+    if kind == "llama":
+        assert facts["fused_step"]["on"]
+    else:
+        assert facts["fixed_shapes"] == {"on": True, "captured": True, "reason": None}
     assert (card.replays > 0) == lazy
     native = {"nf4": "portable" if lazy else "hpu-nf4", "int8-gptq": "hpu-int8", "fp8": "hpu-fp8"}[quant]
     assert facts["layers"][next(iter(facts["layers"]))]["kernel"] == native
