@@ -16,6 +16,7 @@ from qbackend.core.registry import registry
 from qbackend.nn.embedding import QuantizedEmbedding
 from qbackend.nn.tree import linear_layers
 from qbackend.plugin import Kernel
+from qbackend.utils import compat
 
 pytestmark = pytest.mark.filterwarnings("ignore::qbackend.SlowPathWarning")
 
@@ -68,7 +69,8 @@ def test_a_quantized_embedding_runs_in_the_modules_and_in_the_fused_step(kind, i
     options = {"max_new_tokens": 6, "do_sample": False}
     assert torch.equal(model.generate(tokens(1), **options), source.dense.generate(tokens(1), **options))
     calls = qbackend.report(model).to_dict()["calls"]
-    assert calls["fused"] and not calls["stock"]
+    if kind == "llama" or compat.IS_V5:  # Gemma has no fused step in transformers 4
+        assert calls["fused"] and not calls["stock"]
 
 
 def test_a_tied_head_shares_one_copy_through_moves_copies_and_state_dicts(device, monkeypatch):

@@ -19,14 +19,19 @@ from qbackend.utils import compat
 
 SAMPLES = Path(__file__).parent / "checkpoints"
 NAMES = sorted(path.name for path in SAMPLES.iterdir() if path.is_dir())
-# transformers 4.55 looks for the number of experts under another name.
-OLD_NAMES = {} if compat.IS_V5 else {"num_experts": 4}
+
+
+def under_old_names(name):
+    """The settings that transformers 4.55 looks for under other names."""
+    config = json.loads((SAMPLES / name / "config.json").read_text())
+    if "gptoss" in name:
+        return {"rope_scaling": config["rope_parameters"]}
+    return {"num_experts": 4} if "qwen3moe" in name else {}
 
 
 def load_sample(name, device="cpu", dtype="float32", folder=SAMPLES, check=True):
-    return qbackend.load(
-        folder / name, device=device, dtype=dtype, check=check, **(OLD_NAMES if "qwen3moe" in name else {})
-    )
+    settings = {} if compat.IS_V5 else under_old_names(name)
+    return qbackend.load(folder / name, device=device, dtype=dtype, check=check, **settings)
 
 
 def files_in(folder):
