@@ -3,7 +3,8 @@
     python benchmarks/generate.py benchmarks/shapes/llama-3.1-8b.json --device cuda --new 256
     python benchmarks/generate.py HuggingFaceTB/SmolLM2-360M-Instruct --device cpu --peers bf16 bitsandbytes
 
-A config file gives that shape with random weights. Every row keeps the output head in bfloat16.
+A config file gives that shape with random weights. Every row keeps the output head in bfloat16, except
+those of --gguf-types, where qbackend and llama.cpp open the same file. No row speculates.
 With --rounds the rows take turns and each shows its median, so that a shared machine's drift falls on all alike.
 """
 
@@ -125,14 +126,23 @@ def model_row(
 
 
 def qbackend_rows(quant: str, options: argparse.Namespace) -> Iterator[Row]:
-    """Load the model in one format, and give a row for each variation that the options ask for."""
+    """The model, quantized to one format."""
     source = options.model
     if Path(source).is_file():
         source = RandomWeights(Path(source), options.device)
+    yield from loaded_rows(f"qbackend {quant}", options, source, quant=quant, calibration=False)
+
+
+def loaded_rows(name: str, options: argparse.Namespace, source: object, **settings: object) -> Iterator[Row]:
+    """Load a model, and give a row for each variation that the options ask for."""
     model = load(
-        source, quant, options.device, calibration=False, dtype=options.dtype, batch_invariant=options.batch_invariant
+        source,
+        device=options.device,
+        dtype=options.dtype,
+        batch_invariant=options.batch_invariant,
+        speculate=False,
+        **settings,
     )
-    name = f"qbackend {quant}"
     row = partial(model_row, model=model, batch=1, prompt=options.prompt, new=options.new, repeats=options.repeats)
     for batch in (1, *options.batches):
         yield row(name, batch=batch)
@@ -148,12 +158,20 @@ def qbackend_rows(quant: str, options: argparse.Namespace) -> Iterator[Row]:
 
 
 def llama_cpp_rows(options: argparse.Namespace) -> Iterator[Row]:
-    """llama.cpp in its nearest 4-bit and 8-bit formats."""
-    for kind in ("IQ4_NL", "Q8_0"):
-        peer = llama_cpp.Model(options.llama_cpp, Path(options.model), kind)
+    """llama.cpp in its nearest formats to ours, and then both on each of the GGUF types."""
+    peer_in = partial(llama_cpp.Model, options.llama_cpp, Path(options.model), folder=options.gguf_folder)
+
+    def rows_of(peer: llama_cpp.Model, kind: str) -> Iterator[Row]:
         for length in (options.prompt, *options.contexts):
             rates = partial(peer.rates, length, options.new, options.repeats)
             yield Row(f"llama.cpp {kind}", batch=1, prompt=length, new=options.new, rates=rates)
+
+    for kind in dict.fromkeys("IQ4_NL" if quant == "nf4" else "Q8_0" for quant in options.quants):
+        yield from rows_of(peer_in(kind), kind)
+    for kind in options.gguf_types:
+        peer = peer_in(kind, bf16_head=False)
+        yield from loaded_rows(f"qbackend {kind} file", options, peer.file)
+        yield from rows_of(peer, f"{kind} file")
 
 
 def peer_rows(name: str, options: argparse.Namespace) -> Iterator[Row]:
@@ -193,6 +211,8 @@ def main() -> None:
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of a native build's llama-bench and llama-quantize")
+    parser.add_argument("--gguf-types", nargs="*", default=[], help="such as Q4_K_M; needs --llama-cpp")
+    parser.add_argument("--gguf-folder", type=Path, help="where to keep llama.cpp's files for later runs")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3, help="timed calls in each round, after a warm-up")
     options = parser.parse_args()

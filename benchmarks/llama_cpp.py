@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a config's shape with random weights and a bfloat16 head. Needs the `gguf` package.
+"""llama.cpp as a peer: a config's shape with random weights. Needs the `gguf` package.
 
 Build it with GGML_NATIVE=ON. Packaged builds can decode several times slower, and are no fair peer.
 """
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+
+BF16_HEAD = ("--pure", "--token-embedding-type", "bf16", "--output-tensor-type", "bf16")
 
 
 def _write_gguf(config: dict[str, int], path: Path) -> None:
@@ -77,16 +79,23 @@ def _write_gguf(config: dict[str, int], path: Path) -> None:
 
 
 class Model:
-    """A quantized GGUF file in a temporary folder. `programs` is the folder of llama.cpp's executables."""
+    """A quantized GGUF file, which is temporary unless a `folder` keeps it. `programs` has llama.cpp's executables.
 
-    def __init__(self, programs: Path, config: Path, kind: str) -> None:
+    With `bf16_head`, every layer has the type `kind`. Otherwise llama.cpp mixes types as it does by default.
+    """
+
+    def __init__(
+        self, programs: Path, config: Path, kind: str, folder: Path | None = None, bf16_head: bool = True
+    ) -> None:
         self._programs = programs
-        self._folder = tempfile.TemporaryDirectory()
-        self._file = Path(self._folder.name, "quantized.gguf")
-        dense = Path(self._folder.name, "dense.gguf")
+        self._temporary = tempfile.TemporaryDirectory()
+        folder = folder or Path(self._temporary.name)
+        self.file = folder / f"{config.stem}-{kind}{'-bf16-head' if bf16_head else ''}.gguf"
+        if self.file.exists():
+            return
+        dense = Path(self._temporary.name, "dense.gguf")
         _write_gguf(json.loads(config.read_text()), dense)
-        bf16_head = "--token-embedding-type", "bf16", "--output-tensor-type", "bf16"
-        self._run("llama-quantize", "--pure", *bf16_head, dense, self._file, kind)
+        self._run("llama-quantize", *(BF16_HEAD if bf16_head else ()), dense, self.file, kind)
         dense.unlink()
 
     def _run(self, program: str, *arguments: object) -> bytes:
@@ -99,5 +108,5 @@ class Model:
         return [prefill, decode]
 
     def _bench(self, *arguments: object) -> float:
-        output = self._run("llama-bench", "-m", self._file, "-t", torch.get_num_threads(), "-o", "json", *arguments)
+        output = self._run("llama-bench", "-m", self.file, "-t", torch.get_num_threads(), "-o", "json", *arguments)
         return float(np.median(json.loads(output)[0]["samples_ts"]))

@@ -7,12 +7,14 @@ import torch
 from helpers import logits, relative_error, tiny_model, tokens
 
 import qbackend
-from qbackend.backends.cpu import CpuOperations
+from qbackend.backends.cpu import CpuBackend, CpuOperations
 from qbackend.backends.cpu.isa import instruction_set
 from qbackend.backends.cpu.kernel import IntegerKernel, VectorKernel, add_inputs
 from qbackend.backends.cpu.program import Program
 from qbackend.checks.tolerances import tolerance
+from qbackend.conformance import kernels
 from qbackend.conformance.samples import COMPACT_ENCODINGS, ENCODINGS, random_weight
+from qbackend.conformance.subject import SHAPE, Subject
 from qbackend.plugin import NF4_VALUES, PackedEmbedding, PackedLinear
 
 CPU = torch.device("cpu")
@@ -147,3 +149,18 @@ def test_a_faulty_integer_kernel_gives_way_to_the_float_one(monkeypatch):
     with pytest.warns(RuntimeWarning, match="'cpu-integer' on cpu failed.*limit is 0.0025.*Using 'cpu-vector'"):
         model = qbackend.load(tiny_model("llama").bfloat16(), "nf4", "cpu")
     assert kernels_of(model) == {("cpu-vector", tolerance("kernel", torch.float32))}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoding", ["q5_k", "q6_k", "mxfp4", "nvfp4-divided", "nf4-double"])
+def test_each_kind_of_encoding(encoding):
+    """`test_cpu_backend.py` repeats this in the other instruction sets. Scales reach every task by the same code."""
+    dtype = CpuBackend().dtypes(CPU)[0]
+    for kernel in (VectorKernel(), IntegerKernel()):
+        subject = Subject(kernel, CPU, COMPACT_ENCODINGS[encoding], dtype)
+        if kernel.refusal(subject.spec_for(*SHAPE), CPU, dtype):
+            continue
+        kernels.exact_look_up(subject)
+        if encoding == "q5_k":
+            kernels.row_counts(subject)
+            kernels.batch_invariance(subject)
