@@ -14,7 +14,8 @@ from qbackend.core.weights import WeightSpec, ceil_div
 class DequantizingKernel(Kernel):
     """A subclass needs only `name`, `refusal` and `dequantize`.
 
-    It gets a grouped matmul that never waits for the host, and `torch.compile` traces its operations.
+    It gets a grouped matmul that never waits for the host, and `torch.compile` traces its operations. It is
+    offered a weight only in its stored form.
     """
 
     @abstractmethod

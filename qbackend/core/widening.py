@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from qbackend.core.dequantizing import DequantizingKernel
 from qbackend.core.kernel import Kernel
 from qbackend.core.packing import pack_codes, unpack_codes
 from qbackend.core.weights import Weight, WeightSpec, code_offset
@@ -27,6 +28,9 @@ def feature_refusal(spec: WeightSpec, features: Collection[str]) -> str:
 
 def form_for(kernel: Kernel, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> WeightSpec | str:
     """The smallest form of a weight that a kernel accepts, or else its reason for refusing the widest."""
+    if isinstance(kernel, DequantizingKernel):  # the portable kernel would do as much as it does, in less memory
+        unknown = spec.features - kernel.features
+        return f"does not support {min(unknown)}" if unknown else kernel.refusal(spec, device, dtype) or spec
     reason = None
     for form in known_forms(spec, kernel.features):
         reason = kernel.refusal(form, device, dtype)

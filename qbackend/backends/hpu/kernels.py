@@ -23,16 +23,26 @@ from qbackend.plugin import (
 
 NF4_BLOCK_SIZE = 64
 GAUDI_2_LARGEST_CODE = 0x77  # 240; the exponent above it means infinity or NaN there
+MIDDLE_ZERO_POINTS = 0x88888888 - 2**32  # an int32 in which each 4-bit field is 8
 FP8_MAGNITUDE = 0x7F
 FP8_HALVING_MASK = 0xF7  # clears the exponent's lowest bit, which halves a code that has it
 RESIDUAL_TENSORS = ("residual_rows", "residual_columns", "residuals")
 
 
-class NF4Kernel(DequantizingKernel):
+class _ScalingKernel(DequantizingKernel):
+    """It keeps scales as they are stored, and decodes them for each call."""
+
+    device_type = "hpu"
+    features = frozenset({"16-bit scales", "8-bit scales", "flat super-blocks"})
+
+    def block_scales(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
+        return Kernel.restore(self, packed, spec).block_scales().to(dtype)
+
+
+class NF4Kernel(_ScalingKernel):
     """NF4 through the bridge's `dequantize_nf4`, which reads the codes as they are stored."""
 
     name = "hpu-nf4"
-    device_type = "hpu"
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.values != NF4_VALUES:
@@ -49,49 +59,50 @@ class NF4Kernel(DequantizingKernel):
         size = spec.rows * spec.columns
         if size % NF4_BLOCK_SIZE:  # so that the next weight of a stack starts a block
             codes = F.pad(codes, (0, -size % NF4_BLOCK_SIZE // 2))
-        scales = packed["scales"].flatten().to(dtype)
+        scales = self.block_scales(packed, spec, dtype).flatten()
         # Five arguments, since not every bridge has the sixth.
         values = torch.ops.hpu.dequantize_nf4(codes.flatten(), scales, NF4_BLOCK_SIZE, (2 * codes.numel(),), dtype)
         return values.view(*codes.shape[:-1], -1)[..., :size].unflatten(-1, (spec.rows, -1))
 
 
-class Int4Kernel(DequantizingKernel):
+class Int4Kernel(_ScalingKernel):
     """4-bit integers through the bridge's `convert_from_uint4`.
 
     That takes everything transposed, with the codes or zero points of eight outputs in each int32.
     """
 
     name = "hpu-int4"
-    device_type = "hpu"
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.values != "int" or spec.bits != 4:
             return "is for 4-bit integers"
-        if spec.rows % 8 or spec.block[0] != 1 or spec.columns % spec.block[1]:
+        if spec.wraps or spec.rows % 8 or spec.block[0] != 1 or spec.columns % spec.block[1]:
             return "needs equal groups, and a multiple of 8 outputs"
         return bridge.operation_refusal("convert_from_uint4", dtype)
 
     def prepare(self, weight: QuantizedWeight) -> Packed:
         codes = unpack_codes(weight.codes, 4, weight.spec.columns)
-        zeros = torch.zeros_like(weight.scales, dtype=torch.int8) if weight.zeros is None else weight.zeros
-        return {
-            "codes": pack_fields(codes.T, 4),
-            "scales": weight.scales.T.contiguous(),
-            "zeros": pack_fields(uncentred(zeros.T, 4), 4),
-        }
+        packed = weight.tensors() | {"codes": pack_fields(codes.T, 4)}
+        if weight.zeros is not None:
+            packed["zeros"] = pack_fields(uncentred(weight.zeros.T, 4), 4)
+        return packed
 
     def restore(self, packed: Packed, spec: WeightSpec) -> QuantizedWeight:
         codes = unpack_fields(packed["codes"], 4, spec.rows).T.contiguous()
-        scales = packed["scales"].T.contiguous()
-        zeros = None
+        tensors = {**packed, "codes": pack_codes(codes, 4)}
         if spec.has_zeros:
-            zeros = centred(unpack_fields(packed["zeros"], 4, spec.rows).T.contiguous(), 4)
-        return QuantizedWeight(spec, pack_codes(codes, 4), scales, zeros)
+            tensors["zeros"] = centred(unpack_fields(packed["zeros"], 4, spec.rows).T, 4)
+        return super().restore(tensors, spec)
 
     def dequantize(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         # To the operation, a stack is one weight with the inputs and the groups of them all.
-        codes, scales, zeros = (packed[name].flatten(0, -2) for name in ("codes", "scales", "zeros"))
-        transposed = torch.ops.hpu.convert_from_uint4(codes, scales.to(dtype), zeros, dtype)
+        codes = packed["codes"].flatten(0, -2)
+        scales = self.block_scales(packed, spec, dtype).mT.contiguous().flatten(0, -2)
+        if spec.has_zeros:
+            zeros = packed["zeros"].flatten(0, -2)
+        else:
+            zeros = codes.new_full((len(scales), codes.shape[1]), MIDDLE_ZERO_POINTS)
+        transposed = torch.ops.hpu.convert_from_uint4(codes, scales, zeros, dtype)
         return transposed.view(*packed["codes"].shape[:-1], spec.rows).mT
 
 
@@ -107,11 +118,10 @@ def _spread(per_block: Tensor, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
     return repeated.flatten(-2).flatten(-3, -2)[..., : spec.rows, : spec.columns]
 
 
-class Int8Kernel(DequantizingKernel):
+class Int8Kernel(_ScalingKernel):
     """8-bit integers by plain casts and multiplications, since the bridge has no operation for them."""
 
     name = "hpu-int8"
-    device_type = "hpu"
 
     def refusal(self, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.values != "int" or spec.bits != 8 or spec.wraps:
@@ -130,7 +140,7 @@ class Int8Kernel(DequantizingKernel):
         values = packed["codes"].to(dtype)
         if spec.has_zeros:
             values = values - _spread(packed["zeros"], spec, dtype)
-        return values * _spread(packed["scales"], spec, dtype)
+        return values * _spread(self.block_scales(packed, spec, dtype), spec, dtype)
 
 
 class FP8Kernel(DequantizingKernel):
