@@ -22,7 +22,7 @@ import transformers
 from generate import dense_model
 
 import qbackend
-from qbackend.cli import DEFAULT_MODEL
+from qbackend.cli.flags import DEFAULT_MODEL
 from qbackend.utils.compat import CACHE
 
 
