@@ -15,6 +15,7 @@ from qbackend.errors import (
 )
 
 if TYPE_CHECKING:
+    from qbackend.calibration.files import DataFile
     from qbackend.checkpoints.pretrained import load_tokenizer
     from qbackend.core.registry import register
     from qbackend.loading.load import load, plan
@@ -32,6 +33,7 @@ __all__ = [
     "CheckpointError",
     "CompatibilityWarning",
     "ConsistencyError",
+    "DataFile",
     "Int8GPTQ",
     "OptionError",
     "PlacementError",
@@ -50,6 +52,7 @@ __all__ = [
 
 # These need torch, which takes seconds to import, so each is imported from its module on first use.
 _LAZY_MODULES = {
+    "DataFile": "calibration.files",
     "FP8": "quantizers",
     "NF4": "quantizers",
     "Int8GPTQ": "quantizers",

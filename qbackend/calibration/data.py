@@ -1,77 +1,33 @@
 """Turns what users give as `calibration=` into one batch of model inputs."""
 
-import io
-import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, TypeGuard, cast
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from qbackend.calibration.files import DataFile, read_file
+from qbackend.calibration.records import Text, is_empty, text_of
 from qbackend.checkpoints.source import Source
 from qbackend.core.weights import ceil_div
 from qbackend.errors import CheckpointError, OptionError, first_line
 from qbackend.nn.inputs import POSITIONAL, Batch, is_text_model
-from qbackend.utils.text import Conversation, content_text, render_chat, require_unicode
+from qbackend.utils.text import content_text, render_chat, require_unicode
 
-# A file's path, a tensor, a mapping of tensors, or any number of texts, conversations, token ids or batches.
-CalibrationData = str | os.PathLike[str] | Tensor | Iterable[Any]
+File = str | os.PathLike[str] | DataFile
+# A file, a tensor, a mapping of tensors, or any number of texts, conversations, records, token ids or batches.
+CalibrationData = File | Tensor | Iterable[Any]
 
 MAX_SEQ_LEN = 512
 FEWEST_TOKENS = 256
 MOST_TOKENS = 2**18  # all go through a layer at once
-MOST_FILE_BYTES = 2**24
-
-
-def _read_utf8(path: Path) -> str:
-    try:
-        # A pipe has no size to ask for.
-        with path.open("rb") as file:
-            data = file.read(MOST_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise OptionError(f"Cannot read {str(path)[:200]!r} as a UTF-8 text file: {first_line(error)}") from error
-    if len(data) > MOST_FILE_BYTES:
-        raise OptionError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB. Give a sample of it.")
-    try:
-        content = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise OptionError(f"Cannot read {str(path)!r} as a UTF-8 text file: {first_line(error)}") from error
-    if "\0" in content:
-        raise OptionError(f"{path} is not UTF-8 text: it holds null bytes.")
-    return content
-
-
-def read_texts(path: Path) -> list[str | Conversation]:
-    """A text file's content, or a JSONL file's texts and conversations."""
-    content = _read_utf8(path)
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return [content]
-    records = []
-    for number, line in enumerate(content.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            records.append(_text_of(json.loads(line)))
-        except (RecursionError, ValueError) as error:
-            raise OptionError(f"Line {number} of {path} is not a JSONL record of text: {first_line(error)}") from error
-    return records
-
-
-def _text_of(record: object) -> str | Conversation:
-    if isinstance(record, Mapping):
-        record = record.get("messages", record.get("text"))
-    if isinstance(record, str) or _is_conversation(record):
-        return record
-    raise OptionError("a record must be a string, or have 'text', or have 'messages' with 'role' and 'content'")
-
-
-def _is_conversation(item: object) -> TypeGuard[Conversation]:
-    if not isinstance(item, list) or not item:
-        return False
-    return all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in item)
+SAMPLED_TOKENS = 2**16  # of a file that has more than `MOST_TOKENS`
+SAMPLED_CHARACTERS = 4096  # a long text is sampled in pieces of this size
+MOST_TOKENS_OF_ONE = 2048  # that a sample takes of one conversation
+MOST_CHARACTERS_PER_TOKEN = 16  # on average, so a longer file is known to be too large without tokenizing it
 
 
 def _is_ids(item: object) -> bool:
@@ -111,28 +67,33 @@ def _tokens_of(item: object, source: Source) -> Tensor:
         return ids[mask.bool()]
     if _is_ids(item):
         return _flat(item)
-    text = _text_of(item)
-    return _flat(_tokenize(text, source) if text else [])
+    try:
+        text = text_of(item)
+    except OptionError as error:
+        raise OptionError(f"A record of the data cannot be used: {error}.") from error
+    return _flat([] if is_empty(text) else _tokenize(text, source))
 
 
-def _tokenize(text: str | Conversation, source: Source) -> Sequence[int]:
+def _tokenize(text: Text, source: Source) -> Sequence[int]:
     try:
         tokenizer = source.tokenizer
     except CheckpointError as error:
         raise OptionError(f"{error} Give token ids in place of text.") from error
+    is_templated = not isinstance(text, str) and bool(getattr(tokenizer, "chat_template", None))
     if isinstance(text, str):
         rendered = text
-    elif getattr(tokenizer, "chat_template", None):
+    elif is_templated:
         rendered = render_chat(tokenizer, text)
     else:
         rendered = "\n".join(content_text(turn["content"]) for turn in text)
     require_unicode(rendered, "The data")
-    return tokenizer(rendered, verbose=False)["input_ids"]
+    has_bos = bool(tokenizer.bos_token) and rendered.startswith(tokenizer.bos_token)
+    return tokenizer(rendered, add_special_tokens=not (is_templated or has_bos), verbose=False)["input_ids"]
 
 
 def _items(data: CalibrationData) -> Iterable[Any]:
-    if isinstance(data, str | os.PathLike):
-        return read_texts(Path(os.path.expanduser(data)))
+    if isinstance(data, str | os.PathLike | DataFile):
+        return []  # a file holds only text
     if isinstance(data, Tensor | Mapping):
         return [data]
     if not isinstance(data, Iterable):
@@ -140,16 +101,54 @@ def _items(data: CalibrationData) -> Iterable[Any]:
     return data
 
 
+def _take(pieces: Iterable[Tensor], most_tokens: int) -> tuple[list[Tensor], bool]:
+    """The pieces up to the one that passes `most_tokens`, and whether one did."""
+    taken = []
+    count = 0
+    for piece in pieces:
+        taken.append(piece)
+        count += len(piece)
+        if count > most_tokens:
+            return taken, True
+    return taken, False
+
+
+def _file_pieces(file: DataFile, source: Source) -> list[Tensor]:
+    """All of a file's tokens, or a seeded sample if they are too many. The source's notes say what was left out."""
+    texts, num_empty, is_whole = read_file(file)
+    if num_empty:
+        source.notes.append(f"{num_empty} of the records in {file} were empty, and skipped")
+    if is_whole and sum(len(str(text)) for text in texts) <= MOST_CHARACTERS_PER_TOKEN * MOST_TOKENS:
+        pieces, are_too_many = _take((_flat(_tokenize(text, source)) for text in texts), MOST_TOKENS)
+        if not are_too_many:
+            return pieces
+    parts = list(_in_parts(texts))
+    random.Random(0).shuffle(parts)
+    pieces, _ = _take((_flat(_tokenize(part, source)[:MOST_TOKENS_OF_ONE]) for part in parts), SAMPLED_TOKENS)
+    sample = torch.cat(pieces)[:SAMPLED_TOKENS] if pieces else _flat([])
+    origin = str(file) if is_whole else f"the start of {file}"
+    source.notes.append(f"{len(sample)} tokens were sampled from {origin}, since all of it would be too much")
+    return [sample]
+
+
+def _in_parts(texts: list[Text]) -> Iterator[Text]:
+    for text in texts:
+        if isinstance(text, str):
+            yield from (text[start : start + SAMPLED_CHARACTERS] for start in range(0, len(text), SAMPLED_CHARACTERS))
+        else:
+            yield text
+
+
 def token_sequences(data: CalibrationData, source: Source) -> Tensor:
     """The data's tokens, laid end to end and cut into equal sequences, so that no padding is counted."""
     model = cast(PreTrainedModel, source.skeleton)
-    pieces = []
-    count = 0
-    for item in _items(data):
-        pieces.append(_tokens_of(item, source))
-        count += len(pieces[-1])
-        if count > MOST_TOKENS:
+    if isinstance(data, str | os.PathLike | DataFile):
+        pieces = _file_pieces(data if isinstance(data, DataFile) else DataFile(data), source)
+    else:
+        pieces, are_too_many = _take((_tokens_of(item, source) for item in _items(data)), MOST_TOKENS)
+        if are_too_many:
             raise OptionError(f"The data has more than {MOST_TOKENS} tokens, the most that is taken. Give a sample.")
+    count = sum(map(len, pieces))
     if count < FEWEST_TOKENS:
         raise OptionError(f"The data has {count} tokens. Give at least {FEWEST_TOKENS}, and better several thousand.")
     tokens = torch.cat(pieces)
