@@ -1,13 +1,15 @@
-"""llama.cpp as a peer: a config's shape with random weights. Needs the `gguf` package.
+"""llama.cpp as a peer, on a GGUF file or on a config's shape with random weights.
 
 Build it with GGML_NATIVE=ON. Packaged builds can decode several times slower, and are no fair peer.
 """
 
 import json
+import re
 import subprocess
 import tempfile
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 
@@ -15,8 +17,6 @@ BF16_HEAD = ("--pure", "--token-embedding-type", "bf16", "--output-tensor-type",
 
 
 def _write_gguf(config: dict[str, int], path: Path) -> None:
-    import gguf
-
     hidden = config["hidden_size"]
     inner = config["intermediate_size"]
     layers = config["num_hidden_layers"]
@@ -78,25 +78,12 @@ def _write_gguf(config: dict[str, int], path: Path) -> None:
     writer.close()
 
 
-class Model:
-    """A quantized GGUF file, which is temporary unless a `folder` keeps it. `programs` has llama.cpp's executables.
+class File:
+    """A GGUF file as llama.cpp runs it. `programs` has llama.cpp's executables."""
 
-    With `bf16_head`, every layer has the type `kind`. Otherwise llama.cpp mixes types as it does by default.
-    """
-
-    def __init__(
-        self, programs: Path, config: Path, kind: str, folder: Path | None = None, bf16_head: bool = True
-    ) -> None:
+    def __init__(self, programs: Path, file: Path) -> None:
         self._programs = programs
-        self._temporary = tempfile.TemporaryDirectory()
-        folder = folder or Path(self._temporary.name)
-        self.file = folder / f"{config.stem}-{kind}{'-bf16-head' if bf16_head else ''}.gguf"
-        if self.file.exists():
-            return
-        dense = Path(self._temporary.name, "dense.gguf")
-        _write_gguf(json.loads(config.read_text()), dense)
-        self._run("llama-quantize", *(BF16_HEAD if bf16_head else ()), dense, self.file, kind)
-        dense.unlink()
+        self.file = file
 
     def _run(self, program: str, *arguments: object) -> bytes:
         return subprocess.run([self._programs / program, *map(str, arguments)], check=True, capture_output=True).stdout
@@ -110,3 +97,30 @@ class Model:
     def _bench(self, *arguments: object) -> float:
         output = self._run("llama-bench", "-m", self.file, "-t", torch.get_num_threads(), "-o", "json", *arguments)
         return float(np.median(json.loads(output)[0]["samples_ts"]))
+
+    def perplexity(self, text: Path, length: int, count: int) -> float:
+        """Over the second half of each of the text's first `count` runs of `length` tokens."""
+        sizes = "-c", length, "-b", length, "--chunks", count
+        options = "-t", torch.get_num_threads(), "--no-escape", "--no-warmup"
+        output = self._run("llama-perplexity", "-m", self.file, "-f", text, *sizes, *options)
+        return float(re.findall(rb"\[\d+\]([\d.]+),", output)[-1])
+
+
+class Model(File):
+    """A quantized GGUF file, which is temporary unless a `folder` keeps it.
+
+    With `bf16_head`, every layer has the type `kind`. Otherwise llama.cpp mixes types as it does by default.
+    """
+
+    def __init__(
+        self, programs: Path, config: Path, kind: str, folder: Path | None = None, bf16_head: bool = True
+    ) -> None:
+        self._temporary = tempfile.TemporaryDirectory()
+        folder = folder or Path(self._temporary.name)
+        super().__init__(programs, folder / f"{config.stem}-{kind}{'-bf16-head' if bf16_head else ''}.gguf")
+        if self.file.exists():
+            return
+        dense = Path(self._temporary.name, "dense.gguf")
+        _write_gguf(json.loads(config.read_text()), dense)
+        self._run("llama-quantize", *(BF16_HEAD if bf16_head else ()), dense, self.file, kind)
+        dense.unlink()
