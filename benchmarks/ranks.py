@@ -1,6 +1,6 @@
 """Times tensor parallelism on the fused step and on the stock forward, beside one rank that holds the whole model.
 
-torchrun --standalone --nproc-per-node 2 benchmarks/ranks.py benchmarks/shapes/llama-3.2-1b.json --new 16
+torchrun --standalone --nproc-per-node 2 benchmarks/ranks.py benchmarks/shapes/pythia-160m.json --new 32
 torchrun --standalone --nproc-per-node 2 benchmarks/ranks.py benchmarks/shapes/llama-3.1-8b.json --device cuda
 """
 
