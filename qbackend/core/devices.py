@@ -151,7 +151,10 @@ def _named_dtype(request: str | torch.dtype) -> torch.dtype:
 
 
 def _fast_dtypes(devices: list[torch.device]) -> list[torch.dtype]:
-    """The dtypes that are fast on all the devices, best first, or else those of the first device."""
+    """The dtypes that are fast on all the devices, best first, or else those of the first device.
+
+    Float16 is then left out, since the CPU has no fused step in it.
+    """
     per_device = [registry().backend(device.type).dtypes(device) for device in devices]
     common = [dtype for dtype in per_device[0] if all(dtype in offered for offered in per_device)]
-    return common or list(per_device[0])
+    return common or [dtype for dtype in per_device[0] if dtype != torch.float16]

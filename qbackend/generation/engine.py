@@ -212,6 +212,8 @@ class Engine:
                 paths = replace(paths, static_refusal=_report_failure("The static cache", error))
         if paths.step is not None or paths.static_refusal is None:
             paths = self._verify_loop(model, paths, trace)
+        for cache in paths.step.expert_caches if paths.step else ():
+            cache.counts.zero_()  # the check's steps are not the user's
         return paths
 
     def _verify_loop(self, model: PreTrainedModel, paths: FastPaths, trace: BlockTrace) -> FastPaths:

@@ -56,6 +56,7 @@ class FusedStep:
         self.has_fp8_cache = has_fp8_cache
         self._portable_operations = portable_operations
         self.segments = split_into_segments(spec, operations_on)
+        self.expert_caches = [cache for segment in self.segments for cache in segment.expert_caches]
         self._segment_of = {spec.layers[index]: segment for segment in self.segments for index in segment.layers}
         # Those of the model's two ends.
         self.operations = self.segments[0].operations
@@ -302,7 +303,8 @@ class FusedStep:
             hidden = self._run_segment(segment, x, own_batch, states, rotary[segment.device])
             return self.logits(hidden) if with_logits else hidden
 
-        replay_own = segment.operations.record(work)
+        # A device that compiles its steps traces them, and a trace cannot hold a process group.
+        replay_own = work if self.has_collectives and self.static_shapes else segment.record(work)
         if replay_earlier is None or x is None:
             return replay_own
 

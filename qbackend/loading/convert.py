@@ -140,7 +140,7 @@ class Conversion:
         self._move_dense_tensors(placement.device_of, placement.dtype, placement.weight_dtype)
         checker = KernelChecker.for_model(check, placement.num_quantized_weights, placement.precision)
         self._replace_layers(quantizer, calibrated, checker)
-        if len(placement.usage) > 1:
+        if set(placement.blocks.values()) - {placement.home}:
             connect_blocks(self.model, placement.blocks, placement.home, self.links)
         if self.tensor_parallel:
             self.tensor_parallel.connect(cast(PreTrainedModel, self.model))
@@ -335,7 +335,9 @@ class Conversion:
     def _quantized_stack(self, name: str, weights: ExpertWeights, checker: KernelChecker) -> QuantizedStack:
         if self.tensor_parallel:
             weights = self.tensor_parallel.shard_experts(name, weights)
-        return QuantizedStack(name, weights, self.placement.device_of(name), self.placement.dtype, checker).eval()
+        placement = self.placement
+        num_cached = placement.num_cached.get(name)
+        return QuantizedStack(name, weights, placement.device_of(name), placement.dtype, checker, num_cached).eval()
 
     def _uncalibrated_weight(self, name: str, quantizer: Quantizer | None) -> QuantizedWeight:
         if quantizer is None:

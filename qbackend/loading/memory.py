@@ -148,7 +148,7 @@ class Footprint:
     ) -> DeviceMap:
         """Assign the blocks in order: to accelerators in proportion to their budgets, and the overflow to the CPU.
 
-        The layers named in `on_host` are not counted.
+        The layers named in `on_host` take no memory here, but count in the proportions, since their caches will.
         """
         weights = {device: self.weight_bytes(layers, device, on_host) for device in budgets}
         caches = self._cache_bytes(context)
@@ -162,9 +162,10 @@ class Footprint:
 
         accelerators = [device for device in budgets if device.type != "cpu"]
         room = sum(budgets[device] or 1 for device in accelerators)
-        needed = (
-            sum(weights[home].values()) + sum(caches.values()) + sum(usage[device].total for device in accelerators)
-        )
+        whole = self.weight_bytes(layers, home, leave_out=())
+        left_out = {name: whole[name] - size for name, size in weights[home].items()}
+        needed = sum(weights[home].values()) + sum(left_out.values()) + sum(caches.values())
+        needed += sum(usage[device].total for device in accelerators)
         # The last accelerator has no quota, so that it is full before the CPU gets anything.
         quotas = {device: needed * (1 + MARGIN) * (budgets[device] or 1) / room for device in accelerators[:-1]}
 
@@ -178,6 +179,8 @@ class Footprint:
                     break
                 device = later_devices.pop(0)
             blocks[name] = device
+            if device in quotas:
+                quotas[device] -= left_out[name] * (1 + MARGIN)
             usage[device] = usage[device].plus(weights[device][name], cache)
         return DeviceMap(blocks, {device: used for device, used in usage.items() if used.weights or device == home})
 

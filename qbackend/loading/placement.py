@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import torch
+from torch import nn
 
 from qbackend.checkpoints.source import Source
 from qbackend.core.devices import DeviceOffer, choose_dtype
@@ -16,8 +17,11 @@ from qbackend.core.weights import WeightSpec
 from qbackend.errors import OptionError, PlacementError
 from qbackend.loading.embeddings import tied_heads
 from qbackend.loading.memory import Budgets, DeviceMap, Footprint, Usage
+from qbackend.loading.offload import offload_experts
 from qbackend.loading.options import MemoryLimits, Options
+from qbackend.loading.speed_estimate import estimate_speed, speed_text
 from qbackend.nn.expert_layout import projections
+from qbackend.nn.move_hooks import HOST
 from qbackend.nn.narrow import NARROW_DTYPES
 from qbackend.nn.narrow_matmul import narrow_operations
 from qbackend.nn.tree import SKIPPED, dense_weight, linear_layers, reasons_to_stay_dense
@@ -48,6 +52,8 @@ class Placement:
     dense: dict[str, str]  # the other linear layers, with reasons
     blocks: dict[str, torch.device]
     usage: dict[torch.device, Usage]
+    num_cached: dict[str, int]  # as in `DeviceMap`
+    estimated_speed: float | None  # in tokens a second, if the model spans an accelerator and the CPU
     context: int
     head: str  # the output head's name, if it is quantized
     shards: dict[str, Shard]  # the layers that are sharded over ranks; `layers` describes them whole
@@ -73,9 +79,7 @@ class Placement:
 
     def device_of(self, name: str) -> torch.device:
         """The device of a module or a tensor."""
-        while name and name not in self.blocks:
-            name = name.rpartition(".")[0]
-        return self.blocks.get(name, self.home)
+        return DeviceMap(self.blocks, self.usage).device_of(name)
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
     max_positions = footprint.setting("max_position_embeddings") or DEFAULT_CONTEXT
     context = options.context or min(DEFAULT_CONTEXT, max_positions)
 
-    device_map = _map_devices(footprint, layer_plan.layers, context, budgets, offer.is_automatic)
+    device_map = _map_devices(source.skeleton, footprint, layer_plan.layers, context, budgets, offer.is_automatic)
     if not device_map.fits:
         needed = sum(usage.total for usage in device_map.usage.values())
         available = sum(budget or 0 for budget in budgets.values())
@@ -122,6 +126,8 @@ def place(source: Source, options: Options, offer: DeviceOffer) -> Placement:
         dense=layer_plan.dense,
         blocks=device_map.blocks,
         usage=device_map.usage,
+        num_cached=device_map.num_cached,
+        estimated_speed=estimate_speed(footprint, layer_plan.layers, device_map),
         context=context,
         head=layer_plan.head,
         shards=shards,
@@ -208,7 +214,12 @@ def _as_wanted(source: Source, stored: WeightSpec, quantizer: Quantizer) -> Weig
 
 
 def _map_devices(
-    footprint: Footprint, layers: dict[str, LayerSpec], context: int, budgets: Budgets, is_automatic: bool
+    model: nn.Module,
+    footprint: Footprint,
+    layers: dict[str, LayerSpec],
+    context: int,
+    budgets: Budgets,
+    is_automatic: bool = False,
 ) -> DeviceMap:
     """Spread the blocks over the devices. `device="auto"` takes only the roomiest, if the model fits there."""
     if is_automatic:
@@ -216,7 +227,10 @@ def _map_devices(
         on_one_device = footprint.split(layers, context, {roomiest: budgets[roomiest]})
         if on_one_device.fits:
             return on_one_device
-    return footprint.split(layers, context, budgets)
+    by_blocks = footprint.split(layers, context, budgets)
+    if HOST not in by_blocks.usage:
+        return by_blocks
+    return offload_experts(model, footprint, layers, context, budgets) or by_blocks
 
 
 def _remedies(
@@ -247,10 +261,13 @@ def _remedies(
             break
         shorter //= 2
 
-    more_memory = "more memory or more devices"
-    if all(device.type != "cpu" for device in budgets):
-        more_memory += f", such as device=['{next(iter(budgets))}', 'cpu']"
-    return [*remedies, more_memory]
+    if HOST not in budgets and not options.parallel:
+        with_host = budgets | _budgets([HOST], max_memory=None)
+        device_map = _map_devices(source.skeleton, footprint, layer_plan.layers, context, with_host)
+        speed = estimate_speed(footprint, layer_plan.layers, device_map)
+        if device_map.fits and speed is not None:
+            remedies.append(f"device={[str(device) for device in with_host]}, at {speed_text(speed)}")
+    return [*remedies, "more memory or more devices"]
 
 
 def _budgets(devices: list[torch.device], max_memory: MemoryLimits | None) -> Budgets:

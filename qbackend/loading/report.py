@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 from rich.table import Table
 from torch import nn
 
+from qbackend.core.expert_cache import ExpertCache
 from qbackend.errors import OptionError
 from qbackend.generation.engine import Engine, FastPaths
 from qbackend.loading.model_class import transformers_models
 from qbackend.loading.placement import Placement
+from qbackend.loading.speed_estimate import speed_text
 from qbackend.nn.layer import QuantizedLayer
 from qbackend.nn.selection import Measurement
 from qbackend.nn.state import state_of
@@ -57,6 +59,8 @@ class Plan(Result):
             "head_screen": {"bytes": placement.screen_bytes, "reason": placement.no_screen},
             "quantized_layers": len(placement.layers),
             "dense_layers": placement.dense,
+            "cached_experts": placement.num_cached,
+            "estimated_tokens_per_second": placement.estimated_speed,
             "notes": self.notes,
             "devices": {
                 str(device): {"blocks": blocks[device], **asdict(usage), "margin": usage.margin, "total": usage.total}
@@ -77,14 +81,23 @@ class Plan(Result):
         ]
         if placement.screen_bytes:
             facts.append(("head screen", f"{size_text(placement.screen_bytes)} of the workspace"))
+        if placement.num_cached:
+            counts = " or ".join(map(str, sorted(set(placement.num_cached.values()))))
+            facts.append(("experts", f"in host memory, with {counts} of each layer's cached on its device"))
+        if placement.estimated_speed is not None:
+            facts.append(("speed", f"{speed_text(placement.estimated_speed)}, from a modest desktop's bandwidths"))
         yield table(["", ""], facts)
 
+        columns = {"weights": "weights", "KV cache": "cache"}
+        if placement.num_cached:
+            columns["expert cache"] = "expert_cache"
+        columns |= {name: name for name in ("workspace", "margin", "total", "budget")}
         rows = []
         for device, usage in placement.usage.items():
             num_blocks = list(placement.blocks.values()).count(device)
-            sizes = [usage.weights, usage.cache, usage.workspace, usage.margin, usage.total, usage.budget]
+            sizes = [getattr(usage, name) for name in columns.values()]
             rows.append([device, num_blocks, *map(size_text, sizes)])
-        yield table(["device", "blocks", "weights", "KV cache", "workspace", "margin", "total", "budget"], rows)
+        yield table(["device", "blocks", *columns], rows)
 
 
 @dataclass
@@ -194,6 +207,32 @@ def _head_screen(paths: FastPaths, engine: Engine) -> dict[str, Any]:
     }
 
 
+@dataclass(frozen=True)
+class ExpertCacheSummary:
+    """The caches of experts that are in host memory. The fields are the keys of `to_dict()["expert_cache"]`."""
+
+    bytes: int  # on the accelerators, with the staging stacks
+    cached_share: float  # of the experts, which is also the hit rate that even routing would give
+    hits: int  # each is one expert in one step
+    misses: int
+
+    @classmethod
+    def of(cls, caches: list[ExpertCache]) -> "ExpertCacheSummary":
+        tensors = {tensor for cache in caches for tensor in (*cache.staged, *cache.slots)}
+        hits, misses = map(sum, zip(*(cache.counts.cpu().sum(1).tolist() for cache in caches), strict=True))
+        return cls(
+            bytes=sum(tensor.nbytes for tensor in tensors),
+            cached_share=sum(cache.num_slots for cache in caches) / sum(cache.num_experts for cache in caches),
+            hits=hits,
+            misses=misses,
+        )
+
+    def text(self) -> str:
+        size = f"{size_text(self.bytes)}, for {self.cached_share:.0%} of the experts"
+        uses = self.hits + self.misses
+        return f"{size}; {self.hits / uses:.0%} of {uses} uses were hits" if uses else size
+
+
 class Report(Result):
     """A snapshot of a loaded model: what was chosen and why, what the check measured, and which paths have run."""
 
@@ -224,6 +263,8 @@ class Report(Result):
         self._has_fused_step = paths.step is not None
         self._is_batch_invariant = bool(paths.step and paths.step.batch_invariant)
         self._kv_cache = "fp8" if paths.step and paths.step.has_fp8_cache else dtype_name(self._dtype)
+        caches = paths.step.expert_caches if paths.step else []
+        self._expert_cache = ExpertCacheSummary.of(caches) if caches else None
         self._paths = replace(paths, step=None)  # the step would keep the model's weights alive
 
     def to_dict(self) -> dict[str, Any]:
@@ -251,6 +292,7 @@ class Report(Result):
             "head_screen": self._head_screen,
             "calls": self._calls,
             "kv_cache": self._kv_cache,
+            "expert_cache": self._expert_cache and asdict(self._expert_cache),
             "batch_invariant": self._is_batch_invariant,
             "layers": {name: asdict(layer) for name, layer in self._layers.items()},
             "dense_layers": self._record.placement.dense,
@@ -289,6 +331,8 @@ class Report(Result):
             yield "fused step", f"off: {self._paths.step_refusal}"
         if self._kv_cache == "fp8":
             yield "KV cache", "fp8"
+        if self._expert_cache is not None:
+            yield "expert cache", self._expert_cache.text()
         if not self._paths.static_refusal:
             yield "static cache", "on, captured as a graph" if self._paths.is_captured else "on"
         if self._has_fused_step:

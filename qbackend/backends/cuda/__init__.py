@@ -13,11 +13,12 @@ import psutil
 import torch
 
 from qbackend.backends.cuda.cards import card, triton_refusal, triton_version
+from qbackend.backends.cuda.expert_cache import CudaExpertFetcher, pin
 from qbackend.backends.cuda.graphs import Result, capture
 from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
 from qbackend.backends.cuda.precompile import compile_in_parallel
 from qbackend.backends.cuda.warm_up import finish_warm_up, start_warm_up
-from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, Kernel, Operations, hookimpl
+from qbackend.plugin import Backend, BackendUnavailableError, DeviceInfo, ExpertFetcher, Kernel, Operations, hookimpl
 
 qbackend_api = 1
 
@@ -96,6 +97,12 @@ class CudaBackend(Backend):
 
     def work_device(self, device: torch.device) -> torch.device:
         return device
+
+    def pin(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return pin(tensor, device)
+
+    def expert_fetcher(self, device: torch.device) -> ExpertFetcher:
+        return ExpertFetcher(device) if triton_refusal(device) else CudaExpertFetcher(device)
 
     def operations(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Operations | None:
         if triton_refusal(device):
