@@ -9,10 +9,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tokenizers
+import torch
 import transformers
 from helpers import tiny_model
 
 import qbackend
+from qbackend import cli
 from qbackend.calibration import data, files
 from qbackend.checkpoints.source import ModuleSource
 
@@ -127,3 +129,21 @@ def test_a_file_that_cannot_be_read_says_why(name, content, message, source, tmp
         (tmp_path / name).write_bytes(content)
     with pytest.raises(qbackend.OptionError, match=message):
         text_in(tmp_path / name, source)
+
+
+def test_quantize_measures_an_encoders_loss_on_a_named_column(source, tmp_path, capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    dense = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=300, initializer_range=0.1, **sizes)).eval()
+    dense.save_pretrained(tmp_path / "bert")
+    source.tokenizer.save_pretrained(tmp_path / "bert")
+    WRITERS["a.csv"](file := tmp_path / "a.csv", [{"body": f"Line {number} of the table"} for number in range(20)])
+    flags = ["--calibration", file, "--eval", file, "--column", "body", "--device", "cpu", "--json"]
+    cli.app([*map(str, ["quantize", tmp_path / "bert", "-o", tmp_path / "out", *flags])], standalone_mode=False)
+    loss = json.loads(capsys.readouterr().out)["loss"]
+
+    ids = data.token_sequences(qbackend.DataFile(file, "body"), source)
+    with torch.no_grad():
+        before, after = (model.bert(ids)[0] for model in (dense, qbackend.load(tmp_path / "out", device="cpu")))
+    expected = ((after - before).norm(dim=-1) / before.norm(dim=-1)).mean().item()
+    assert 0.01 < loss["relative_error"] == pytest.approx(expected, rel=1e-3)
+    assert loss["cosine_similarity"] == pytest.approx(torch.cosine_similarity(after, before, dim=-1).mean().item())

@@ -9,7 +9,7 @@ from qbackend.cli.load_flags import LoadFlags, open_model
 from qbackend.cli.output import show
 
 
-@with_flag_groups(without=["calibration", "speculate"])
+@with_flag_groups(without=["calibration", "column", "speculate"])
 def bench(
     model: ModelOrConfig = DEFAULT_MODEL,
     *,

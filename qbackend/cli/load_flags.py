@@ -35,7 +35,8 @@ class LoadFlags:
     preset: Annotated[str | None, Option(help="smallest, accurate, fastest, qlora, vllm, or a YAML file.")] = None
     skip: Annotated[list[str] | None, Option(help="A pattern of layers to leave dense. May be repeated.")] = None
     quantize_head: Annotated[bool | None, Option(help="Hold the output head in 8 bits.")] = None
-    calibration: Annotated[str | None, Option(help="A text or JSONL file, or auto.")] = None
+    calibration: Annotated[str | None, Option(help="A text, JSON, JSONL, CSV or Parquet file, or auto.")] = None
+    column: Annotated[str | None, Option(help="The column or key that holds a data file's text.")] = None
     max_memory: Annotated[
         list[str] | None, Option(help="A device's budget, such as cuda:0=20GiB. May be repeated.")
     ] = None
@@ -54,6 +55,7 @@ def open_model(model: str, flags: LoadFlags, *, allow_config: bool = False) -> t
 
     With `allow_config`, the model may be a config file, which stands for that shape with random weights.
     """
+    from qbackend.calibration.files import DataFile
     from qbackend.checkpoints.files import is_gguf_path
     from qbackend.checkpoints.options import pop_options
     from qbackend.checkpoints.pretrained import open_source
@@ -65,8 +67,11 @@ def open_model(model: str, flags: LoadFlags, *, allow_config: bool = False) -> t
     given = asdict(flags)
     source_options = pop_options(given, SOURCE_FLAGS)
     preset = given.pop("preset")
+    column = given.pop("column")
     given["max_memory"] = _budgets(flags.max_memory) if flags.max_memory else None
     options: dict[str, Any] = {"device": "auto"} | with_preset(preset, given)
+    if column is not None and isinstance(options.get("calibration"), str) and options["calibration"] != "auto":
+        options["calibration"] = DataFile(options["calibration"], column)
     if isinstance(options["device"], str) and "," in options["device"]:
         options["device"] = [name.strip() for name in options["device"].split(",")]
     # The devices come first, so that a missing one is reported before anything is downloaded.

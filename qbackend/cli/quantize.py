@@ -14,9 +14,7 @@ def quantize(
     model: Model,
     *,
     output: Annotated[str, typer.Option("--output", "-o", help="The folder to write.")],
-    evaluation: Annotated[
-        str | None, typer.Option("--eval", help="A text or JSONL file to measure the loss on.")
-    ] = None,
+    evaluation: Annotated[str | None, typer.Option("--eval", help="A data file to measure the loss on.")] = None,
     flags: LoadFlags,
     as_json: Json = False,
 ) -> None:
@@ -24,7 +22,9 @@ def quantize(
 
     With --kv-cache fp8, it also measures the loss with an FP8 KV cache.
     """
+    from qbackend.calibration.files import DataFile
     from qbackend.tools.quantize import export
 
     source, options = open_model(model, flags)
-    show(export(source, output, evaluation, **options), as_json)
+    evaluation_file = None if evaluation is None else DataFile(evaluation, flags.column)
+    show(export(source, output, evaluation_file, **options), as_json)

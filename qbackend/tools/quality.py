@@ -1,16 +1,19 @@
 """What quantization cost: the quantized model beside the dense one, on text that calibration did not see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from qbackend.calibration.automatic import writes_text
 from qbackend.checkpoints.source import Source
+from qbackend.checks.tolerances import token_errors
 from qbackend.loading.convert import Conversion
+from qbackend.nn.inputs import is_text_model
 from qbackend.nn.private_copy import private_copy
 from qbackend.nn.state import state_of
 from qbackend.nn.tree import dequantized_weight
@@ -29,10 +32,18 @@ class Predictions:
 
 
 @dataclass(frozen=True)
+class HiddenStates:
+    """How an encoder's last hidden states compare with the dense model's, as means over tokens."""
+
+    relative_error: float
+    cosine_similarity: float
+
+
+@dataclass(frozen=True)
 class Loss:
     """What quantization cost on one text."""
 
-    predictions: Predictions
+    predictions: Predictions | HiddenStates
     tokens: int
     worst_layers: dict[str, float]  # the relative error of each one's output
     text: str  # where the tokens came from
@@ -73,6 +84,27 @@ def compare_predictions(sequences: Iterable[tuple[Tensor, Tensor, Tensor]]) -> P
     )
 
 
+def compare_hidden_states(sequences: Iterable[tuple[Tensor, Tensor, Tensor]]) -> HiddenStates:
+    """A sequence is (ids, dense hidden states, quantized hidden states)."""
+    errors = []
+    similarities = []
+    for _, dense, quantized in sequences:
+        errors.append(token_errors(quantized, dense))
+        similarities.append(F.cosine_similarity(quantized.cpu().double(), dense.cpu().double(), dim=-1))
+    return HiddenStates(torch.cat(errors).mean().item(), torch.cat(similarities).mean().item())
+
+
+def is_encoder(model: PreTrainedModel) -> bool:
+    """Whether it reads text alone and gives a vector for each token, as BERT does, whatever head it has on top."""
+    is_alone = not model.config.is_encoder_decoder and not model.config.sub_configs
+    return is_text_model(model) and not writes_text(model) and is_alone
+
+
+def _outputs(model: PreTrainedModel, ids: Tensor, **options: bool) -> Tensor:
+    """A sequence's logits, or an encoder's last hidden states."""
+    return model.base_model(ids[None])[0][0] if is_encoder(model) else model(ids[None], **options).logits[0]
+
+
 @torch.no_grad()
 def measure_loss(source: Source, model: PreTrainedModel, tokens: Tensor, text_name: str) -> Loss:
     """Compare a loaded model with its dense source, which runs in float32 and streams its weights from disk."""
@@ -91,18 +123,17 @@ def measure_loss(source: Source, model: PreTrainedModel, tokens: Tensor, text_na
             layer_errors[name] = error.item()
         return exact if bias is None else exact + bias
 
-    def compare_with(quantized: nn.Module, dense_device: torch.device) -> Predictions:
-        def run_both(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            dense_logits = dense.model(ids[None].to(dense_device), use_cache=False).logits[0]
-            return ids, dense_logits, quantized(ids[None].to(model.device)).logits[0]
+    def beside_dense(quantized: object, dense_device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for ids in tokens:
+            expected = _outputs(cast(PreTrainedModel, dense.model), ids.to(dense_device), use_cache=False)
+            yield ids, expected, _outputs(cast(PreTrainedModel, quantized), ids.to(model.device))
 
-        return compare_predictions(map(run_both, tokens))
-
+    compare = compare_hidden_states if is_encoder(model) else compare_predictions
     engine = state_of(model).engine
     has_fp8_cache = engine is not None and engine.has_fp8_cache
     with dense.streaming(torch.float32, dense_matmul) as device:
         # A private copy runs on the modules, which do not round their keys and values.
-        predictions = compare_with(private_copy(model) if has_fp8_cache else model, device)
-        with_fp8_cache = compare_with(model, device) if has_fp8_cache else None
+        predictions = compare(beside_dense(private_copy(model) if has_fp8_cache else model, device))
+        with_fp8_cache = compare_predictions(beside_dense(model, device)) if has_fp8_cache else None
     worst_layers = sorted(layer_errors.items(), key=lambda item: -item[1])[:WORST_LAYERS]
     return Loss(predictions, tokens.numel(), dict(worst_layers), text_name, with_fp8_cache)

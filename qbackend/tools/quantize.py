@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from rich.table import Table
@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from qbackend.calibration import automatic
 from qbackend.calibration.data import token_sequences
+from qbackend.calibration.files import DataFile
 from qbackend.checkpoints.files import ADAPTER_CONFIG
 from qbackend.checkpoints.pretrained import Checkpoint
 from qbackend.checkpoints.save import keeps_original_names, require_format, stored_dtypes
@@ -26,7 +27,7 @@ from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
 from qbackend.loading.load import load, plan
 from qbackend.loading.report import report
 from qbackend.nn.tree import quantized_layers
-from qbackend.tools.quality import Loss, measure_loss
+from qbackend.tools.quality import HiddenStates, Loss, Predictions, is_encoder, measure_loss
 from qbackend.utils.progress import working
 from qbackend.utils.tables import Result, size_text, table
 
@@ -64,16 +65,11 @@ class Export(Result):
         facts += [("caveat", caveat) for caveat in self.caveats]
         facts += [("note", note) for note in (*self.report["notes"], *self.notes)]
         if self.loss is None:
-            facts.append(("loss", "is measured for dense causal models with a tokenizer"))
+            facts.append(("loss", "is measured for dense causal models and encoders with a tokenizer"))
             yield table(["", ""], facts)
             return
-        predictions = self.loss.predictions
-        facts += [
-            ("measured on", f"{self.loss.tokens} tokens of {self.loss.text}"),
-            ("perplexity", f"{predictions.perplexity_before:.5g} to {predictions.perplexity_after:.5g}"),
-            ("KL divergence", f"{predictions.kl_divergence:.3g}"),
-            ("top token", f"{predictions.top_token_agreement:.1%} agree"),
-        ]
+        facts.append(("measured on", f"{self.loss.tokens} tokens of {self.loss.text}"))
+        facts += _loss_facts(self.loss.predictions)
         if (fp8 := self.loss.with_fp8_cache) is not None:
             figures = f"perplexity {fp8.perplexity_after:.5g}, KL divergence {fp8.kl_divergence:.3g}"
             facts.append(("with an FP8 KV cache", f"{figures}, {fp8.top_token_agreement:.1%} of top tokens agree"))
@@ -82,7 +78,16 @@ class Export(Result):
         yield table(["worst layers", "output error"], worst_layers)
 
 
-def export(source: Source, output: str, evaluation: str | None, **options: Any) -> Export:
+def _loss_facts(found: Predictions | HiddenStates) -> Iterator[tuple[str, str]]:
+    if isinstance(found, HiddenStates):
+        yield "hidden states", f"{found.relative_error:.2%} error, cosine similarity {found.cosine_similarity:.5f}"
+        return
+    yield "perplexity", f"{found.perplexity_before:.5g} to {found.perplexity_after:.5g}"
+    yield "KL divergence", f"{found.kl_divergence:.3g}"
+    yield "top token", f"{found.top_token_agreement:.1%} agree"
+
+
+def export(source: Source, output: str, evaluation: DataFile | None, **options: Any) -> Export:
     """Load `source` with `load`'s options, write it to `output`, and measure the loss on the `evaluation` file."""
     # All that can be refused is refused first, since quantizing can take hours.
     folder = _output_folder(output, source)
@@ -138,13 +143,14 @@ def _refuse_adapter(source: Source) -> None:
         )
 
 
-def _evaluation_text(source: Source, evaluation: str | None) -> tuple[Tensor, str] | None:
+def _evaluation_text(source: Source, evaluation: DataFile | None) -> tuple[Tensor, str] | None:
     """The tokens to measure the loss on and where they come from, or None if it cannot be measured."""
-    is_measurable = automatic.writes_text(source.skeleton) and not source.quantized_specs
+    model = cast(PreTrainedModel, source.skeleton)
+    is_measurable = (automatic.writes_text(model) or is_encoder(model)) and not source.quantized_specs
     if evaluation is not None:
         if not is_measurable:
-            raise OptionError("--eval needs a dense causal language model with a tokenizer.")
-        return token_sequences(evaluation, source), evaluation
+            raise OptionError("--eval needs a dense causal language model or encoder, with a tokenizer.")
+        return token_sequences(evaluation, source), str(evaluation)
     if not is_measurable:
         return None
     try:
