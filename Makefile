@@ -5,7 +5,7 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 # setuptools warns about any editable install that maps a folder, as this one does for configs/.
 export PYTHONWARNINGS ?= ignore:Editable installation
 
-.PHONY: run test test-slow sweep lint test-transformers-4
+.PHONY: run test test-slow test-platforms sweep lint test-transformers-4
 
 run: $(VENV)/.installed
 	$(BIN)/qbackend run $(ARGS)
@@ -15,6 +15,14 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(PARALLEL_PYTEST) -m slow $(ARGS)
+
+# The CPU's tasks compiled for Arm and run under qemu, and its threads on LLVM's OpenMP runtime. It needs Debian.
+PLATFORM_PACKAGES := qemu-user binutils-aarch64-linux-gnu libc6-arm64-cross libomp5
+APT_GET := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
+test-platforms: $(VENV)/.installed-dev
+	dpkg --status $(PLATFORM_PACKAGES) >/dev/null 2>&1 || { $(APT_GET) update && $(APT_GET) install --no-install-recommends $(PLATFORM_PACKAGES); }
+	$(BIN)/pytest tests/test_cpu_threads.py
+	$(PARALLEL_PYTEST) -p emulated_arm tests/arm tests/test_cpu_dense.py tests/test_cpu_threads.py::test_torchs_own_runtime -m "not slow" $(ARGS)
 
 # Every text-generating class of transformers, at a tiny size.
 sweep: $(VENV)/.installed-dev

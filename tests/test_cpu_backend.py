@@ -7,20 +7,17 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
-import llvmlite.binding as llvm
 import pytest
 import torch
+from cross_compiling import CROSS_TARGETS, INSTRUCTION_SETS, cross_compile
 from helpers import random_weight, tiny_model, tokens
-from llvmlite import ir
 
 import qbackend
 from qbackend.backends.cpu import CpuOperations, arguments, attention, isa, program
 from qbackend.backends.cpu.attention import SEGMENT, AttentionConstants
 from qbackend.backends.cpu.layout import WeightConstants
-from qbackend.backends.cpu.vectors import I64, Emitter, Value
 from qbackend.conformance import sublayers
 from qbackend.core.kv_cache import quantize_heads
 from qbackend.core.model_spec import Layer, ModelSpec
@@ -42,15 +39,8 @@ from qbackend.plugin import (
 )
 
 TESTS = Path(__file__).parent
-INSTRUCTION_SETS = {instruction_set.name: instruction_set for instruction_set in isa.BEST_FIRST}
 # For each instruction set, a processor that has nothing better.
 PROCESSORS = {"avx512": "skylake-avx512", "avx2": "haswell", "ssse3": "core2", "generic": "x86-64"}
-# The instruction sets that a test machine may well lack: each one's target triple and processor.
-CROSS_TARGETS = {
-    "neon": ("aarch64-linux-gnu", "generic"),
-    "avx512": ("x86_64-linux-gnu", "skylake-avx512"),
-    "avx512-bf16": ("x86_64-linux-gnu", "cooperlake"),
-}
 CPU = torch.device("cpu")
 
 
@@ -95,26 +85,6 @@ def test_the_tasks_for_avx_512_when_emulated():
     ]
     result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-
-
-def cross_compile(target, name, dtype, *constants):
-    """The assembly of a task for one of `CROSS_TARGETS`."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    module_name, function_name = name.split(".")
-    task = getattr(import_module(f"qbackend.backends.cpu.tasks.{module_name}"), function_name)
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), function_name)
-    builder = ir.IRBuilder(function.append_basic_block())
-    task(Emitter(builder, INSTRUCTION_SETS[target], dtype), Value(builder, function.args[0]), *constants)
-    builder.ret_void()
-    triple, processor = CROSS_TARGETS[target]
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor)
-    parsed = llvm.parse_assembly(str(module))
-    parsed.verify()
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
-    passes.getModulePassManager().run(parsed, passes)
-    return machine.emit_assembly(parsed)
 
 
 def test_the_neon_matmul_compiles_to_arm_vector_instructions():
