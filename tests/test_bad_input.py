@@ -65,7 +65,7 @@ def edit_json(path, edit):
         ({"skip": ["o_prj"]}, OptionError, "'o_prj' matches no linear layer.*o_proj"),
         ({"skip": "*"}, OptionError, "no linear layer left"),
         ({"calibraton": "auto"}, OptionError, "Unknown option 'calibraton'. Did you mean 'calibration'"),
-        ({"device_map": "auto"}, OptionError, "Use device= instead"),
+        ({"device_map": "auto"}, OptionError, "device_map= and device= set the same thing"),
         ({"calibration": tokens(1, 8)}, OptionError, "has 8 tokens"),
         ({"calibration": tokens(8, 64) + 500}, OptionError, "from 0 to 202"),
         ({"calibration": "no-such-file.txt"}, OptionError, "Cannot read 'no-such-file.txt'"),

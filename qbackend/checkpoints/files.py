@@ -194,19 +194,27 @@ class Files:
         path = self.find(filename)
         return None if path is None else _parse_json(path)
 
-    def tensors(self, stems: list[str], variant: str | None = None) -> dict[str, Tensor]:
+    def tensors(
+        self, stems: list[str], variant: str | None = None, use_safetensors: bool | None = None
+    ) -> dict[str, Tensor]:
         """Every tensor of the first set of weight files found. `stems` are safetensors names to try."""
         tag = f".{variant}" if variant else ""
         filenames = []
         for stem in stems:
             filenames += [f"{stem}{tag}.safetensors", f"{stem}.safetensors.index{tag}.json"]
         filenames += [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
+        if use_safetensors is not None:
+            filenames = [name for name in filenames if (".safetensors" in name) == use_safetensors]
         path = self.find_first(filenames)
         if path is not None:
             return self._read_file_or_shards(path)
         self._refuse_other_kinds()
         if any(self._may_be_on_hub(filename) for filename in filenames):
             raise CheckpointError(f"The weights of {self.name!r} are not cached, and could not be downloaded.")
+        if use_safetensors is not None:
+            raise CheckpointError(
+                f"{self.name!r} has no {filenames[0]}, which use_safetensors={use_safetensors} asks for."
+            )
         raise CheckpointError(f"{self.name!r} has no model{tag}.safetensors, pytorch_model{tag}.bin or shard index.")
 
     def named_tensors(self, filename: str) -> dict[str, Tensor]:

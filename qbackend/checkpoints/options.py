@@ -5,14 +5,14 @@ from collections.abc import Collection
 from types import UnionType
 from typing import Any
 
+from transformers import PretrainedConfig
+
 from qbackend.checkpoints.files import HUB_OPTIONS
 from qbackend.errors import OptionError
 
 BUILD_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
 # Options of `from_pretrained`, each with the option of qbackend that takes its place.
 REPLACED_OPTIONS = {
-    "device_map": "device",
-    "torch_dtype": "dtype",
     "quantization_config": "quant",
     "load_in_4bit": "quant",
     "load_in_8bit": "quant",
@@ -23,6 +23,7 @@ OPTION_TYPES: dict[str, tuple[type | UnionType, str]] = {
     "adapter": (bool, "True or False"),
     "cache_dir": (str | os.PathLike, "a folder"),
     "code_revision": (str, "a branch, tag or commit"),
+    "config": (PretrainedConfig | str | os.PathLike, "a transformers config, or where to find one"),
     "force_download": (bool, "True or False"),
     "gguf_file": (str, "a file's name"),
     "key_mapping": (dict, "a dict from patterns to their replacements"),
@@ -31,6 +32,7 @@ OPTION_TYPES: dict[str, tuple[type | UnionType, str]] = {
     "subfolder": (str, "a folder's name"),
     "token": (str | bool, "a token, True or False"),
     "trust_remote_code": (bool, "True or False"),
+    "use_safetensors": (bool, "True or False"),
     "variant": (str, "a name such as 'fp16'"),
 }
 LOADING_OPTIONS = {*HUB_OPTIONS, *BUILD_OPTIONS, *OPTION_TYPES}

@@ -31,6 +31,7 @@ from qbackend.errors import CheckpointError, OptionError, first_line, unknown_ch
 from qbackend.nn.expert_layout import stacked_projections
 from qbackend.utils import compat
 from qbackend.utils.building import BUILD_LOCK, building, empty_parameters
+from qbackend.utils.pretrained_compat import set_attention
 
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
 
@@ -50,6 +51,7 @@ class Checkpoint(Source):
         self.name = name
         self.files = Files(name, pop_options(options, HUB_OPTIONS))
         self._variant = options.pop("variant", None)
+        self._use_safetensors = options.pop("use_safetensors", None)
         self._wants_adapter = options.pop("adapter", None)
         self._adapter: Adapter | None = None
         self._build_options = pop_options(options, BUILD_OPTIONS)
@@ -57,10 +59,11 @@ class Checkpoint(Source):
         # An explicit False, since transformers would otherwise ask on the terminal.
         self._trusted = options.pop("trust_remote_code", False)
 
+        config = options.pop("config", name)
         config_overrides = options
         check_counts(name, self.files.read_config() | config_overrides)
         self.tokenizer_options = {"trust_remote_code": self._trusted, **self._code_options, **self.files.hub_options}
-        self.config = self._read_config(config_overrides)
+        self.config = self._read_config(config, config_overrides)
         self._quantization = take_quantization(self.config, self.files)
         # Removed, since it would be untrue of the files that this model saves.
         self._weights_file = vars(self.config).pop("transformers_weights", None)
@@ -68,16 +71,20 @@ class Checkpoint(Source):
         self._build_skeleton()
         check_settings(name, self.config, self.skeleton)
 
-    def _read_config(self, overrides: dict[str, Any]) -> transformers.PretrainedConfig:
+    def _read_config(self, given: Any, overrides: dict[str, Any]) -> transformers.PretrainedConfig:
+        """`given` is a config, which is copied, or the name of a model or a file that has one."""
         # The skeleton needs this option too, in case the config names an attention that is not installed.
         attention = {}
         if "attn_implementation" in self._build_options:
             attention["attn_implementation"] = self._build_options["attn_implementation"]
         try:
             with BUILD_LOCK:  # transformers' lazy imports are not safe in two threads
-                config, unused = transformers.AutoConfig.from_pretrained(
-                    self.name, return_unused_kwargs=True, **self.tokenizer_options, **attention, **overrides
-                )
+                if isinstance(given, transformers.PretrainedConfig):
+                    config, unused = _copy_config(given, overrides, attention.get("attn_implementation"))
+                else:
+                    config, unused = transformers.AutoConfig.from_pretrained(
+                        given, return_unused_kwargs=True, **self._options_to_find(given), **attention, **overrides
+                    )
             if not isinstance(config.get_text_config(decoder=True), transformers.PretrainedConfig):
                 raise ValueError(f"a {config.model_type} model has no separate config for its text model.")
         except Exception as error:  # each architecture validates in its own way
@@ -89,6 +96,11 @@ class Checkpoint(Source):
         if unknown:
             raise unknown_choice("option", min(unknown), [*self._other_options, *LOADING_OPTIONS])
         return config
+
+    def _options_to_find(self, name: object) -> dict[str, Any]:
+        """This model's commit and subfolder mean nothing in another repository."""
+        own = () if name == self.name else ("revision", "subfolder")
+        return {option: value for option, value in self.tokenizer_options.items() if option not in own}
 
     def _build_skeleton(self) -> None:
         try:
@@ -135,7 +147,7 @@ class Checkpoint(Source):
             default_stem = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
             stem = settings.get("model_file_base_name") or default_stem
             stems.append(Path(str(stem)).name)
-        return self.files.tensors(stems, self._variant)
+        return self.files.tensors(stems, self._variant, self._use_safetensors)
 
     @cached_property
     def _assembly(self) -> Assembly:
@@ -198,6 +210,18 @@ class Checkpoint(Source):
             # transformers 4.55 keeps a copy that optimum-habana cannot use.
             model.generation_config = generation_config
         return model, info
+
+
+def _copy_config(
+    config: transformers.PretrainedConfig, overrides: dict[str, Any], attention: str | None
+) -> tuple[transformers.PretrainedConfig, dict[str, Any]]:
+    """A copy with the overrides applied, and those of them that name no field."""
+    config = copy.deepcopy(config)
+    unused = {name: value for name, value in overrides.items() if not hasattr(config, name)}
+    config.update({name: value for name, value in overrides.items() if name not in unused})
+    if attention is not None:
+        set_attention(config, attention)
+    return config, unused
 
 
 def open_source(model: object, options: dict[str, Any], other_options: Collection[str] = ()) -> Source:

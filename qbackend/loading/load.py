@@ -26,7 +26,7 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 def load(
     model: str | os.PathLike[str] | Source,
     quant: Quant | None = None,
-    device: DeviceRequest | None = None,
+    device: DeviceRequest | int | None = None,
     *,
     preset: Preset | None = None,
     fallback: Literal["cpu"] | None = None,
@@ -49,7 +49,7 @@ def load(
 def load(
     model: AnyModule,
     quant: Quant | None = None,
-    device: DeviceRequest | None = None,
+    device: DeviceRequest | int | None = None,
     *,
     preset: Preset | None = None,
     fallback: Literal["cpu"] | None = None,
@@ -71,7 +71,7 @@ def load(
 def load(
     model: str | os.PathLike[str] | nn.Module | Source,
     quant: Quant | None = None,
-    device: DeviceRequest | None = None,
+    device: DeviceRequest | int | None = None,
     *,
     preset: Preset | None = None,
     fallback: Literal["cpu"] | None = None,
@@ -98,6 +98,7 @@ def load(
         quant: "nf4", "int8-gptq" (or "int8"), "fp8", a plugin's name, or a quantizer such as `NF4()`.
             By default the model keeps the format that it was saved in.
         device: "cuda", "cuda:1", "hpu", "cpu", a `torch.device`, or a list of them to split the model over.
+            An integer is an accelerator's index, and -1 the CPU.
             The default, "auto", takes the best backend that works.
         preset: "smallest", "accurate", "fastest", "qlora", "vllm", or the path of a YAML file of these options.
         fallback: "cpu" runs on the CPU, with a warning, if `device` is missing. By default that is an error.
@@ -117,7 +118,8 @@ def load(
         speculate: False turns off speculative decoding, which changes the speed and never the tokens.
         parallel: "tensor" gives each process of a torchrun job one shard of every block. Off by default.
         **kwargs: For transformers: `revision`, `token`, `cache_dir`, `subfolder`, `variant`, `gguf_file`,
-            `attn_implementation`, `trust_remote_code`, or a field of the config.
+            `attn_implementation`, `trust_remote_code`, `use_safetensors`, `config`, or a field of the config.
+            `device_map` and `torch_dtype` stand for `device` and `dtype`. `low_cpu_mem_usage` changes nothing.
 
     Returns:
         An instance of the checkpoint's own transformers class, or the module that was given, in evaluation mode.
@@ -148,7 +150,7 @@ def load(
 def plan(
     model: str | os.PathLike[str] | nn.Module | Source,
     quant: Quant | None = None,
-    device: DeviceRequest | None = None,
+    device: DeviceRequest | int | None = None,
     *,
     preset: Preset | None = None,
     fallback: Literal["cpu"] | None = None,

@@ -19,6 +19,7 @@ from qbackend.generation.arguments import cache_in
 from qbackend.generation.dispatch import dispatch_batching, dispatch_forward, dispatch_generate, dispatch_loop
 from qbackend.generation.engine import Engine
 from qbackend.generation.request import Request
+from qbackend.loading.dequantize import dequantize
 from qbackend.nn.embedding import quantized_embeddings
 from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.narrow import narrow_dtype, narrow_in_place, save_as_stored
@@ -153,6 +154,10 @@ def _load_adapter(base: ModelClass, model: PreTrainedModel, *args: Any, **kwargs
     return load_adapter(model, base.load_adapter, *args, **kwargs)
 
 
+def _dequantize(base: ModelClass, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    return dequantize(model, dtype)
+
+
 def _num_parameters(
     base: ModelClass, model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
@@ -205,6 +210,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "_apply": _apply,
     "save_pretrained": _save_pretrained,
     "load_adapter": _load_adapter,
+    "dequantize": _dequantize,
     "num_parameters": _num_parameters,
     "tie_weights": _tie_weights,
     "resize_token_embeddings": _resize_token_embeddings,

@@ -16,6 +16,7 @@ from qbackend.core.devices import DeviceRequest
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
 from qbackend.errors import OptionError, first_line, unknown_choice
+from qbackend.loading.aliases import ALIASES, named_devices, with_aliases
 
 Check = bool | Literal["full"]
 MemoryLimits = Mapping[Any, int | str]  # by a device, its name, its type or its index
@@ -78,12 +79,16 @@ NAMES = tuple(option.name for option in fields(Options) if option.name != "for_t
 
 def gather_options(arguments: Mapping[str, Any]) -> Options:
     """The options of one call of `load` or `plan`, from all of its arguments by name."""
-    values = with_preset(arguments["preset"], {name: arguments[name] for name in NAMES})
+    kwargs = arguments["kwargs"]
+    given = with_aliases({name: arguments[name] for name in NAMES}, kwargs)
+    values = with_preset(arguments["preset"], given)
+    if "device" in values:
+        values["device"] = named_devices(values["device"])
     if isinstance(values.get("skip"), str):
         values["skip"] = [values["skip"]]
     if values.get("quant") is not None:
         values["quant"] = _quantizer(values["quant"])
-    return Options(**values, for_transformers=arguments["kwargs"])
+    return Options(**values, for_transformers={name: kwargs[name] for name in kwargs if name not in ALIASES})
 
 
 def with_preset(preset: Preset | None, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from qbackend.backends.portable import PortableKernel
 from qbackend.calibration import automatic
@@ -37,6 +38,7 @@ from qbackend.loading.screen_plan import with_head_screen
 from qbackend.nn.expert_layout import projections
 from qbackend.nn.experts import notes_on_experts
 from qbackend.nn.inputs import Batch, is_text_model
+from qbackend.nn.linear import QuantizedLinear
 from qbackend.nn.state import ModelState, set_state
 from qbackend.nn.tree import quantized_layers, stop_weight_rescaling
 from qbackend.parallel.device_map import probe_links
@@ -135,6 +137,7 @@ def build_model(
     conversion = Conversion(opened, placement, links, tensor_parallel)
     calibrated = _calibrate(conversion, data, options.check, record) if data else {}
     conversion.install(placement.quantizer, calibrated, options.check)
+    _mark_conv1d_layers(model, source.skeleton)
 
     check_started = time.perf_counter()
     with working("Checking"), ExitStack() as unfinished:
@@ -153,6 +156,12 @@ def build_model(
     for note in slow_parts:
         warnings.warn(f"{source.name} will run slower than it could: {note}.", SlowPathWarning, stacklevel=3)
     return model
+
+
+def _mark_conv1d_layers(model: nn.Module, skeleton: nn.Module) -> None:
+    for name, layer in quantized_layers(model).items():
+        if isinstance(layer, QuantizedLinear) and isinstance(skeleton.get_submodule(name), Conv1D):
+            layer.replaces_conv1d = True
 
 
 def _stored_dtypes(

@@ -33,7 +33,10 @@ class LazyWeight(Tensor):
         return lazy
 
     def refuse_write(self, _value: object = None) -> NoReturn:
-        raise QBackendError(f"The weight of {self.source.name!r} is quantized, and cannot be changed in place.")
+        raise QBackendError(
+            f"The weight of {self.source.name!r} is quantized, and cannot be changed in place. To merge an adapter, "
+            "save it and run `qbackend quantize MODEL --adapter FOLDER -o OUTPUT`, or call model.dequantize() first."
+        )
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         self.refuse_write()

@@ -21,6 +21,8 @@ from qbackend.nn.selection import KernelSelector
 class QuantizedLinear(QuantizedLayer, nn.Linear):
     """A linear layer whose weight is quantized. `QuantizedLayer` describes its attributes."""
 
+    replaces_conv1d = False  # GPT-2's layer, whose dense weight is transposed
+
     def __init__(
         self,
         name: str,
