@@ -1,7 +1,11 @@
 """An architecture's settings in a GGUF file, with the checks that keep a false one from allocating much."""
 
+from typing import TypeVar
+
 from qbackend.checkpoints.gguf.file import GGUFFile
 from qbackend.errors import CheckpointError
+
+Number = TypeVar("Number", int, float)
 
 EMBEDDING = "token_embd.weight"
 
@@ -26,13 +30,8 @@ class Settings:
         return self.key(name) in self.metadata
 
     def count(self, name: str, default: int | None = None) -> int:
-        """A whole number, which is required and positive unless it has a default."""
-        if default is not None and name not in self:
-            return default
-        value = self.metadata.require(self.key(name), int)
-        if value < 0 or (value == 0 and default != 0):
-            raise self.fault(name, "must be positive")
-        return value
+        """A positive whole number, which is required unless it has a default. It may be 0 if that is the default."""
+        return self._positive(name, int, default)
 
     def size(self, name: str, default: int | None = None) -> int:
         """A `count` that the shape of some tensor depends on."""
@@ -42,10 +41,13 @@ class Settings:
         return value
 
     def number(self, name: str, default: float | None = None) -> float:
-        """A float, which is required and positive unless it has a default."""
+        """As `count`, for a float."""
+        return self._positive(name, float, default)
+
+    def _positive(self, name: str, kind: type[Number], default: Number | None) -> Number:
         if default is not None and name not in self:
             return default
-        value = self.metadata.require(self.key(name), float)
+        value = self.metadata.require(self.key(name), kind)
         if value < 0 or (value == 0 and default != 0):
             raise self.fault(name, "must be positive")
         return value
