@@ -38,7 +38,7 @@ lint: $(VENV)/.installed-dev
 OLD := $(VENV)-transformers-4
 OLD_PYTHON ?= $(shell python3.10 -c pass 2>/dev/null && echo python3.10 || echo $(PYTHON))
 test-transformers-4: $(OLD)/.installed
-	$(OLD)/bin/pytest $(addprefix tests/test_,$(addsuffix .py,models decoding fixed_shapes formats bad_input check model_check compat fallbacks families released shared_cache))
+	$(OLD)/bin/pytest $(addprefix tests/test_,$(addsuffix .py,models decoding fixed_shapes formats bad_input check model_check compat fallbacks families released shared_cache gguf))
 	$(OLD)/bin/pytest tests/test_simulated_devices.py -k optimum
 
 $(OLD)/.installed: pyproject.toml constraints.txt
