@@ -65,6 +65,7 @@ class IntegerProducts(Products):
         self.e = e
         self.x = x
         self.lane_type = I32
+        self.prefetches_in_runs = constants.bits == 8  # those fill a panel faster than memory can deliver them
         self._num_tokens = num_tokens
         self._width = constants.k_tile_width
         self._table = None

@@ -27,6 +27,8 @@ class Products:
     `x` is the address of all the inputs. `scratch` has room for `REGISTER_TOKENS` tokens' inputs to one k_tile.
     """
 
+    prefetches_in_runs = False  # whether later codes are fetched while a panel is used, and not while it is filled
+
     def __init__(self, e: Emitter, x: Value, scratch: Value) -> None:
         self.e = e
         self.x = x

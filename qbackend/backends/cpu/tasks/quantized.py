@@ -120,7 +120,8 @@ class _Matmul:
         e = self.e
         lanes = e.isa.lanes
         with e.loop(0, k_tile.width, K_STEP) as k, e.loop(0, N_TILE, 2 * lanes) as first_row:
-            k_tile.prefetch_codes(k, first_row, 2 * lanes)
+            if not self.products.prefetches_in_runs:
+                k_tile.prefetch_codes(k, first_row, 2 * lanes)
             rows = [first_row, first_row + lanes]
             for column in self.products.columns():
                 for row, weights in zip(rows, self.products.weights(k_tile, k, column, rows), strict=True):
@@ -171,7 +172,7 @@ class _Matmul:
             return [e.load(self._panel_address(k, column, row), products.lane_type, e.isa.lanes) for row in rows]
 
         with e.loop(0, k_tile.width, K_STEP) as k:
-            if is_direct:
+            if is_direct or products.prefetches_in_runs:
                 k_tile.prefetch_codes(k, rows[0], len(rows) * e.isa.lanes)
             for first_vector, column in product(range(0, len(rows), run.vectors_at_once), products.columns()):
                 vectors = slice(first_vector, first_vector + run.vectors_at_once)
