@@ -62,7 +62,7 @@ def print_timings(label: str, kernel_name: str, dtype: torch.dtype, options: arg
 
 
 def run_with(isa: InstructionSet) -> None:
-    """Print the lines of a lesser instruction set. That takes a new process, since Numba's target is fixed at import."""
+    """Print a lesser instruction set's lines. That takes a new process, since Numba's target is fixed at import."""
     features = ",".join(f"+{feature}" for feature in isa.features)
     environment = {**os.environ, "NUMBA_CPU_NAME": PROCESSORS[isa.name], "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, __file__, *sys.argv[1:], "--best-only"], env=environment, check=True)

@@ -55,8 +55,8 @@ def test_lesser_instruction_sets(name):
     features = ",".join(f"+{feature}" for feature in lesser.features)
     environment = {**os.environ, "NUMBA_CPU_NAME": PROCESSORS[name], "NUMBA_CPU_FEATURES": features}
     matmuls = "vector and (row_counts or every_code or decoding or invariance or guard)"
-    chosen = f"cpu and ({matmuls} or bits or stock_model or odd_sizes)"
-    files = ["test_kernels.py", "test_decoding.py", "test_cpu_backend.py"]
+    chosen = f"cpu and ({matmuls} or bits or stock_model or odd_sizes or each_kind_of_encoding)"
+    files = ["test_kernels.py", "test_decoding.py", "test_cpu_backend.py", "test_cpu_kernels.py"]
     script = (
         "import sys, pytest; from qbackend.backends.cpu.isa import instruction_set\n"
         f"assert instruction_set().name == {name!r}\n"
@@ -70,7 +70,7 @@ def test_lesser_instruction_sets(name):
 def test_the_tasks_for_avx_512_when_emulated():
     if isa.instruction_set().has_bf16_dot:
         pytest.skip("the other tests run them for real")
-    chosen = "operations and cpu and bfloat16 and matches_portable or adapters_of_odd_sizes_are"
+    chosen = "operations and cpu and bfloat16 and matches_portable or adapters_of_odd_sizes_are or each_kind_of"
     command = [
         sys.executable,
         "-m",
@@ -81,6 +81,7 @@ def test_the_tasks_for_avx_512_when_emulated():
         "-k",
         chosen,
         "test_kernels.py",
+        "test_cpu_kernels.py",
         __file__,
     ]
     result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)

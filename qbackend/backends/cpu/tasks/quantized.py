@@ -11,7 +11,7 @@ A unit of work is one n_tile (64 outputs) for one block of up to `TOKEN_BLOCK` t
             totals[token, outputs] += sums * scales[outputs] + sum(x[token, k_tile]) * offsets[outputs]
     out = totals + bias + residual
 
-With up to `DIRECT_TOKENS` tokens, as when decoding, the innermost loop dequantizes the weights itself. With
+With few tokens, as when decoding, the innermost loop dequantizes the weights itself. With
 more, as in prefill, each k_tile is first dequantized into a panel, which stays in cache for the whole block.
 The sums are of floats (`products.py`) or of integers (`integer_products.py`).
 
