@@ -144,14 +144,13 @@ class BlockCall:
 
     def judge(self, output: Tensor, who: str) -> float:
         """The error of `output` against the reference. Over the limit, it raises a message that starts with `who`."""
-        if self.gather is not None:
-            return replace(self, block=self.gather(self.name, self.block), gather=None).judge(output, who)
-        exact = self.reference(torch.float32)
+        whole = self if self.gather is None else replace(self, block=self.gather(self.name, self.block))
+        exact = whole.reference(torch.float32)
         error = worst_token_error(output, exact, self.given)
         limit = tolerance("block", precision_of(self.block, self.dtype))
         if error > limit:
             # Some blocks magnify rounding. The reference in the same dtype shows by how much.
-            rounding_error = worst_token_error(self.reference(self.dtype), exact, self.given)
+            rounding_error = worst_token_error(whole.reference(self.dtype), exact, self.given)
             limit = max(limit, limits()["rounding_multiple"] * rounding_error)
         if error > limit:
             raise ConsistencyError(

@@ -78,6 +78,11 @@ def assert_fused(*kinds):
 
 def the_fused_step_runs():
     assert_fused("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2MoeForCausalLM")
+    # With the default dtype, a 16-bit model's kernels may be less exact than those of the gathered reference.
+    stock = dense()
+    for parameter in stock.parameters():
+        parameter.data *= 3
+    assert qbackend.report(shared(stock.bfloat16())).to_dict()["fused_step"]["on"]
 
 
 def the_fused_step_follows_every_kind_of_plan():
