@@ -1,24 +1,31 @@
+import ast
 import errno
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+import typer
+from chat_helpers import save_chat_model
 from helpers import tiny_model
 from test_formats import SAMPLES
 
 import qbackend
 from qbackend import cli
 from qbackend.calibration.data import make_batch
+from qbackend.checkpoints.options import LOADING_OPTIONS
 from qbackend.checkpoints.pretrained import open_source
+from qbackend.loading.options import NAMES
 from qbackend.nn.tree import quantized_layers
-from qbackend.tools import chat, speed
+from qbackend.tools import prompts, speed
 from qbackend.utils.tables import json_text
 
 
@@ -68,6 +75,7 @@ def test_run_with_no_arguments_answers_its_own_question(command):
     code, text, notes = command("run")
     assert code == 0
     assert "SmolLM2-360M-Instruct: nf4" in notes
+    assert "Prompt: In three sentences" in notes
     assert "light" in text
 
 
@@ -134,6 +142,13 @@ def test_quantize_writes_a_checkpoint_that_runs(command, folder, tmp_path):
         (["run", "MODEL", "-p", "caf\udce9"], "not valid UTF-8"),
         (["run", "MODEL", "--temperature", "inf"], "temperature must be"),
         (["run", "MODEL", "--temperature", "nan"], "temperature must be"),
+        (["run", "MODEL", "--top-p", "1.5"], "top_p must be a number from 0 to 1"),
+        (["run", "MODEL", "--system", "Be brief."], "takes no system prompt"),
+        (["run", "MODEL", "--image", "cat.png"], "does not read images"),
+        (["run", "MODEL", "--max-memory", "1GiB"], "such as cuda:0=20GiB"),
+        (["run", "MODEL", "--device", "cpu", "--max-memory", "cpu=1KiB"], "does not fit"),
+        (["chat", "MODEL"], "has no chat template"),
+        (["conformance", "--list", "--kernel", "cpu-vectr"], "Did you mean 'cpu-vector'"),
         (["run", "MODEL", "--calibration", "~no-such-user/x"], "Cannot read"),
         (["compare", "MODEL", "--trace", "a", "--save-trace", "b"], "cannot go with"),
     ],
@@ -160,6 +175,101 @@ def answer_of(command, folder, *arguments):
     code, text, notes = command("run", folder, "--max-new-tokens", 4, "--device", "cpu", "--json", *arguments)
     assert code == 0, notes
     return json.loads(text)["text"]
+
+
+@pytest.fixture
+def pipe_in(tmp_path):
+    """Sets what the process's real standard input holds."""
+    original = os.dup(0)
+
+    def pipe_in(content):
+        (tmp_path / "input").write_bytes(content)
+        with open(tmp_path / "input") as stream:
+            os.dup2(stream.fileno(), 0)
+
+    yield pipe_in
+    os.dup2(original, 0)
+    os.close(original)
+
+
+def test_run_reads_a_piped_prompt(command, tmp_path, pipe_in):
+    folder = save_chat_model(tmp_path / "model")
+    asked = answer_of(command, folder, "-p", "Sum up:\n\nA text")
+    pipe_in(b"Sum up:\n\nA text\n")
+    assert answer_of(command, folder) == asked
+    pipe_in(b"A text\n")
+    assert "Standard input is not read" in command("run", folder, "-p", "Sum up:", "--max-new-tokens", 1)[2]
+    assert answer_of(command, folder, "-p", "Sum up:", "-p", "-") == asked
+    assert answer_of(command, folder) != asked  # nothing is left, so this is the default prompt's
+    for content, message in [(b"caf\xe9", "not valid UTF-8"), (b"y\n" * prompts.LONGEST_PROMPT, "too long")]:
+        pipe_in(content)
+        assert message in command("run", folder)[2]
+
+
+def test_sampling_flags(command, tmp_path):
+    folder = save_chat_model(tmp_path)
+    greedy = answer_of(command, folder)
+    sampled = answer_of(command, folder, "--top-k", 0, "--seed", 1)
+    assert sampled != greedy
+    assert answer_of(command, folder, "--temperature", 1, "--top-k", 128, "--seed", 2) != sampled
+    assert answer_of(command, folder, "--top-k", 0, "--seed", 1) == sampled
+    for narrowest in (["--top-k", 1], ["--top-p", 0], ["--min-p", 1]):
+        assert answer_of(command, folder, "--temperature", 100, *narrowest) == greedy
+    assert answer_of(command, folder, "--repetition-penalty", 0.01) != greedy
+    assert answer_of(command, folder, "--system", "Be brief.") != greedy
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_run_takes_an_image(command, tmp_path):
+    from PIL import Image
+
+    Image.new("RGB", (512, 64), "red").save(tmp_path / "red.png")
+    arguments = ["-p", "What color is this image?", "--max-new-tokens", 12, "--image"]
+    assert "red" in command("run", "HuggingFaceTB/SmolVLM-256M-Instruct", *arguments, tmp_path / "red.png")[1].lower()
+    assert "Cannot read the image" in command("run", "HuggingFaceTB/SmolVLM-256M-Instruct", *arguments, __file__)[2]
+
+
+def options_in_messages():
+    """Each `name=` in the package's strings, apart from docstrings, that is an option of `load`."""
+    found = set()
+    for path in Path(qbackend.__file__).parent.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+                found.update(re.findall(r"\b(\w+)=", node.value))
+    return found & {*NAMES, *LOADING_OPTIONS}
+
+
+def test_every_option_that_a_message_mentions_has_a_flag():
+    # Messages mention `parallel` only to those who have passed it, in a program of their own under torchrun.
+    mentioned = options_in_messages() - {"parallel"}
+    assert {"fallback", "speculate", "token"} < mentioned
+    commands = typer.main.get_command(cli.app).commands
+    for name in ("run", "chat", "plan"):
+        flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+        assert {"--" + option.replace("_", "-") for option in mentioned} <= flags
+
+
+def test_flags_reach_the_load(command, folder):
+    flags = ["--no-speculate", "--device", "hpu", "--fallback", "cpu", "--kv-cache", "fp8", "--adapter", "false"]
+    code, _, notes = command("run", folder, "--max-new-tokens", 2, "--report", *flags)
+    assert code == 0
+    assert "speculate=False" in notes
+    assert "warning: " in notes
+
+
+def test_conformance_lists_and_runs_one_kernels_cases(command):
+    selection = ["conformance", "--device", "cpu", "--quant", "nf4", "--kernel", "portable"]
+    names = command(*selection, "--list")[1].split()
+    assert len(names) > 5
+    assert all(name.startswith("kernel/cpu/nf4/portable/") for name in names)
+    check = "*/" + names[0].split("/", 4)[4]
+    assert [case["case"] for case in json.loads(command(*selection, "--only", check, "--json")[1])["cases"]] == names[
+        :1
+    ]
+    assert command(*selection, "--list", "--only", "model/*")[0] == 1
 
 
 def test_a_tiny_temperature_and_a_checkpoints_own_search_give_the_greedy_answer(command, folder):
@@ -205,7 +315,8 @@ TEMPLATES = {
 def test_a_template_gets_the_text_in_the_form_that_it_takes(folder, tmp_path, takes):
     (folder / "chat_template.jinja").write_text(TEMPLATES[takes])
     source = open_source(folder, {})
-    assert source.tokenizer.decode(chat.encode_prompt(source.skeleton, source.tokenizer, "hello")[0]) == "<hello>"
+    prompt = prompts.encode_prompt(source.skeleton, source.tokenizer, "hello")
+    assert source.tokenizer.decode(prompt["input_ids"][0]) == "<hello>"
     turns = [
         {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "hi"}]},
         {"role": "assistant", "content": None},

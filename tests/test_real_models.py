@@ -8,7 +8,9 @@ from PIL import Image, ImageDraw
 from test_peers import open_with_bitsandbytes
 
 import qbackend
-from qbackend.tools.chat import answer, encode_prompt, sampling_settings
+from qbackend.tools.chat import answer
+from qbackend.tools.prompts import encode_prompt
+from qbackend.tools.sampling import sampling_settings
 from qbackend.utils import compat
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error::RuntimeWarning")]

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from qbackend.cli.bench import bench
+from qbackend.cli.chat import chat
 from qbackend.cli.compare import compare
 from qbackend.cli.conformance import conformance
 from qbackend.cli.devices import devices
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, quantize, plan, devices, bench, compare, conformance):
+for command in (run, chat, quantize, plan, devices, bench, compare, conformance):
     app.command()(command)
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 DEFAULT_QUANT = "nf4"
 # The flags that say which files to open. The others are options of `load`.
-SOURCE_FLAGS = ("revision", "gguf_file", "token", "trust_remote_code")
+SOURCE_FLAGS = ("adapter", "revision", "gguf_file", "token", "trust_remote_code")
 # The flags that only matter to a model that goes on to generate.
 GENERATION_FLAGS = ("speculate", "batch_invariant")
 
@@ -44,6 +44,9 @@ class LoadFlags:
     kv_cache: Annotated[str | None, Option(help="auto (the default, which is the compute dtype) or fp8.")] = None
     speculate: Annotated[bool | None, Option(help="Speculative decoding, which is on by default.")] = None
     batch_invariant: Annotated[bool | None, Option(help="Require the same bits at any batch size.")] = None
+    adapter: Annotated[
+        str | None, Option(help="A LoRA adapter's folder or hub id, or true or false for the model's own.")
+    ] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     gguf_file: Annotated[str | None, Option(help="One of the model's GGUF files.")] = None
     token: Annotated[str | None, Option(help="For a private model. Other users can see it, so prefer HF_TOKEN.")] = None
@@ -65,6 +68,7 @@ def open_model(model: str, flags: LoadFlags, *, allow_config: bool = False) -> t
     from qbackend.loading.options import with_preset
 
     given = asdict(flags)
+    given["adapter"] = {"true": True, "false": False}.get(str(flags.adapter).lower(), flags.adapter)
     source_options = pop_options(given, SOURCE_FLAGS)
     preset = given.pop("preset")
     column = given.pop("column")

@@ -31,6 +31,7 @@ class Selection:
     quant: str | None = None
     only: str = "*"
     seed: int = 0
+    kernel: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def _work(pipe: Connection, selection: Selection, start: int) -> None:
     from qbackend.core.registry import registry
 
     try:
-        chosen = cases(selection.device, selection.quant, selection.only)
+        chosen = cases(selection.device, selection.quant, selection.only, selection.kernel)
     except QBackendError as error:
         pipe.send(error)
         return

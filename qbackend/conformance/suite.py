@@ -15,7 +15,7 @@ from qbackend.conformance.subject import SHAPE, Subject
 from qbackend.core.devices import find_devices, list_devices
 from qbackend.core.quantizer import Quantizer
 from qbackend.core.registry import registry
-from qbackend.errors import BackendUnavailableError
+from qbackend.errors import BackendUnavailableError, unknown_choice
 from qbackend.loading.load import load
 from qbackend.tools.compare import compare
 from qbackend.utils.dtypes import COMPUTE_DTYPES, dtype_name
@@ -117,6 +117,22 @@ def _all_cases(device_name: str | None, quant: str | None) -> Iterator[Case]:
         yield from _format_cases(encoding, spec_for)
 
 
-def cases(device: str | None = None, quant: str | None = None, only: str = "*") -> list[Case]:
-    """The cases for a device and a quantizer, or for all. `only` is a shell-style pattern over their names."""
-    return [case for case in _all_cases(device, quant) if fnmatchcase(case.name, only)]
+def _of_kernel(found: list[Case], kernel: str) -> list[Case]:
+    by_kernel: dict[str, list[Case]] = {}
+    for case in found:
+        kind, _, _, subject, *_ = case.name.split("/")
+        if kind == "kernel":
+            by_kernel.setdefault(subject, []).append(case)
+    if kernel not in by_kernel:
+        raise unknown_choice("kernel", kernel, by_kernel)
+    return by_kernel[kernel]
+
+
+def cases(
+    device: str | None = None, quant: str | None = None, only: str = "*", kernel: str | None = None
+) -> list[Case]:
+    """The cases for a device, a quantizer and a kernel, or for all. `only` is a shell-style pattern over names."""
+    found = list(_all_cases(device, quant))
+    if kernel is not None:
+        found = _of_kernel(found, kernel)
+    return [case for case in found if fnmatchcase(case.name, only)]

@@ -18,7 +18,8 @@ from qbackend.errors import OptionError
 from qbackend.loading.report import report
 from qbackend.nn.narrow import stored
 from qbackend.nn.state import state_of
-from qbackend.tools.chat import ONE_STREAM, explained_failures, generate, overrides, vocabulary_size
+from qbackend.tools.chat import ONE_STREAM, explained_failures, generate, overrides
+from qbackend.tools.prompts import vocabulary_size
 from qbackend.tools.traffic import bytes_per_step
 from qbackend.utils.dtypes import dtype_name
 from qbackend.utils.tables import Result, size_text, table

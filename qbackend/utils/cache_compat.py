@@ -48,3 +48,28 @@ def cropped_length(length: int, argument: int) -> int:
 def mask_length(config: transformers.GenerationConfig, ids: Tensor) -> int:
     """The length of the mask that `generate()` was given, which later releases drop if it hides nothing."""
     return getattr(config, "_mask_length", ids.shape[1])
+
+
+def takes_dynamic_cache(model: transformers.PreTrainedModel) -> bool:
+    """Whether `generate()` continues a plain `DynamicCache` for this model. Some have a class of their own."""
+    generator: Any = model
+    return not model.config.is_encoder_decoder and generator._supports_default_dynamic_cache()
+
+
+def new_dynamic_cache(model: transformers.PreTrainedModel) -> transformers.DynamicCache:
+    """An empty one, as `generate()` makes it. transformers 4.55 has one kind of layer in it, and reads no config."""
+    if hasattr(transformers.cache_utils, "DynamicSlidingWindowLayer"):
+        return transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
+    return transformers.DynamicCache()
+
+
+def can_crop(cache: transformers.Cache) -> bool:
+    """Whether every layer still has all its tokens. A recurrent state or a full window cannot give any back."""
+    length = cache.get_seq_length()
+    for index, layer in enumerate(cache.layers):
+        # By name, since a layer that the fused step stands behind has a subclass with the same one.
+        if type(layer).__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
+            return False
+        if (window := window_of(cache, index)) is not None and window <= length:
+            return False
+    return True
