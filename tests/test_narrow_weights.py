@@ -199,6 +199,7 @@ WRITES = {
     "copy": lambda w: w.copy_(w / 3),
     "out": lambda w: torch.div(w, 3, out=w),
     "init": lambda w: nn.init.constant_(w, 1 / 3),
+    "random": lambda w: (torch.manual_seed(0), nn.init.normal_(w)),
     "numpy": lambda w: w.numpy().fill(1 / 3),
     "max_norm": lambda w: nn.functional.embedding(torch.tensor([1]), w, max_norm=0.1),
     "compiled": lambda w: torch.compile(lambda: w.div_(3), backend="eager")(),

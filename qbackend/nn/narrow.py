@@ -10,6 +10,7 @@ compute dtype, so a `NarrowTensor` says that it is float32, and gives the result
 """
 
 import copy
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ from qbackend.utils.dtypes import autocast_dtype_on
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 COMPARED_AT_ONCE = 2**20  # elements
+IN_PLACE = re.compile(r"[a-z]\w*_")  # the names of functions that write to their first argument
 
 Function = Callable[..., Any]
 
@@ -141,6 +143,10 @@ def _call_widened(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Call any function. Whether it writes to a tensor or returns a view of it is learned by trying it on a copy."""
     if func in _NEED_OWN_MEMORY:
         args, kwargs = tree_map_only(NarrowTensor, _widen_for_good, (args, kwargs))
+        return func(*args, **kwargs)
+    target = args[0] if args else kwargs.get("tensor")  # `nn.init` passes it by name
+    if isinstance(target, NarrowTensor) and IN_PLACE.fullmatch(getattr(func, "__name__", "")):
+        _widen_for_good(target)  # without a trial, which would use up random numbers
         return func(*args, **kwargs)
     copies: list[tuple[Tensor, Tensor]] = []
 

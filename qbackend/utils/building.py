@@ -46,7 +46,8 @@ class _LargeMatricesOnMeta(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.empty:
-            on_meta = func(*args, **kwargs | {"device": "meta"})
+            options: dict[str, Any] = kwargs | {"device": "meta"}
+            on_meta = func(*args, **options)
             if on_meta.ndim > 1 and on_meta.numel() >= LARGE_MATRIX:
                 return on_meta
         return func(*args, **kwargs)
