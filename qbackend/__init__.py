@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from qbackend.checkpoints.pretrained import load_tokenizer
     from qbackend.core.registry import register
     from qbackend.loading.load import load, plan
+    from qbackend.loading.patch import patch_transformers
+    from qbackend.loading.quantization_config import QBackendConfig
     from qbackend.loading.release import release
     from qbackend.loading.report import report
     from qbackend.quantizers import FP8, NF4, Int8GPTQ
@@ -37,12 +39,14 @@ __all__ = [
     "Int8GPTQ",
     "OptionError",
     "PlacementError",
+    "QBackendConfig",
     "QBackendError",
     "SlowPathWarning",
     "compare",
     "devices",
     "load",
     "load_tokenizer",
+    "patch_transformers",
     "plan",
     "register",
     "release",
@@ -56,11 +60,13 @@ _LAZY_MODULES = {
     "FP8": "quantizers",
     "NF4": "quantizers",
     "Int8GPTQ": "quantizers",
+    "QBackendConfig": "loading.quantization_config",
     "compare": "tools.compare",
     "save_trace": "tools.trace_file",
     "devices": "tools.inventory",
     "load": "loading.load",
     "load_tokenizer": "checkpoints.pretrained",
+    "patch_transformers": "loading.patch",
     "plan": "loading.load",
     "register": "core.registry",
     "release": "loading.release",

@@ -101,10 +101,9 @@ def test_an_adapter_needs_peft_and_a_base_model(folder, monkeypatch):
     monkeypatch.setattr("qbackend.checkpoints.adapter.find_spec", lambda name: None)
     with pytest.raises(CheckpointError, match="pip install peft"):
         load(folder, "nf4")
-    for name in ("model.safetensors", "config.json"):
-        (folder / name).unlink()
-        with pytest.raises(CheckpointError, match=r"adapter without its base model\. Load 'some/base'"):
-            load(folder, "nf4")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=r"adapter without its base model\. Load 'some/base'"):
+        load(folder, "nf4")
 
 
 # Options

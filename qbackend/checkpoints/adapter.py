@@ -1,23 +1,24 @@
-"""A PEFT adapter that lies beside a checkpoint's weights."""
+"""A PEFT adapter that is loaded with a model: one that was named, or one that lies beside the weights."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from torch import nn
 
 from qbackend.checkpoints.files import ADAPTER_CONFIG, HUB_OPTIONS, Files
-from qbackend.errors import CheckpointError, first_line
+from qbackend.errors import CheckpointError, OptionError, first_line
 from qbackend.nn.expert_adapters import convert_saved_adapter
 from qbackend.nn.expert_layout import experts_modules
+from qbackend.nn.state import stock_class
 from qbackend.utils.building import building
+from qbackend.utils.pretrained_compat import REPORT_MISMATCHES
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
+DORA_MAGNITUDES = ".lora_magnitude_vector"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -25,10 +26,11 @@ class Adapter:
     """An adapter's tensors. They are read at once, so that a bad file is reported before the model is quantized."""
 
     def __init__(self, files: Files) -> None:
+        self.files = files
         self._name = files.name
         if find_spec("peft") is None:
             raise CheckpointError(
-                f"{files.name!r} holds an adapter beside its weights, which needs peft. "
+                f"{files.name!r} holds an adapter, which needs peft. "
                 "Run `pip install peft`, or pass adapter=False to leave the adapter out."
             )
         path = files.find_first(WEIGHT_FILES)
@@ -38,19 +40,29 @@ class Adapter:
                 "Pass adapter=False to leave the adapter out."
             )
         self._folder = path.parent
-        # Copies, so that the model does not change when the file is overwritten.
-        self._tensors = {key: tensor.clone() for key, tensor in files.read_tensors(path).items()}
+        self._tensors = files.read_tensors(path)
 
-    def attach(self, model: PreTrainedModel) -> None:
+    def attach(self, model: nn.Module) -> None:
         """Add the adapter to a model. Raises unless its tensors and the model's adapter layers match exactly."""
+        # Copies, so that the model changes neither with the file nor with another model that has this adapter.
+        tensors = {key: tensor.clone() for key, tensor in self._tensors.items()}
         try:
             with building():
-                info = model.load_adapter(str(self._folder), adapter_state_dict=self._tensors)
+                stock_load = cast(Any, stock_class(model)).load_adapter
+                info = load_adapter(
+                    model, stock_load, str(self._folder), adapter_state_dict=tensors, **REPORT_MISMATCHES
+                )
         except Exception as error:  # each kind of adapter fails in its own way
             raise CheckpointError(f"Cannot add the adapter in {self._name!r}: {first_line(error)}") from error
         # transformers only logs these, and before version 5 does not return them.
         unexpected = getattr(info, "unexpected_keys", None)
         missing = getattr(info, "missing_keys", None)
+        if mismatched := getattr(info, "mismatched_keys", None):
+            key, saved, expected = min(mismatched)
+            raise CheckpointError(
+                f"Tensor {key!r} of the adapter in {self._name!r} has the shape {list(saved)}, and the model needs "
+                f"{list(expected)}. It was made for another model, or for one whose vocabulary was resized."
+            )
         if unexpected:
             raise CheckpointError(
                 f"Tensor {min(unexpected)!r} of the adapter in {self._name!r} has no place in the model."
@@ -63,18 +75,22 @@ class Adapter:
 def load_adapter(
     model: nn.Module, stock_load: Callable[..., object], peft_model_id: str | None = None, *args: Any, **options: Any
 ) -> object:
-    """transformers' own `load_adapter`, which is `stock_load`, after converting an adapter on single experts."""
+    """transformers' own `load_adapter`, which is `stock_load`, after converting what that would drop or misread."""
     reads_config = options.get("peft_config") is None and len(args) < 2
-    if peft_model_id is not None and reads_config and experts_modules(model):
+    if peft_model_id is not None and reads_config:
         import peft
 
         hub_options = {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
         hub_options |= options.get("adapter_kwargs") or {}
         config = peft.PeftConfig.from_pretrained(peft_model_id, **hub_options)
-        tensors = dict(options.get("adapter_state_dict") or peft.load_peft_weights(peft_model_id, "cpu", **hub_options))
-        if convert_saved_adapter(model, config, tensors):
-            config.inference_mode = not options.get("is_trainable", False)
-            options |= {"peft_config": config, "adapter_state_dict": tensors}
+        is_dora = getattr(config, "use_dora", False)
+        if is_dora or experts_modules(model):
+            saved = options.get("adapter_state_dict") or peft.load_peft_weights(peft_model_id, "cpu", **hub_options)
+            # PEFT saves DoRA's magnitudes under a shortened name, for which transformers 5 finds no place.
+            tensors = {f"{key}.weight" if key.endswith(DORA_MAGNITUDES) else key: saved[key] for key in saved}
+            if convert_saved_adapter(model, config, tensors) or is_dora:
+                config.inference_mode = not options.get("is_trainable", False)
+                options |= {"peft_config": config, "adapter_state_dict": tensors}
     return stock_load(model, peft_model_id, *args, **options)
 
 
@@ -89,11 +105,26 @@ def _move_beside_base_layers(model: nn.Module) -> None:
                 child.to(device)
 
 
-def find_adapter(files: Files, wanted: bool | None) -> Adapter | None:
+def named_adapter(files: Files, option: bool | str | os.PathLike[str] | Files | None) -> Files | None:
+    """The files of the adapter that the `adapter` option names, if it names one. `files` are the model's."""
+    if option is None or isinstance(option, bool):
+        return None
+    if not isinstance(option, Files) and not os.fspath(option):
+        raise OptionError("The adapter has no name. Name a folder or a hub id.")
+    adapter = option if isinstance(option, Files) else files.sibling(os.fspath(option))
+    if adapter.read_json(ADAPTER_CONFIG) is None:
+        absence = adapter.absence(ADAPTER_CONFIG)
+        raise CheckpointError(f"{adapter.name!r} is not a PEFT adapter's folder or hub id: {ADAPTER_CONFIG} {absence}.")
+    return adapter
+
+
+def find_adapter(files: Files, wanted: bool | Files | None) -> Adapter | None:
     """The adapter to add to a checkpoint's model, if there is one.
 
-    `wanted` is the `adapter` option. None takes an adapter that is plainly meant for these weights.
+    `wanted` is the named adapter, or else the `adapter` option. None takes one that is plainly meant for these weights.
     """
+    if isinstance(wanted, Files):
+        return Adapter(wanted)
     if wanted is False:
         return None
     settings = files.read_json(ADAPTER_CONFIG)

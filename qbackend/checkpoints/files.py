@@ -34,6 +34,10 @@ class GGUFChoiceError(CheckpointError):
     filenames: Sequence[str] = ()
 
 
+class LoneAdapterError(CheckpointError):
+    """A folder or a repository holds an adapter, and no model."""
+
+
 def is_gguf_path(name: str) -> bool:
     """Whether a model's name is that of a GGUF file, which need not exist."""
     if os.path.isfile(name) and not name.lower().endswith(".gguf"):  # such as a blob in Ollama's store
@@ -164,11 +168,28 @@ class Files:
         if adapter is not None:
             base = adapter.get("base_model_name_or_path")
             what_to_load = repr(base) if base else "that"
-            raise CheckpointError(
-                f"{self.name!r} holds a PEFT adapter without its base model. Load {what_to_load}, "
-                f"then call model.load_adapter({self.name!r})."
+            raise LoneAdapterError(
+                f"{self.name!r} holds a PEFT adapter without its base model. Load {what_to_load} "
+                f"with adapter={self.name!r}."
             )
         self._ask_for_gguf_file(self._list_files())
+
+    def sibling(self, name: str, revision: str | None = None) -> "Files":
+        """The files of another folder or repository, which are fetched with the same cache and token."""
+        shared = {key: value for key, value in self.hub_options.items() if key not in ("revision", "subfolder")}
+        return Files(os.path.expanduser(name), shared | ({"revision": revision} if revision else {}))
+
+    def base_model(self) -> "Files | None":
+        """The files of the model that the adapter in these was made for, if it names one."""
+        settings = self.read_json(ADAPTER_CONFIG) or {}
+        base = settings.get("base_model_name_or_path")
+        return self.sibling(base, settings.get("revision")) if base and isinstance(base, str) else None
+
+    def config_of_model_or_base(self) -> dict[str, Any]:
+        """The content of config.json, or of the base model's if these are a lone adapter's files."""
+        config = self.read_json("config.json")
+        base = self.base_model() if config is None else None
+        return (base.read_json("config.json") if base else config) or {}
 
     def _may_be_on_hub(self, filename: str) -> bool:
         """Whether a file that was not found may exist all the same, on a hub that could not be reached.

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from qbackend.checkpoints.files import HUB_OPTIONS
+from qbackend.checkpoints.files import HUB_OPTIONS, Files
 from qbackend.errors import OptionError
 
 BUILD_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
@@ -20,7 +20,7 @@ REPLACED_OPTIONS = {
 }
 # Each option's type, and that type in the words of an error message.
 OPTION_TYPES: dict[str, tuple[type | UnionType, str]] = {
-    "adapter": (bool, "True or False"),
+    "adapter": (bool | str | os.PathLike | Files, "a folder, a hub id, True or False"),
     "cache_dir": (str | os.PathLike, "a folder"),
     "code_revision": (str, "a branch, tag or commit"),
     "config": (PretrainedConfig | str | os.PathLike, "a transformers config, or where to find one"),

@@ -15,16 +15,17 @@ import transformers
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from qbackend.checkpoints.adapter import Adapter, find_adapter
+from qbackend.checkpoints.adapter import Adapter, find_adapter, named_adapter
 from qbackend.checkpoints.assembly import Assembly
 from qbackend.checkpoints.config_limits import check_counts, check_settings
 from qbackend.checkpoints.contents import Contents
-from qbackend.checkpoints.files import HUB_OPTIONS, Files, GGUFChoiceError, is_gguf_path
+from qbackend.checkpoints.files import HUB_OPTIONS, Files, GGUFChoiceError, LoneAdapterError, is_gguf_path
 from qbackend.checkpoints.gguf.source import GGUFSource, split_path
 from qbackend.checkpoints.key_mapping import KeyNames
 from qbackend.checkpoints.options import BUILD_OPTIONS, LOADING_OPTIONS, check_options, pop_options, without_unset
 from qbackend.checkpoints.quantized import take_layers, take_quantization
 from qbackend.checkpoints.source import ModuleSource, OpenedModel, Source
+from qbackend.checkpoints.task import Task
 from qbackend.checkpoints.validation import LoadingInfo
 from qbackend.core.stacks import LayerSpec
 from qbackend.errors import CheckpointError, OptionError, first_line, unknown_choice
@@ -41,10 +42,16 @@ class Checkpoint(Source):
 
     `options` are those of `from_pretrained`, and any that is not a loading option overrides a field of the config.
     `other_options` names the caller's own options, which are suggested for a misspelt one.
+    Without a `task`, the model has the class that it was saved from.
     """
 
-    def __init__(self, name: str, options: dict[str, Any], other_options: Collection[str] = ()) -> None:
+    def __init__(
+        self, name: str, options: dict[str, Any], other_options: Collection[str] = (), task: Task | None = None
+    ) -> None:
         super().__init__()
+        self._task = task
+        self._constructor_arguments = task.arguments if task else {}
+        self.new_tensors: set[str] = set()  # those of the task's head that the files lack, once the model is opened
         self._other_options = other_options
         options = without_unset(options)
         check_options(options)
@@ -53,7 +60,7 @@ class Checkpoint(Source):
         self._variant = options.pop("variant", None)
         self._use_safetensors = options.pop("use_safetensors", None)
         self._wants_adapter = options.pop("adapter", None)
-        self._adapter: Adapter | None = None
+        self.named_adapter = named_adapter(self.files, self._wants_adapter)
         self._build_options = pop_options(options, BUILD_OPTIONS)
         self._code_options = pop_options(options, ["code_revision"])
         # An explicit False, since transformers would otherwise ask on the terminal.
@@ -82,7 +89,8 @@ class Checkpoint(Source):
                 if isinstance(given, transformers.PretrainedConfig):
                     config, unused = _copy_config(given, overrides, attention.get("attn_implementation"))
                 else:
-                    config, unused = transformers.AutoConfig.from_pretrained(
+                    config_class: Any = self._task.model_class.config_class if self._task else None
+                    config, unused = (config_class or transformers.AutoConfig).from_pretrained(
                         given, return_unused_kwargs=True, **self._options_to_find(given), **attention, **overrides
                     )
             if not isinstance(config.get_text_config(decoder=True), transformers.PretrainedConfig):
@@ -105,9 +113,9 @@ class Checkpoint(Source):
     def _build_skeleton(self) -> None:
         try:
             with building():
-                self._class = self._model_class()
+                self._class = self._task.model_class if self._task else self._model_class()
                 with empty_parameters():
-                    skeleton = self._class(copy.deepcopy(self.config))
+                    skeleton = self._class(copy.deepcopy(self.config), **self._constructor_arguments)
                 skeleton.tie_weights()
                 self.skeleton = skeleton
         except Exception as error:  # each architecture fails in its own way
@@ -165,8 +173,7 @@ class Checkpoint(Source):
         return self._assembly.quantized_specs(self.dtype) if self._quantization else {}
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
-        assembly = self._assembly  # first, since it has the better error for an adapter with no base model
-        self._adapter = find_adapter(self.files, self._wants_adapter)
+        assembly = self._assembly
         opened = assembly.open(dtype, layers)
         notes = assembly.notes
         if "experts_implementation" in self._build_options and stacked_projections(self.skeleton, layers):
@@ -174,16 +181,16 @@ class Checkpoint(Source):
         self.notes += [note for note in notes if note not in self.notes]
         return opened
 
-    def attach_adapter(self, model: nn.Module) -> None:
-        if self._adapter is not None:
-            self._adapter.attach(cast("transformers.PreTrainedModel", model))
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return find_adapter(self.files, self.named_adapter or self._wants_adapter)
 
     def _build(
         self, tensors: dict[str, Tensor], dtype: torch.dtype
     ) -> tuple[transformers.PreTrainedModel, LoadingInfo]:
         """Have transformers build the model around these tensors, and say which did not fit."""
         generation_file = self.files.find("generation_config.json")
-        options: dict[str, Any] = self._build_options | {compat.DTYPE: dtype}
+        options: dict[str, Any] = self._build_options | self._constructor_arguments | {compat.DTYPE: dtype}
         try:
             config_class = transformers.generation.GenerationConfig  # as optimum-habana may have replaced it
             with building():
@@ -204,6 +211,8 @@ class Checkpoint(Source):
         except Exception as error:  # each architecture fails in its own way
             raise CheckpointError(f"transformers cannot build {self.name!r}: {first_line(error)}") from error
         model, info = cast("tuple[transformers.PreTrainedModel, LoadingInfo]", built)
+        if self._task:
+            self.new_tensors = self._task.take_new_tensors(model, info)
         model.name_or_path = self.name
         model.config.name_or_path = self.name
         if model.can_generate():
@@ -246,10 +255,30 @@ def _open_files(name: str, options: dict[str, Any], other_options: Collection[st
         return GGUFSource(*split_path(name), options, other_options)
     try:
         return Checkpoint(name, options, other_options)
+    except LoneAdapterError as error:
+        return _open_files(*_base_of_adapter(name, options, error), other_options)
     except GGUFChoiceError as choice:
         if len(choice.filenames) > 1 or "/" in choice.filenames[0]:
             raise
         return GGUFSource(name, choice.filenames[0], options, other_options)
+
+
+def open_checkpoint(name: str, options: dict[str, Any], task: Task) -> Checkpoint:
+    """The checkpoint in a folder or on the hub, or the base model of the adapter there."""
+    try:
+        return Checkpoint(name, options, task=task)
+    except LoneAdapterError as error:
+        return Checkpoint(*_base_of_adapter(name, options, error), task=task)
+
+
+def _base_of_adapter(name: str, options: dict[str, Any], error: LoneAdapterError) -> tuple[str, dict[str, Any]]:
+    """The name and the options that open a lone adapter's base model with that adapter. Or else raises `error`."""
+    options = without_unset(options)
+    adapter = Files(name, pop_options(options, HUB_OPTIONS))
+    base = adapter.base_model()
+    if base is None or options.get("adapter", True) is not True:
+        raise error
+    return base.name, options | base.hub_options | {"adapter": adapter}
 
 
 def load_tokenizer(model: str | os.PathLike[str], **options: Any) -> transformers.PreTrainedTokenizerBase:

@@ -18,7 +18,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from qbackend.checkpoints.files import refuse_lfs_pointer
+from qbackend.checkpoints.adapter import Adapter
+from qbackend.checkpoints.files import Files, refuse_lfs_pointer
 from qbackend.core.stacks import ExpertWeights, LayerSpec
 from qbackend.core.weights import QuantizedWeight
 from qbackend.errors import CheckpointError, OptionError, first_line
@@ -76,6 +77,7 @@ class Source(ABC):
     def __init__(self) -> None:
         self.notes: list[str] = []  # for the report
         self.tokenizer_options: dict[str, Any] = {}
+        self.named_adapter: Files | None = None  # one that lies apart from the weights
 
     @property
     def quantized_specs(self) -> dict[str, LayerSpec]:
@@ -86,12 +88,27 @@ class Source(ABC):
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         """The model in `dtype`, with the weights of `layers` not yet read or cast."""
 
-    def attach_adapter(self, model: nn.Module) -> None:  # noqa: B027 (optional)
-        """Add the adapter that came with the weights, if any, once the model is quantized."""
+    @property
+    def adapter(self) -> Adapter | None:
+        """The adapter to add once the model is quantized, if any."""
+        return None
 
     @cached_property
     def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
-        """The model's tokenizer, which is loaded on first use."""
+        """The model's tokenizer, which is loaded on first use. One that was saved with its adapter comes first."""
+        files = self.adapter_tokenizer
+        if files is None:
+            return self._own_tokenizer()
+        trusted = self.tokenizer_options.get("trust_remote_code", False)
+        return load_tokenizer(files.name, {"trust_remote_code": trusted, **files.hub_options})
+
+    @property
+    def adapter_tokenizer(self) -> Files | None:
+        """The files of the adapter that was named, if they include a tokenizer."""
+        files = self.named_adapter
+        return files if files is not None and files.find("tokenizer_config.json") else None
+
+    def _own_tokenizer(self) -> transformers.PreTrainedTokenizerBase:
         return load_tokenizer(self.name, self.tokenizer_options)
 
 

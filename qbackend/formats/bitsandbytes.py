@@ -40,9 +40,7 @@ from qbackend.plugin import (
     unpack_codes,
 )
 
-_FP4_MAGNITUDES = (torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3], dtype=torch.float32, device="cpu") / 12).tolist()
-_FP4_VALUES = (*_FP4_MAGNITUDES, *(0.0 - magnitude for magnitude in _FP4_MAGNITUDES))  # this way, no zero is negative
-TABLES = {"nf4": NF4_VALUES, "fp4": _FP4_VALUES}
+TABLES = {"nf4": NF4_VALUES, "fp4": BitsAndBytesScales.FP4_VALUES}
 STATE = "weight.quant_state.bitsandbytes__"  # followed by the quant type
 FLOAT32 = (torch.float32,)
 UINT8 = (torch.uint8,)

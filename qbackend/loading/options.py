@@ -91,6 +91,14 @@ def gather_options(arguments: Mapping[str, Any]) -> Options:
     return Options(**values, for_transformers={name: kwargs[name] for name in kwargs if name not in ALIASES})
 
 
+def check_named_options(options: Mapping[str, Any]) -> None:
+    """Raise unless these are options of `load`, other than those for transformers, with values that it takes."""
+    known = (*NAMES, "preset")
+    if unknown := options.keys() - known:
+        raise unknown_choice("option", min(unknown), known)
+    gather_options({**dict.fromkeys(known), **options, "kwargs": {}})
+
+
 def with_preset(preset: Preset | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """The preset's options, overridden by those of `given` that are not None."""
     return _read_preset(preset) | {name: value for name, value in given.items() if value is not None}

@@ -128,6 +128,7 @@ def build_model(
     for device in placement.usage:
         registry().backend(device.type).warm_up(device)
     opened = source.open(placement.dtype, placement.layers)
+    adapter = source.adapter  # read now, so that a bad one is reported before the model is quantized
     model = opened.model.eval()
     stop_weight_rescaling(model)
     stored_dtypes = {
@@ -145,7 +146,8 @@ def build_model(
         if options.check:
             record.bandwidth = measure_residency(model)
             trace = _check_whole_blocks(conversion, options.check, record, unfinished)
-        source.attach_adapter(model)
+        if adapter is not None:
+            adapter.attach(model)
         engines = _build_fast_paths(model, trace, options, placement)
     record.check_seconds = time.perf_counter() - check_started
     record.seconds = time.perf_counter() - started

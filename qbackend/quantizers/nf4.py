@@ -35,6 +35,7 @@ class NF4(Quantizer):
     double_quant: bool = False
 
     name = "nf4"
+    values = NF4_VALUES
 
     def __post_init__(self) -> None:
         sizes = BitsAndBytesScales.BLOCK_SIZES
@@ -48,7 +49,7 @@ class NF4(Quantizer):
 
     def spec(self, rows: int, columns: int) -> WeightSpec:
         wraps = columns % self.block_size != 0  # bitsandbytes cuts the flattened weight into blocks
-        spec = WeightSpec(rows, columns, bits=4, values=NF4_VALUES, block=(1, self.block_size), wraps=wraps)
+        spec = WeightSpec(rows, columns, bits=4, values=self.values, block=(1, self.block_size), wraps=wraps)
         if self.double_quant:
             return replace(spec, scales=BitsAndBytesScales.double_quantized(_scale_values(), self.block_size))
         return spec
@@ -63,6 +64,13 @@ class NF4(Quantizer):
             quantized = round_weight(weight, spec, scales, hessian, damping=DAMPING)
             quantized = refit_scales(weight, quantized, hessian)
         return _double_quantize(quantized, self.spec(*weight.shape)) if self.double_quant else quantized
+
+
+class FP4(NF4):
+    """bitsandbytes' default 4-bit type, for code that asks for it. NF4 loses less at the same size."""
+
+    name = "fp4"
+    values = BitsAndBytesScales.FP4_VALUES
 
 
 @cache

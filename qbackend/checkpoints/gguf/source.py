@@ -12,14 +12,14 @@ from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from qbackend.checkpoints.adapter import Adapter, find_adapter
+from qbackend.checkpoints.adapter import Adapter, find_adapter, named_adapter
 from qbackend.checkpoints.config_limits import check_counts, check_settings
 from qbackend.checkpoints.files import HUB_OPTIONS, Files
 from qbackend.checkpoints.gguf.architectures import read_architecture
@@ -63,7 +63,7 @@ class GGUFSource(Source):
         self._build_options = pop_options(options, ["attn_implementation", "experts_implementation"])
         # A folder of downloads may hold any adapter, so one is added only on request.
         self._wants_adapter = options.pop("adapter", False)
-        self._adapter: Adapter | None = None
+        self.named_adapter = named_adapter(self.files, self._wants_adapter)
         options.pop("trust_remote_code", None)
         if inapplicable := options.keys() & LOADING_OPTIONS:
             raise OptionError(f"{min(inapplicable)}= does not apply to a GGUF file.")
@@ -134,13 +134,15 @@ class GGUFSource(Source):
         return {name: spec for name, spec in specs.items() if spec is not None and name in layers}
 
     @cached_property
-    def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
+    def adapter(self) -> Adapter | None:
+        return find_adapter(self.files, self.named_adapter or self._wants_adapter)
+
+    def _own_tokenizer(self) -> transformers.PreTrainedTokenizerBase:
         return read_tokenizer(self._file.metadata)
 
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         """The model with its dense tensors as the file has them. Loading casts them as it copies them."""
         self._file.refuse_unwritten()
-        self._adapter = find_adapter(self.files, self._wants_adapter)
         model = self._empty_model()
         stacks = stacked_projections(model, layers)
         readers: dict[str, WeightReader] = {}
@@ -170,7 +172,3 @@ class GGUFSource(Source):
         parameter = self.skeleton.get_submodule(layer).weight
         is_tied = parameter is self.skeleton.get_input_embeddings().weight
         return self._weights[f"{EMBEDDING_LAYER if is_tied else layer}.weight"]
-
-    def attach_adapter(self, model: nn.Module) -> None:
-        if self._adapter is not None:
-            self._adapter.attach(cast(PreTrainedModel, model))
