@@ -23,7 +23,9 @@ WEIGHTS = re.compile(
     r"(\.index(\.\w+)?\.json)?"
 )
 # Saving writes these itself, or they describe weights that are not carried over.
-WEIGHT_CONFIGS = re.compile(r"(config|generation_config|quant(ize)?_config|hf_quant_config|params|recipe)\.(json|yaml)")
+WEIGHT_CONFIGS = re.compile(r"(((adapter|generation|quant|quantize|hf_quant)_)?config|params|recipe)\.(json|yaml)")
+# A tokenizer may not write these, and would be changed by another's.
+TOKENIZER_ADDITIONS = re.compile(r"(added_tokens|special_tokens_map|chat_template)\.\w+|additional_chat_templates/.*")
 # What transformers, PEFT, sentence-transformers and vLLM open without being told its name.
 OPENED_BY_NAME = re.compile(
     r"""
@@ -76,6 +78,11 @@ class SideFiles:
         if others:
             side_files.notes.append(f"other weights of the source were left out: {', '.join(others)}")
         return side_files
+
+    def replace_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Write this tokenizer, and its chat template, in place of the source's own."""
+        self.tokenizer = tokenizer
+        self.paths = {name: path for name, path in self.paths.items() if not TOKENIZER_ADDITIONS.fullmatch(name)}
 
     def _list_names(self, files: Files, output: Path) -> list[str]:
         """All the source's files, as the hub lists them, or else as they are found on this machine."""

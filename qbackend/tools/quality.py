@@ -106,6 +106,15 @@ def _outputs(model: PreTrainedModel, ids: Tensor, **options: bool) -> Tensor:
 
 
 @torch.no_grad()
+def compare_models(before: PreTrainedModel, after: PreTrainedModel, tokens: Tensor) -> Predictions | HiddenStates:
+    """Compare two loaded models."""
+    compare = compare_hidden_states if is_encoder(after) else compare_predictions
+    return compare(
+        (ids, _outputs(before, ids.to(before.device)), _outputs(after, ids.to(after.device))) for ids in tokens
+    )
+
+
+@torch.no_grad()
 def measure_loss(source: Source, model: PreTrainedModel, tokens: Tensor, text_name: str) -> Loss:
     """Compare a loaded model with its dense source, which runs in float32 and streams its weights from disk."""
     record = state_of(model).record

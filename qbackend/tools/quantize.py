@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,17 +17,17 @@ from transformers import GenerationConfig, PreTrainedModel
 from qbackend.calibration import automatic
 from qbackend.calibration.data import token_sequences
 from qbackend.calibration.files import DataFile
-from qbackend.checkpoints.files import ADAPTER_CONFIG
+from qbackend.checkpoints.merging import MergedSource
 from qbackend.checkpoints.pretrained import Checkpoint
 from qbackend.checkpoints.save import keeps_original_names, require_format, stored_dtypes
 from qbackend.checkpoints.side_files import SideFiles
 from qbackend.checkpoints.source import Source
 from qbackend.checkpoints.staging import Moves, replace_files, require_writable
-from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError
+from qbackend.errors import CheckpointError, CompatibilityWarning, OptionError, PlacementError
 from qbackend.loading.load import load, plan
 from qbackend.loading.report import report
 from qbackend.nn.tree import quantized_layers
-from qbackend.tools.quality import HiddenStates, Loss, Predictions, is_encoder, measure_loss
+from qbackend.tools.quality import HiddenStates, Loss, Predictions, compare_models, is_encoder, measure_loss
 from qbackend.utils.progress import working
 from qbackend.utils.tables import Result, size_text, table
 
@@ -45,6 +45,8 @@ class Export(Result):
     notes: list[str]  # about the side files
     loss: Loss | None
     report: dict[str, Any]  # the loaded model's, as plain data
+    adapter: str | None = None  # the one that was merged
+    against_unmerged: Predictions | HiddenStates | None = None  # against the quantized base model with that adapter
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -54,6 +56,8 @@ class Export(Result):
             "caveats": self.caveats,
             "notes": self.notes,
             "loss": self.loss.to_dict() if self.loss else None,
+            "adapter": self.adapter,
+            "against_unmerged": asdict(self.against_unmerged) if self.against_unmerged else None,
             "report": self.report,
         }
 
@@ -62,6 +66,8 @@ class Export(Result):
             ("written", f"{self.output}: {self.report['quant'] or 'dense'}"),
             ("size", f"{size_text(self.bytes_before)} to {size_text(self.bytes_after)}"),
         ]
+        if self.adapter is not None:
+            facts.append(("merged", self.adapter))
         facts += [("caveat", caveat) for caveat in self.caveats]
         facts += [("note", note) for note in (*self.report["notes"], *self.notes)]
         if self.loss is None:
@@ -73,6 +79,9 @@ class Export(Result):
         if (fp8 := self.loss.with_fp8_cache) is not None:
             figures = f"perplexity {fp8.perplexity_after:.5g}, KL divergence {fp8.kl_divergence:.3g}"
             facts.append(("with an FP8 KV cache", f"{figures}, {fp8.top_token_agreement:.1%} of top tokens agree"))
+        if self.against_unmerged is not None:
+            figures = "; ".join(f"{name} {value}" for name, value in _loss_facts(self.against_unmerged))
+            facts.append(("against the quantized base with its adapter", figures))
         yield table(["", ""], facts)
         worst_layers = [(name, f"{error:.1%}") for name, error in self.loss.worst_layers.items()]
         yield table(["worst layers", "output error"], worst_layers)
@@ -88,13 +97,20 @@ def _loss_facts(found: Predictions | HiddenStates) -> Iterator[tuple[str, str]]:
 
 
 def export(source: Source, output: str, evaluation: DataFile | None, **options: Any) -> Export:
-    """Load `source` with `load`'s options, write it to `output`, and measure the loss on the `evaluation` file."""
+    """Load `source` with `load`'s options, write it to `output`, and measure the loss on the `evaluation` file.
+
+    If the source has an adapter, that is merged into the dense weights before they are quantized.
+    """
     # All that can be refused is refused first, since quantizing can take hours.
     folder = _output_folder(output, source)
-    _refuse_adapter(source)
+    side_files = SideFiles.fetch(source.files, folder) if isinstance(source, Checkpoint) else SideFiles.of(source)
+    if source.adapter_tokenizer is not None:
+        side_files.replace_tokenizer(source.tokenizer)
+    unmerged = source
+    if unmerged.adapter is not None:
+        source = MergedSource(unmerged, unmerged.adapter)
     text = _evaluation_text(source, evaluation)
     _require_saveable(source, options)
-    side_files = SideFiles.fetch(source.files, folder) if isinstance(source, Checkpoint) else SideFiles.of(source)
 
     model = load(source, **options)
     caveats: list[str] = []
@@ -105,10 +121,16 @@ def export(source: Source, output: str, evaluation: DataFile | None, **options: 
 
     replace_files(folder, write)
     loss = None
+    against_unmerged = None
     if text is not None:
         tokens, origin = text
         with working("Measuring the loss"):
             loss = measure_loss(source, model, tokens, origin)
+        if unmerged.adapter is not None:
+            try:
+                against_unmerged = compare_models(load(unmerged, **options | {"calibration": False}), model, tokens)
+            except PlacementError:
+                side_files.notes.append("there was no room to compare it with the quantized base and its adapter")
     return Export(
         output=output,
         bytes_before=sum(tensor.numel() for tensor in source.skeleton.parameters()) * source.dtype.itemsize,
@@ -117,6 +139,8 @@ def export(source: Source, output: str, evaluation: DataFile | None, **options: 
         notes=side_files.notes,
         loss=loss,
         report=report(model).to_dict(),
+        adapter=unmerged.adapter.files.name if unmerged.adapter else None,
+        against_unmerged=against_unmerged,
     )
 
 
@@ -131,16 +155,11 @@ def _output_folder(output: str, source: Source) -> Path:
     config = source.files.find("config.json") if isinstance(source, Checkpoint) else None
     if config is not None and os.path.isdir(folder) and folder.samefile(config.parent):
         raise OptionError("The output is the model's own folder, whose weights would be lost. Name another.")
+    adapter = source.named_adapter
+    if adapter is not None and adapter.is_local and os.path.isdir(folder) and folder.samefile(adapter.name):
+        raise OptionError("The output is the adapter's own folder. Name another.")
     require_writable(folder)
     return folder
-
-
-def _refuse_adapter(source: Source) -> None:
-    if isinstance(source, Checkpoint) and source.files.find(ADAPTER_CONFIG) is not None:
-        raise OptionError(
-            f"{source.name} has an adapter, which a quantized checkpoint cannot hold. Merge it into the dense model "
-            "with PEFT and quantize that, or quantize the base model alone and add the adapter after loading."
-        )
 
 
 def _evaluation_text(source: Source, evaluation: DataFile | None) -> tuple[Tensor, str] | None:
