@@ -65,7 +65,7 @@ def _collect(path: Path, column: str | None) -> Contents:
     else:
         raise OptionError(f"{path} is read as plain text, which has no columns. Name it .jsonl, .json or .csv.")
 
-    texts = []
+    texts: list[Text] = []
     num_empty = 0
     characters = 0
     for place, record in records:
