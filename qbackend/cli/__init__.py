@@ -16,6 +16,7 @@ from qbackend.cli.output import complain
 from qbackend.cli.plan import plan
 from qbackend.cli.quantize import quantize
 from qbackend.cli.run import run
+from qbackend.cli.serve import serve
 from qbackend.errors import QBackendError, first_line
 
 app = typer.Typer(
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, chat, quantize, plan, devices, bench, compare, conformance):
+for command in (run, chat, serve, quantize, plan, devices, bench, compare, conformance):
     app.command()(command)
 
 

@@ -88,7 +88,7 @@ class TopKSampler(Sampler):
     def choose(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each sequence's next token, and scores that are the processed ones only if the config asks for them."""
         top_k = min(self._top_k, logits.shape[1])
-        scores, tokens = _shortlist(_process(self._before, ids, logits), top_k)
+        scores, tokens = shortlist(_process(self._before, ids, logits), top_k)
         scores.masked_fill_(scores < scores[:, top_k - 1 : top_k], -torch.inf)
         picks, scores = super().choose(ids, scores)
         next_tokens = tokens.gather(1, picks[:, None])[:, 0]
@@ -161,7 +161,7 @@ def argmax(scores: Tensor) -> Tensor:
     return torch.from_numpy(scores.numpy(force=True).argmax(-1))
 
 
-def _shortlist(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+def shortlist(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     """The best scores in order and their tokens: `top_k` of them, and more for those that tie with the last."""
     vocab_size = scores.shape[1]
     longest = min(top_k + MAX_TIES, vocab_size)

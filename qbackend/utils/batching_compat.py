@@ -14,6 +14,11 @@ import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers.generation.continuous_batching.cb_logits_processors import (
+    ContinuousBatchingTemperatureLogitsWarper,
+    ContinuousBatchingTopKLogitsWarper,
+    ContinuousBatchingTopPLogitsWarper,
+)
 from transformers.generation.continuous_batching.continuous_api import (
     ContinuousBatchingManager,
     ContinuousBatchProcessor,
@@ -89,6 +94,16 @@ def has_chosen_size(config: ContinuousBatchingConfig) -> bool:
 def prompt_length(request: RequestState) -> int:
     """That of the caller's prompt. A request that has been requeued has its earlier answer in `initial_tokens`."""
     return request._true_initial_tokens or len(request.initial_tokens)
+
+
+def top_k_row(processors: Any) -> int | None:
+    """The row of the processors' arguments that has each request's top-k, if only its best scores matter to them."""
+    kinds = [type(processor) for processor in processors.logits_processor]
+    if kinds[-1:] == [ContinuousBatchingTopPLogitsWarper]:
+        kinds.pop()
+    if kinds == [ContinuousBatchingTopKLogitsWarper]:
+        return 0
+    return 1 if kinds == [ContinuousBatchingTemperatureLogitsWarper, ContinuousBatchingTopKLogitsWarper] else None
 
 
 def kept_manager(model: PreTrainedModel) -> ContinuousBatchingManager | None:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from qbackend.core.registry import registry
 from qbackend.generation.batching.paged_step import Carried, StepOutput, upload
-from qbackend.utils.batching_compat import Chunk, Processor, RequestState, Sampled
+from qbackend.generation.sampling import argmax, shortlist
+from qbackend.utils.batching_compat import Chunk, Processor, RequestState, Sampled, top_k_row
 
 RunStep = Callable[[Sequence[Chunk], Carried | None], StepOutput | None]
 
@@ -18,6 +19,7 @@ class Sampler:
 
     def __init__(self, processor: Processor) -> None:
         self._processors: Any = processor.logit_processor
+        self._top_k_row = top_k_row(self._processors)
         self._do_sample = processor.do_sample
         self._returns_logprobs = processor.return_logprobs
         self._runs_ahead = processor.use_async_batching
@@ -51,8 +53,24 @@ class Sampler:
             on_device = torch.empty_like(arguments, device=scores.device)
             if len(arguments):
                 upload(arguments, on_device)
+            if self._do_sample and self._top_k_row is not None and not self._returns_logprobs:
+                largest_top_k = int(arguments[self._top_k_row, : len(scores)].max())
+                if largest_top_k <= scores.shape[1] // 2:
+                    return self._choose_from_shortlist(output, on_device, largest_top_k), None
             scores = self._processors(output.last_tokens, scores.float(), on_device)
         tokens = torch.multinomial(scores.float().softmax(-1), 1)[:, 0] if self._do_sample else scores.argmax(-1)
         if not self._returns_logprobs:
             return tokens, None
         return tokens, scores.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
+    def _choose_from_shortlist(self, output: StepOutput, arguments: Tensor, largest_top_k: int) -> Tensor:
+        """The processors for each request would sort the vocabulary twice, which can take as long as the step."""
+        logits = output.logits.float()
+        best = argmax(logits)
+        if largest_top_k == 1:
+            return best
+        scores, tokens = shortlist(logits, largest_top_k)
+        scores = self._processors(output.last_tokens, scores, arguments)
+        drawn = tokens.gather(1, torch.multinomial(scores.softmax(-1), 1))[:, 0]
+        is_greedy = arguments[self._top_k_row, : len(logits)] == 1  # so it takes the first of the tokens that tie
+        return torch.where(is_greedy, best, drawn)
