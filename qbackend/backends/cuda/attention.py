@@ -5,7 +5,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from qbackend.backends.cuda import attention_tiling
-from qbackend.backends.cuda.cards import Card, card
+from qbackend.backends.cuda.cards import AMD, Card, card
 from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.norms import rms_arguments
 from qbackend.backends.cuda.programs import attention as kernels
@@ -136,8 +136,8 @@ def attend(
         queries, rotary_queries, *_cache_arguments(cache), float(attention.scale), softcap, *shared,
         **_cache_constants(attention, cache), **constants, BLOCK_QUERIES=tiling.queries,
         ROTARY_DIM=rotary_size, BLOCK_ROTARY=max(attention_tiling.MIN_BLOCK, next_power_of_2(rotary_size)),
-        BLOCK_SEQUENCES=block_sequences, HAS_FP8=gpu.generation >= 9, WIDEN=not gpu.has_tensor_cores,
-        num_stages=tiling.stages, num_warps=tiling.warps,
+        BLOCK_SEQUENCES=block_sequences, HAS_FP8=gpu.generation >= 9, PAIRS_SCALES=gpu.capability != AMD,
+        WIDEN=not gpu.has_tensor_cores, num_stages=tiling.stages, num_warps=tiling.warps,
     )  # fmt: skip
     if splitting.entries:
         # Most of a large step's tokens have no splits, and then programs only cost time.

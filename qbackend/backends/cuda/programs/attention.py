@@ -74,6 +74,7 @@ def attend(
     GATE_HEAD_STRIDE: tl.constexpr,
     GATE_FEATURE_STRIDE: tl.constexpr,
     HAS_FP8: tl.constexpr,  # whether the GPU converts it
+    PAIRS_SCALES: tl.constexpr,  # in one load, by a choice between pointers that AMD's Triton fails to compile
     WIDEN: tl.constexpr,  # see `functions.for_dot`
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -146,7 +147,7 @@ def attend(
     if FIXED_SPLITS is None:
         total = _attend_split(
             tile_inputs, split, cycle, keys, values, key_scales, value_scales, block_table, cache_head, softcap,
-            KV_HEADS, HEAD_DIM, ROTARY_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8,
+            KV_HEADS, HEAD_DIM, ROTARY_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8, PAIRS_SCALES,
         )  # fmt: skip
     else:
         total = (
@@ -159,6 +160,7 @@ def attend(
             softmax = _attend_split(
                 tile_inputs, each_split, cycle, keys, values, key_scales, value_scales, block_table, cache_head,
                 softcap, KV_HEADS, HEAD_DIM, ROTARY_DIM, PAGE_SIZE, PLACE_STRIDE, BLOCK_KEYS, SLIDING_WINDOW, HAS_FP8,
+                PAIRS_SCALES,
             )  # fmt: skip
             total = splits.merge(total, softmax)
 
@@ -204,6 +206,7 @@ def _attend_split(
     BLOCK_KEYS: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
     HAS_FP8: tl.constexpr,
+    PAIRS_SCALES: tl.constexpr,
 ) -> tl.tuple:
     """The softmax over one split, as `splits.merge` takes it. A block that a query does not see changes no bit."""
     queries, scale, context_len, start, end = tile_inputs[:5]  # any rotary queries come last
@@ -235,9 +238,13 @@ def _attend_split(
         else:
             block_keys = kv_cache.decode(block_keys, HAS_FP8)
             block_values = _load_fp8_values(values, offset, is_needed, HEAD_DIM, queries.shape[1], HAS_FP8)
-            # Triton would have every thread load all the scales that it needs, if there were fewer than threads.
-            scales = tl.where(tl.arange(0, 2)[None, :] == 0, key_scales, value_scales) + scale_offset[:, None]
-            key_scale, value_scale = tl.split(tl.load(scales, is_needed[:, None], 0.0)[None, :, :])
+            if PAIRS_SCALES:
+                # Triton would have every thread load all the scales that it needs, if there were fewer than threads.
+                scales = tl.where(tl.arange(0, 2)[None, :] == 0, key_scales, value_scales) + scale_offset[:, None]
+                key_scale, value_scale = tl.split(tl.load(scales, is_needed[:, None], 0.0)[None, :, :])
+            else:
+                key_scale = tl.load(key_scales + scale_offset, is_needed, 0.0)[None, :]
+                value_scale = tl.load(value_scales + scale_offset, is_needed, 0.0)[None, :]
 
         scores = tl.dot(queries, tl.trans(block_keys.to(queries.dtype)))
         if ROTARY_DIM:
