@@ -35,6 +35,11 @@ def imitating(name):
             _forget_cards()
 
 
+def _uncached(launch):
+    """In place of a compiled kernel's own launcher, which needs a GPU."""
+    return lambda *parameters: launch._replace(arguments=parameters[: len(launch.arguments)]).run()
+
+
 @contextmanager
 def posing_as(target, multiprocessors=132, imitation=None):
     """Makes torch describe every device as this GPU."""
@@ -46,6 +51,7 @@ def posing_as(target, multiprocessors=132, imitation=None):
     with (
         mock.patch.object(torch.cuda, "get_device_properties", lambda _: properties),
         mock.patch.object(torch.version, "hip", "6.3" if is_amd else None),
+        mock.patch.object(precompile, "_compile", _uncached),
         imitating(imitation),
     ):
         yield properties

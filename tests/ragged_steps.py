@@ -41,9 +41,9 @@ def launched_kernels():
     names = set()
     run = Launch.run
 
-    def note_and_run(launch):
+    def note_and_run(launch, **options):
         names.add(launch.kernel.fn.__name__)
-        return run(launch)
+        return run(launch, **options)
 
     with mock.patch.object(Launch, "run", note_and_run):
         yield names

@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -201,10 +202,9 @@ def test_layers_of_any_widths_share_a_launch(rows, kernel):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 @pytest.mark.parametrize("rows", [1, 40])
-def test_a_cached_launch_gets_each_calls_own_tensors_and_keeps_none(rows, capability, monkeypatch):
+def test_a_cached_launch_gets_each_calls_own_tensors_and_keeps_none(rows, capability):
     launched = []
-    monkeypatch.setattr(precompile, "_cached_launches", {})
-    monkeypatch.setattr(precompile, "_compile", lambda _: lambda *given: launched.append(given))
+    noting = mock.patch.object(precompile, "_compile", lambda _: lambda *given: launched.append(given))
 
     def outline(launches, named):
         """Each tensor as its place among those named, or among the others in order of use."""
@@ -232,7 +232,7 @@ def test_a_cached_launch_gets_each_calls_own_tensors_and_keeps_none(rows, capabi
 
     gc.disable()
     try:
-        with compiling_for(capability):
+        with compiling_for(capability), noting:
             assert [compare()() for _ in range(2)] == [None, None]
             assert len(precompile._cached_launches) == 1
     finally:
@@ -248,9 +248,7 @@ def interpret_matmuls():
             bias = torch.randn(shape[0])
             actual = matmul.multiply(x, [operand(layout.pack(weight), weight.spec, bias)])
             torch.testing.assert_close(actual, x @ weight.decode().T + bias, atol=1e-4, rtol=1e-4)
-            dense = matmul.dequantize(
-                operand(layout.pack(weight), weight.spec, None), shape[1], torch.float16, exact=True
-            )
+            dense = TritonKernel().to_dense(layout.pack(weight), weight.spec, torch.float16)
             assert torch.equal(dense, weight.decode().half())
     weights = [random_weight("nf4", 17, 201) for _ in range(5)]
     packs = [layout.pack(weight) for weight in weights]

@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from qbackend.backends.cuda import attention_tiling
 from qbackend.backends.cuda.cards import AMD, Card, card
-from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.launch import launch, next_power_of_2
 from qbackend.backends.cuda.norms import rms_arguments
 from qbackend.backends.cuda.programs import attention as kernels
 from qbackend.backends.cuda.programs import rotary as rotary_kernels

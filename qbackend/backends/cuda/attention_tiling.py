@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from triton import next_power_of_2
-
 from qbackend.backends.cuda.cards import AMD, Card
+from qbackend.backends.cuda.launch import next_power_of_2
 from qbackend.plugin import Attention, KVCache, TokenBatch, ceil_div
 
 MIN_BLOCK = 16  # `tl.dot` takes no fewer rows or columns

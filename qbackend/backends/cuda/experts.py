@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from qbackend.backends.cuda import matmul
 from qbackend.backends.cuda.grouping import group_by_expert
-from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.launch import launch, next_power_of_2
 from qbackend.backends.cuda.operands import Operand, operand
 from qbackend.backends.cuda.programs import experts as kernels
 from qbackend.backends.cuda.programs import routing

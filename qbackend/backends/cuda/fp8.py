@@ -9,9 +9,8 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
-from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.launch import launch, next_power_of_2
 from qbackend.backends.cuda.operands import Operand
 from qbackend.backends.cuda.programs import fp8
 from qbackend.plugin import Activation, ceil_div

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from qbackend.backends.cuda.cards import card
-from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.launch import launch, next_power_of_2
 from qbackend.backends.cuda.operands import Operand, gathers, suits_fragments, suits_gemv
 from qbackend.backends.cuda.programs import experts
 from qbackend.backends.cuda.tilings import GATHER_TOKENS, GEMV_TOKENS, MAX_SKINNY_TOKENS

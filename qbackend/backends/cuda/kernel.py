@@ -40,7 +40,7 @@ class TritonKernel(Kernel):
         return layout.unpack(packed, spec)
 
     def to_dense(self, packed: Packed, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-        from qbackend.backends.cuda.matmul import dequantize_cached
+        from qbackend.backends.cuda.matmul_launches import dequantize_cached
 
         return dequantize_cached(operand(packed, spec, None), spec.columns, dtype, exact=True)
 

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from torch import Tensor
-from triton import next_power_of_2
 
 from qbackend.backends.cuda import attention as attention_launches
 from qbackend.backends.cuda.attention_tiling import MIN_BLOCK
 from qbackend.backends.cuda.cards import Card, card
-from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.launch import launch, next_power_of_2
 from qbackend.backends.cuda.norms import rms_arguments
 from qbackend.backends.cuda.programs import latent as kernels
 from qbackend.plugin import Attention, KVCache, Latent, Projections, TokenBatch, ceil_div

@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from triton.runtime.jit import JITFunction
 
 
+def next_power_of_2(size: int) -> int:
+    """Triton's own takes microseconds, which add up over a prompt's launches."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
 class Launch(NamedTuple):
     """One call of a Triton kernel."""
 

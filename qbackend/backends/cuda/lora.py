@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from qbackend.backends.cuda.cards import card
-from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.launch import launch, next_power_of_2
 from qbackend.backends.cuda.programs import lora
 from qbackend.plugin import Linear, ceil_div
 

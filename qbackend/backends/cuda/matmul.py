@@ -19,18 +19,19 @@ or else always goes to the gemv kernel.
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qbackend.backends.cuda.activations import activate_outputs
-from qbackend.backends.cuda.cards import card
+from qbackend.backends.cuda.cards import Card, card
 from qbackend.backends.cuda.grouping import Grouping
 from qbackend.backends.cuda.layout import K_TILE, STRIP
 from qbackend.backends.cuda.lora import LowRank
 from qbackend.backends.cuda.matmul_launches import (
-    dequantize,
+    dequantize_cached,
     run_cublas,
     run_gemv,
     run_skinny,
@@ -48,6 +49,8 @@ MAX_TILED_TOKENS = 256
 MAX_WARPGROUP_TOKENS = 512
 # The numbers of tokens above which the kernel or its tile size changes.
 ROW_THRESHOLDS = (MAX_GEMV_TOKENS, MAX_SKINNY_TOKENS, GATHER_TOKENS, 64, 128, MAX_TILED_TOKENS, MAX_WARPGROUP_TOKENS)
+
+Method = Literal["skinny", "gemv", "warpgroup", "tiled", "cublas"]
 
 
 def multiply(
@@ -75,13 +78,13 @@ def multiply(
     gpu = card(x.device)
     overlap = overlap and gpu.overlaps_launches
     out_features = sum(layer.out_features for layer in layers)
-    num_rows = grouping.num_rows if grouping else len(x)
+    num_rows = grouping.num_rows if grouping else x.shape[0]
     layers = _gate_and_up(layers) if gated else layers
-    runs = _alike_runs(layers, x)
-    is_one_launch = _is_one_launch(runs, gated)
+    runs = _alike_runs(layers)
+    methods = [_select(run[0], x, batch_invariant, grouping) for run in runs]
+    sole_method = methods[0] if _is_one_launch(runs, gated) else None
     fused_shape = (num_rows, out_features // 2 if gated else out_features)
-    is_fusable = is_one_launch and suits_fragments(layers[0], x.shape[1], x.dtype)
-    if is_fusable and _wants_skinny(x, batch_invariant, grouping):
+    if sole_method == "skinny":
         out = x.new_empty(fused_shape)
         run_skinny(
             x, layers, residual, out, gpu,
@@ -90,21 +93,28 @@ def multiply(
         return out
 
     assert low_rank is None
-    if is_one_launch and _wants_gemv(layers[0], x, batch_invariant, grouping):
+    if sole_method == "gemv":
         out = x.new_empty(fused_shape)
         run_gemv(x, layers, residual, out, gpu, activation=activation, gated=gated, overlap=overlap, grouping=grouping)
         return out
 
     # For fewer tokens the skinny kernel would apply the activation, to sums that it has not rounded.
-    keeps_sums = batch_invariant and is_fusable and (gated or activation != "identity")
+    keeps_sums = batch_invariant and sole_method == "warpgroup" and (gated or activation != "identity")
     out = x.new_empty((num_rows, out_features), dtype=torch.float32 if keeps_sums else x.dtype)
-    _run_by_run(x, runs, residual, out, batch_invariant=batch_invariant, overlap=overlap, grouping=grouping)
+    start = 0
+    for method, run in zip(methods, runs, strict=True):
+        # The tiled kernel and cuBLAS take one layer at a time. Each launch writes its own columns of `out`.
+        for part in [[layer] for layer in run] if method in ("tiled", "cublas") else [run]:
+            end = start + sum(layer.out_features for layer in part)
+            part_residual = None if residual is None else residual[:, start:end]
+            _run(method, x, part, part_residual, out[:, start:end], batch_invariant, overlap, grouping)
+            start = end
     return activate_outputs(out, activation, gated=gated, overlap=overlap, dtype=x.dtype)
 
 
 def is_one_skinny_launch(x: Tensor, layers: Sequence[Operand], gated: bool) -> bool:
     """Whether the skinny kernel can do all of `multiply`."""
-    runs = _alike_runs(_gate_and_up(layers) if gated else layers, x)
+    runs = _alike_runs(_gate_and_up(layers) if gated else layers)
     return _is_one_launch(runs, gated) and suits_fragments(layers[0], x.shape[1], x.dtype)
 
 
@@ -117,7 +127,7 @@ def _is_one_launch(runs: Sequence[Sequence[Operand]], gated: bool) -> bool:
 
 def multiply_cached(x: Tensor, layer: Operand) -> Tensor:
     """`multiply` for one layer, with its launches cached: a matmul often takes the GPU less time than Python."""
-    if _suits_cublas(layer, x) and not _wants_warpgroup(layer, x, batch_invariant=False):
+    if _select(layer, x, batch_invariant=False, grouping=None) == "cublas":
         # Only Triton launches can be cached.
         return F.linear(x, dequantize_cached(layer, x.shape[1], x.dtype, exact=False), layer.bias)
     code_values = dequantizer(layer.encoding, x.dtype, x.device).code_values
@@ -125,16 +135,6 @@ def multiply_cached(x: Tensor, layer: Operand) -> Tensor:
     tensors = (x, code_values, *layer.weight_tensors, layer.bias)
     inputs = [tensor for tensor in tensors if tensor is not None]
     return run_cached(key, lambda: multiply(x, [layer]), inputs)
-
-
-def dequantize_cached(layer: Operand, in_features: int, dtype: torch.dtype, exact: bool) -> Tensor:
-    """`dequantize`, with its launch cached, since a training step asks for every layer's weight."""
-    device = layer.codes.device
-    code_values = dequantizer(layer.encoding, torch.float32 if exact else dtype, device).code_values
-    assert code_values is not None
-    key = (layer.encoding, layer.out_features, in_features, dtype, exact, device)
-    inputs = [code_values, *layer.weight_tensors]
-    return run_cached(key, lambda: dequantize(layer, in_features, dtype, exact), inputs)
 
 
 def _gate_and_up(layers: Sequence[Operand]) -> Sequence[Operand]:
@@ -145,7 +145,7 @@ def _gate_and_up(layers: Sequence[Operand]) -> Sequence[Operand]:
     return layers[0].halves() if can_split else layers
 
 
-def _alike_runs(layers: Sequence[Operand], x: Tensor) -> list[list[Operand]]:
+def _alike_runs(layers: Sequence[Operand]) -> list[list[Operand]]:
     """Cut layers into runs of neighbours that are alike, which all but the tiled kernel take in one launch."""
 
     def kind(layer: Operand) -> tuple[Encoding, torch.dtype, bool, bool]:
@@ -155,67 +155,53 @@ def _alike_runs(layers: Sequence[Operand], x: Tensor) -> list[list[Operand]]:
     return [list(run) for _, run in groupby(layers, kind)]
 
 
-def _has_warpgroup(x: Tensor) -> bool:
-    return card(x.device).generation == 9 and x.shape[1] % (2 * K_TILE) == 0
+def _select(layer: Operand, x: Tensor, batch_invariant: bool, grouping: Grouping | None) -> Method:
+    if grouping:  # whose tiles were sized for the kernel that suits its layers
+        if grouping.tile_tokens <= GEMV_TOKENS:
+            return "gemv"
+        return "skinny" if grouping.tile_tokens <= MAX_SKINNY_TOKENS else "tiled"
+    num_tokens, in_features = x.shape
+    gpu = card(x.device)
+    max_gemv_tokens = MAX_GEMV_TOKENS if gpu.has_tensor_cores else MAX_SKINNY_TOKENS
+    if suits_fragments(layer, in_features, x.dtype):
+        has_warpgroup = gpu.generation == 9 and in_features % (2 * K_TILE) == 0
+        if num_tokens <= MAX_SKINNY_TOKENS or (batch_invariant and not has_warpgroup):
+            return "skinny"
+        beats_cublas = num_tokens <= MAX_WARPGROUP_TOKENS and not layer.encoding.is_dense
+        if has_warpgroup and (batch_invariant or beats_cublas):
+            return "warpgroup"
+    elif (batch_invariant or num_tokens <= max_gemv_tokens) and suits_gemv(layer, in_features, x.dtype):
+        return "gemv"
+    return "cublas" if _suits_cublas(layer, x, gpu) else "tiled"
 
 
-def _wants_skinny(x: Tensor, batch_invariant: bool, grouping: Grouping | None) -> bool:
-    if grouping:
-        return GEMV_TOKENS < grouping.tile_tokens <= MAX_SKINNY_TOKENS
-    return len(x) <= MAX_SKINNY_TOKENS or (batch_invariant and not _has_warpgroup(x))
-
-
-def _wants_gemv(layer: Operand, x: Tensor, batch_invariant: bool, grouping: Grouping | None) -> bool:
-    if grouping:
-        return grouping.tile_tokens <= GEMV_TOKENS
-    max_tokens = MAX_GEMV_TOKENS if card(x.device).has_tensor_cores else MAX_SKINNY_TOKENS
-    if len(x) > max_tokens and not batch_invariant:
-        return False
-    return suits_gemv(layer, x.shape[1], x.dtype) and not suits_fragments(layer, x.shape[1], x.dtype)
-
-
-def _wants_warpgroup(layer: Operand, x: Tensor, batch_invariant: bool) -> bool:
-    is_best = batch_invariant or (x.shape[0] <= MAX_WARPGROUP_TOKENS and not layer.encoding.is_dense)
-    return is_best and _has_warpgroup(x) and suits_fragments(layer, x.shape[1], x.dtype)
-
-
-def _suits_cublas(layer: Operand, x: Tensor) -> bool:
+def _suits_cublas(layer: Operand, x: Tensor, gpu: Card) -> bool:
     if layer.encoding.is_dense:
         return True
-    gpu = card(x.device)
     if not gpu.has_tensor_cores:
         return x.shape[0] > MAX_SKINNY_TOKENS
     return x.shape[0] > (GATHER_TOKENS if gpu.is_plain else MAX_TILED_TOKENS) and x.dtype != torch.float32
 
 
-def _run_by_run(
+def _run(
+    method: Method,
     x: Tensor,
-    runs: Sequence[Sequence[Operand]],
+    layers: Sequence[Operand],
     residual: Tensor | None,
     out: Tensor,
-    *,
     batch_invariant: bool,
     overlap: bool,
     grouping: Grouping | None,
 ) -> None:
-    """Give each run of alike layers to the kernel that suits it, which writes the run's own columns of `out`."""
     gpu = card(x.device)
-    start = 0
-    for run in runs:
-        end = start + sum(layer.out_features for layer in run)
-        run_residual = None if residual is None else residual[:, start:end]
-        run_out = out[:, start:end]
-        if _wants_skinny(x, batch_invariant, grouping) and suits_fragments(run[0], x.shape[1], x.dtype):
-            run_skinny(x, run, run_residual, run_out, gpu, overlap=overlap, grouping=grouping)
-        elif _wants_gemv(run[0], x, batch_invariant, grouping):
-            run_gemv(x, run, run_residual, run_out, gpu, overlap=overlap, grouping=grouping)
-        elif not grouping and _wants_warpgroup(run[0], x, batch_invariant):
-            run_warpgroup(x, run, run_residual, run_out, gpu, batch_invariant=batch_invariant, overlap=overlap)
-        elif len(run) > 1:  # the other kernels take one layer at a time
-            singles = [[layer] for layer in run]
-            _run_by_run(x, singles, run_residual, run_out, batch_invariant=False, overlap=overlap, grouping=grouping)
-        elif not grouping and _suits_cublas(run[0], x):
-            run_cublas(x, run[0], run_residual, run_out)
-        else:
-            run_tiled(x, run[0], run_residual, run_out, gpu, grouping)
-        start = end
+    match method:
+        case "skinny":
+            run_skinny(x, layers, residual, out, gpu, overlap=overlap, grouping=grouping)
+        case "gemv":
+            run_gemv(x, layers, residual, out, gpu, overlap=overlap, grouping=grouping)
+        case "warpgroup":
+            run_warpgroup(x, layers, residual, out, gpu, batch_invariant=batch_invariant, overlap=overlap)
+        case "tiled":
+            run_tiled(x, layers[0], residual, out, gpu, grouping)
+        case "cublas":
+            run_cublas(x, layers[0], residual, out)

@@ -13,6 +13,7 @@ from qbackend.backends.cuda.launch import launch
 from qbackend.backends.cuda.layout import K_TILE, STRIP
 from qbackend.backends.cuda.lora import LowRank
 from qbackend.backends.cuda.operands import Encoding, Operand, dequantizer, gathers
+from qbackend.backends.cuda.precompile import run_cached
 from qbackend.backends.cuda.programs import gemv, skinny, tiled, warpgroup
 from qbackend.plugin import Activation, ceil_div
 
@@ -263,7 +264,7 @@ def _sum_splits(partial_sums: Tensor, residual: Tensor | None, out: Tensor, over
 
 def run_cublas(x: Tensor, layer: Operand, residual: Tensor | None, out: Tensor) -> None:
     """Multiply by one layer in cuBLAS, after dequantizing it if need be."""
-    weight = layer.codes if layer.encoding.is_dense else dequantize(layer, x.shape[1], x.dtype, exact=False)
+    weight = layer.codes if layer.encoding.is_dense else dequantize_cached(layer, x.shape[1], x.dtype, exact=False)
     addend = layer.bias
     if residual is not None:
         addend = residual if addend is None else addend + residual
@@ -281,6 +282,16 @@ def _addmm(addend: Tensor | None, x: Tensor, weight: Tensor, out: Tensor) -> Non
         torch.mm(x, weight.T, out=out)
     else:
         torch.addmm(addend, x, weight.T, out=out)
+
+
+def dequantize_cached(layer: Operand, in_features: int, dtype: torch.dtype, exact: bool) -> Tensor:
+    """`dequantize`, with its launch cached, since a long prompt or a training step asks for every layer's weight."""
+    device = layer.codes.device
+    code_values = dequantizer(layer.encoding, torch.float32 if exact else dtype, device).code_values
+    assert code_values is not None
+    key = (layer.encoding, layer.out_features, in_features, dtype, exact, device)
+    inputs = [code_values, *layer.weight_tensors]
+    return run_cached(key, lambda: dequantize(layer, in_features, dtype, exact), inputs)
 
 
 def dequantize(

@@ -1,9 +1,8 @@
 """Launches the norm kernel, and turns a `Norm` into the arguments that kernels take."""
 
 from torch import Tensor
-from triton import next_power_of_2
 
-from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.launch import launch, next_power_of_2
 from qbackend.backends.cuda.programs import rowwise
 from qbackend.plugin import Norm
 

@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from qbackend.backends.cuda.cards import card
-from qbackend.backends.cuda.launch import launch
+from qbackend.backends.cuda.launch import launch, next_power_of_2
 from qbackend.backends.cuda.norms import rms_arguments
 from qbackend.backends.cuda.programs import chunked_delta
 from qbackend.backends.cuda.programs import recurrent as kernels

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from triton import next_power_of_2
-
 from qbackend.backends.cuda.cards import Card
+from qbackend.backends.cuda.launch import next_power_of_2
 from qbackend.backends.cuda.layout import K_TILE
 from qbackend.plugin import ceil_div
 
