@@ -1,6 +1,6 @@
 """Times one Llama block's four matmuls on CUDA beside cuBLAS and bitsandbytes, in microseconds.
 
-    python benchmarks/cuda_matmuls.py [CONFIG.json] [--rows 1 8 16 64 256 2048]
+    python benchmarks/cuda_matmuls.py [CONFIG.json] [--rows 1 8 16 64 256 2048] [--only nf4 q4_k] [--imitate sm_75]
 
 Each figure is the median of 15 replays of a CUDA graph, over copies of the weights that together far
 exceed the L2 cache. Each matmul waits for the one before it, as in a model.
@@ -8,6 +8,7 @@ exceed the L2 cache. Each matmul waits for the one before it, as in a model.
 
 import argparse
 import json
+import os
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -18,10 +19,12 @@ import torch.nn.functional as F
 from shapes import block_shapes
 from torch import Tensor
 
+from qbackend.backends.cuda.cards import IMITATE_VARIABLE, IMITATIONS
 from qbackend.backends.cuda.graphs import capture
 from qbackend.backends.cuda.kernel import FP8MatmulKernel, TritonKernel
 from qbackend.backends.cuda.operations import CudaOperations
-from qbackend.plugin import Adapter, PackedLinear, Quantizer
+from qbackend.conformance.samples import COMPACT_ENCODINGS, random_weight
+from qbackend.plugin import Adapter, PackedLinear, QuantizedWeight, Quantizer
 from qbackend.quantizers import FP8, NF4, Int8GPTQ
 
 COPIES = 6
@@ -49,10 +52,19 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
     return statistics.median(times)
 
 
-def ours(quantizer: Quantizer, weight: Tensor, rank: int = 0, batch_invariant: bool = False) -> Matmul:
+def random_codes(encoding: str, weight: Tensor) -> QuantizedWeight:
+    """A weight of the same shape, in an encoding that files have and no quantizer makes."""
+    rows, columns = weight.shape
+    sample = random_weight(COMPACT_ENCODINGS[encoding](64, columns)).to(weight.device)
+    return sample.take_rows(torch.arange(rows, device=weight.device) % 64)
+
+
+def ours(source: Quantizer | str, weight: Tensor, rank: int = 0, batch_invariant: bool = False) -> Matmul:
     """A layer as the fused step runs it, with a float32 adapter if it is given a rank."""
-    quantized = quantizer.quantize(weight)
-    kernel = FP8MatmulKernel() if quantized.spec.fp8_inputs else TritonKernel()
+    quantized = random_codes(source, weight) if isinstance(source, str) else source.quantize(weight)
+    kernel = (
+        TritonKernel() if FP8MatmulKernel().refusal(quantized.spec, weight.device, weight.dtype) else FP8MatmulKernel()
+    )
     rows, columns = weight.shape
     draw = partial(torch.randn, device=weight.device)
     adapters = (Adapter(draw(rank, columns), draw(rows, rank), scale=1.0),) if rank else ()
@@ -72,7 +84,11 @@ def main() -> None:
     parser.add_argument("config", nargs="?", type=Path, default=Path(__file__).parent / "shapes/llama-3.1-8b.json")
     parser.add_argument("--rows", nargs="*", type=int, default=[1, 8, 16, 64, 256, 2048])
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--only", nargs="*", default=[""], help="the lines whose names end in one of these")
+    parser.add_argument("--imitate", choices=IMITATIONS, help="use a lesser GPU's kernels and limits")
     options = parser.parse_args()
+    if options.imitate:
+        os.environ[IMITATE_VARIABLE] = options.imitate
     draw = partial(torch.randn, device="cuda", dtype=getattr(torch, options.dtype))
     config = json.loads(options.config.read_text())
     weights = [draw(shape) * 0.02 for _ in range(COPIES) for shape in block_shapes(config)]
@@ -85,9 +101,12 @@ def main() -> None:
         "qbackend int8-gptq": partial(ours, Int8GPTQ()),
         "qbackend fp8": partial(ours, FP8()),
         "qbackend fp8 activations": partial(ours, FP8(activations=True)),
+        **{f"qbackend {name}": partial(ours, name) for name in ("q4_k", "q6_k", "q8_0", "mxfp4", "nvfp4")},
     }
     print(f"{torch.cuda.get_device_name():24}", *(f"{rows:7}" for rows in options.rows))
     for name, prepare in contenders.items():
+        if not name.endswith(tuple(options.only)):
+            continue
         matmuls = [prepare(weight) for weight in weights]
         times = []
         for rows in options.rows:
