@@ -1,5 +1,6 @@
 """The processes of one job: how they exchange tensors, and how one's failure reaches the rest."""
 
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from qbackend.core.registry import registry
 from qbackend.errors import ConsistencyError, OptionError, QBackendError, first_line
 
 PROBE_SIZES = (3, 2**21)  # libraries route small and large messages differently
+SHORT_MESSAGE = 2**14  # numbers, up to which a sum over gloo takes as long as its rounds of messages
 
 Value = TypeVar("Value")
 
@@ -92,11 +94,21 @@ class Ranks(Collectives):
     def all_reduce(self, tensor: Tensor, add: Tensor | None = None) -> Tensor:
         self.confirm(("sum", tensor.shape))
         # In float32, so that the result is rounded once however many ranks there are.
-        total = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self._groups[tensor.device.type])
+        if tensor.is_cpu and tensor.numel() <= SHORT_MESSAGE:
+            total = self._sum_in_one_round(tensor.float())
+        else:
+            total = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            dist.all_reduce(total, group=self._groups[tensor.device.type])
         if add is not None:
             total += add
         return total.to(tensor.dtype)
+
+    def _sum_in_one_round(self, tensor: Tensor) -> Tensor:
+        """Each rank sends its tensor to all the others, where gloo's own sum would go around a ring twice."""
+        sent = torch.stack([tensor] * self.count)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self._groups["cpu"])
+        return functools.reduce(torch.add, received)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         self.confirm(("gather", tensor.shape))
