@@ -1,13 +1,14 @@
 """What qbackend assumes of each private name of transformers. A release that breaks one fails here, by name."""
 
 import inspect
+import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from helpers import tiny_model, tokens
+from helpers import logits, relative_error, tiny_model, tokens
 
 import qbackend
 from qbackend.utils import compat
@@ -168,3 +169,20 @@ def test_the_stock_prefill_fills_the_cache_that_it_is_given():
     last_logits = compat.prefill(model, tokens(), model.generation_config, arguments)
     assert cache.get_seq_length() == tokens().shape[1]
     torch.testing.assert_close(last_logits, model(tokens()).logits[:, -1])
+
+
+def test_rotary_settings_that_transformers_5_wrote_hold_in_every_version(tmp_path):
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    dense = tiny_model("llama", rope_theta=50.0, rope_scaling=dict(scaling))
+    dense.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config = {name: value for name, value in config.items() if not name.startswith("rope_")}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": scaling | {"rope_theta": 50.0}}))
+    model = qbackend.load(tmp_path, device="cpu", dtype="float32")
+    assert relative_error(logits(model, tokens(1, 40)), logits(dense, tokens(1, 40))) < 2e-5
+
+    if not compat.IS_V5:
+        by_layer = {"full_attention": {"rope_theta": 50.0}}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": by_layer}))
+        with pytest.raises(qbackend.CheckpointError, match="written by transformers 5"):
+            qbackend.load(tmp_path, device="cpu")

@@ -23,9 +23,6 @@ NAMES = sorted(path.name for path in SAMPLES.iterdir() if path.is_dir())
 
 def under_old_names(name):
     """The settings that transformers 4.55 looks for under other names."""
-    config = json.loads((SAMPLES / name / "config.json").read_text())
-    if "gptoss" in name:
-        return {"rope_scaling": config["rope_parameters"]}
     return {"num_experts": 4} if "qwen3moe" in name else {}
 
 

@@ -32,6 +32,7 @@ from qbackend.errors import CheckpointError, OptionError, first_line, unknown_ch
 from qbackend.nn.expert_layout import stacked_projections
 from qbackend.utils import compat
 from qbackend.utils.building import BUILD_LOCK, building, empty_parameters
+from qbackend.utils.config_compat import adopt_rope_parameters
 from qbackend.utils.pretrained_compat import set_attention
 
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
@@ -93,6 +94,7 @@ class Checkpoint(Source):
                     config, unused = (config_class or transformers.AutoConfig).from_pretrained(
                         given, return_unused_kwargs=True, **self._options_to_find(given), **attention, **overrides
                     )
+            adopt_rope_parameters(config, overrides)
             if not isinstance(config.get_text_config(decoder=True), transformers.PretrainedConfig):
                 raise ValueError(f"a {config.model_type} model has no separate config for its text model.")
         except Exception as error:  # each architecture validates in its own way
