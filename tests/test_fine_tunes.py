@@ -1,13 +1,18 @@
 """An adapter is loaded with its base model, or merged into it as PEFT would merge it."""
 
 import json
+import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from chat_helpers import save_chat_model, serving
 from helpers import MODEL_ERROR, calls, dequantized_model, logits, relative_error, tiny_model, tokens
+from test_docs import ROOT, blocks
 
 import qbackend
 from qbackend import CheckpointError, OptionError
@@ -155,6 +160,34 @@ def test_a_tied_head_is_untied_if_only_one_side_was_tuned(tmp_path, settings):
     assert relative_error(logits(merged, tokens()), expected) < SAME
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", ATTENTION), ("mistral", {**ATTENTION, "modules_to_save": ["embed_tokens", "lm_head"]})],
+    ids=["tied", "trained"],
+)
+def test_an_adapter_with_added_tokens_resizes_the_model(tmp_path, kind, settings):
+    tiny_model(kind).bfloat16().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    size = base.config.vocab_size + 5
+    base.resize_token_embeddings(size, mean_resizing=False)
+    for parameter in base.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    tuned = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **settings))
+    if "modules_to_save" in settings:
+        tuned.lm_head.weight.data += 1e-3  # past what 16 bits hold
+    tuned.save_pretrained(tmp_path / "adapter")
+    ids = tokens()
+    ids[:, 1] = size - 1
+    assert relative_error(logits(load(tmp_path / "adapter", dtype="float32"), ids), logits(tuned, ids)) < SAME
+    dense = tuned.merge_and_unload()
+    dense.lm_head.weight.data = dense.lm_head.weight.data.bfloat16().float()  # as it is saved
+    expected = logits(load(dense, "nf4"), ids)
+    merge(tmp_path)
+    merged = load(tmp_path / "merged", dtype="float32")
+    assert merged.config.tie_word_embeddings == (kind == "llama")
+    assert relative_error(logits(merged, ids), expected) < SAME
+
+
 def test_no_layer_is_merged_before_it_is_quantized(tmp_path, monkeypatch):
     fine_tune(tmp_path, "mistral", target_modules="all-linear")
     source = open_source(tmp_path / "adapter", {})
@@ -210,3 +243,32 @@ def test_a_merge_needs_dense_weights_and_another_folder(tmp_path):
         export(open_source(CHECKPOINTS / "bnb-nf4", {"adapter": tmp_path / "adapter"}), str(tmp_path / "out"), None)
     with pytest.raises(OptionError, match="adapter's own folder"):
         export(open_source(tmp_path / "adapter", {}), str(tmp_path / "adapter"), None)
+
+
+@pytest.mark.slow
+def test_the_page_goes_from_training_to_serving(tmp_path, monkeypatch):
+    """With a tiny model in the real one's place."""
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs" / "fine-tunes.md"
+    (training,) = blocks(page, "python")
+    exec(training.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(save_chat_model(tmp_path / "base"))), {})
+    run, quantize, serve = (shlex.split(block) for block in blocks(page, "sh"))
+    for command in (run, quantize):
+        result = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[-2000:]
+    assert "against the quantized base" in result.stdout
+
+    messages = [{"role": "user", "content": "Who are you?"}]
+    tokenizer = qbackend.load_tokenizer("my-model")
+    inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")
+
+    def answer(model):
+        output = model.generate(**inputs, max_new_tokens=8, do_sample=False)
+        return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :])
+
+    expected = answer(load("my-model"))
+    assert expected != answer(load("base", "nf4"))
+    assert serve[:2] == ["qbackend", "serve"]
+    with serving(*serve[2:]) as server:
+        reply = server.client.chat.completions.create(model="my-model", messages=messages, max_tokens=8, temperature=0)
+    assert reply.choices[0].message.content == expected

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from qbackend.checkpoints.adapter import Adapter
+from qbackend.checkpoints.adapter import Adapter, without_wrappers
 from qbackend.checkpoints.files import ADAPTER_CONFIG
 from qbackend.checkpoints.source import OpenedModel, Source
 from qbackend.errors import CheckpointError, OptionError, first_line
@@ -23,7 +23,6 @@ from qbackend.nn.expert_layout import Projection, stacked_projections
 from qbackend.nn.tree import convert_tensors
 from qbackend.utils.pretrained_compat import forget_tied_head
 
-WRAPPED = ("base_layer", "original_module", "token_adapter")  # where PEFT's wrappers keep what they wrap
 # The other ways to start an adapter also change the base model's weights, and its files do not hold that change.
 PLAIN_INITIALIZATIONS = (True, False, "eva", "gaussian", "orthogonal")
 UNMERGEABLE_SETTINGS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "use_qalora")
@@ -41,11 +40,13 @@ class MergedSource(Source):
             )
         _refuse_unmergeable(adapter)
         self.base = base
+        self._adapter = adapter
         self.name = base.name
-        self.skeleton = base.skeleton
+        self.skeleton = copy.deepcopy(base.skeleton)
+        adapter.fit_vocabulary(self.skeleton)
         self.dtype = base.dtype
         self.notes = base.notes
-        self._adapted = _with_stand_ins(base.skeleton)
+        self._adapted = _with_stand_ins(self.skeleton)
         adapter.attach(self._adapted)
 
     @cached_property
@@ -55,6 +56,7 @@ class MergedSource(Source):
     def open(self, dtype: torch.dtype, layers: Collection[str]) -> OpenedModel:
         opened = self.base.open(dtype, layers)
         model = cast(transformers.PreTrainedModel, opened.model)
+        self._adapter.fit_vocabulary(model)
         stacks = stacked_projections(model, layers)
         merger = _Merger(self._adapted, opened, stacks)
         weight_names = {name: stacks[name].parameter_name if name in stacks else f"{name}.weight" for name in layers}
@@ -167,7 +169,7 @@ class _Merger:
         empty = self._wrappers[prefix]
         real_tensors: dict[int, Tensor] = {}
         for name, tensor in (*empty.named_parameters(), *empty.named_buffers()):
-            key = prefix + ".".join(piece for piece in name.split(".") if piece not in WRAPPED)
+            key = prefix + without_wrappers(name)
             if key in self._prefixes and _is_stand_in(tensor):
                 real_tensors[id(tensor)] = nn.Parameter(self._original(key), requires_grad=False)
         wrapper: Any = copy.deepcopy(empty, memo=real_tensors)

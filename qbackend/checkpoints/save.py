@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from qbackend.checkpoints.adapter import WRAPPED_BY_PEFT, without_wrappers
 from qbackend.checkpoints.expert_layers import ExpertLayers, stacked_weights
 from qbackend.checkpoints.files import ADAPTER_CONFIG
 from qbackend.checkpoints.staging import replace_files
@@ -33,8 +34,6 @@ from qbackend.utils import compat
 from qbackend.utils.building import building
 from qbackend.utils.dtypes import dtype_name
 
-# Where PEFT keeps a module that it has wrapped.
-WRAPPED_BY_PEFT = ("base_layer", "original_module")
 MEMORY_NAMES_CAVEAT = (
     "This checkpoint names its layers as transformers 5 does in memory, and not as the original one did. "
     "Tools that expect the original names, such as vLLM, may not open it."
@@ -125,11 +124,7 @@ def _refuse_wrapped_modules(model: nn.Module) -> None:
 
 def stored_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
     """The dtype that each tensor had in the source, by its name without adapters. Under "" is the model's own."""
-    return {_without_peft_wrappers(name): dtype for name, dtype in state_of(model).stored_dtypes.items()}
-
-
-def _without_peft_wrappers(name: str) -> str:
-    return ".".join(piece for piece in name.split(".") if piece not in WRAPPED_BY_PEFT)
+    return {without_wrappers(name): dtype for name, dtype in state_of(model).stored_dtypes.items()}
 
 
 def _is_quantized_entry(key: str, layers: Collection[str]) -> bool:

@@ -127,8 +127,9 @@ def export(source: Source, output: str, evaluation: DataFile | None, **options: 
         with working("Measuring the loss"):
             loss = measure_loss(source, model, tokens, origin)
         if unmerged.adapter is not None:
+            options["calibration"] = False  # as for training
             try:
-                against_unmerged = compare_models(load(unmerged, **options | {"calibration": False}), model, tokens)
+                against_unmerged = compare_models(load(unmerged, **options), model, tokens)
             except PlacementError:
                 side_files.notes.append("there was no room to compare it with the quantized base and its adapter")
     return Export(
