@@ -12,6 +12,7 @@ from qbackend.cli.chat import chat
 from qbackend.cli.compare import compare
 from qbackend.cli.conformance import conformance
 from qbackend.cli.devices import devices
+from qbackend.cli.exec import EXEC_SETTINGS, execute
 from qbackend.cli.output import complain
 from qbackend.cli.plan import plan
 from qbackend.cli.quantize import quantize
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 for command in (run, chat, serve, quantize, plan, devices, bench, compare, conformance):
     app.command()(command)
+app.command("exec", context_settings=EXEC_SETTINGS)(execute)
 
 
 def _print_version(wanted: bool) -> None:
