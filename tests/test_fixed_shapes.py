@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from helpers import MODEL_ERROR, calls, dequantized_model, logits, relative_error, tiny_model, tokens
 from test_ecosystem import with_lora
@@ -13,6 +14,7 @@ import qbackend
 from qbackend.backends.cpu import CpuBackend
 from qbackend.generation.families import FAMILIES
 from qbackend.generation.static_graph import StaticSession
+from qbackend.nn.portable_recurrence import DeltaInputs, run_in_chunks, run_in_order
 from qbackend.utils import compat
 
 V5_ONLY = [("gpt2", "float16"), ("mixtral", "float32")]  # transformers 4.55 gives these no static cache
@@ -124,3 +126,17 @@ def test_a_recording_is_not_kept_when_an_adapter_is_switched(device, monkeypatch
     with adapted.disable_adapter():
         assert torch.equal(adapted.generate(**options), plain)
     assert torch.equal(adapted.generate(**options), with_adapter)
+
+
+@pytest.mark.parametrize("length", [2, 32, 75])
+@pytest.mark.parametrize("keys", ["random", "equal"])
+@pytest.mark.parametrize("rate", [0.0, 0.1, 300.0])
+def test_the_delta_rule_in_chunks_is_the_one_in_order(length, keys, rate):
+    query, key = F.normalize(torch.randn(2, 2, length if keys == "random" else 1, 3, 8), dim=-1).expand(
+        -1, -1, length, -1, -1
+    )
+    rates = rate * torch.rand(2, length, 3, 1) ** 8
+    inputs = DeltaInputs(query, key, torch.randn(2, length, 3, 5), rates, torch.rand(2, length, 3, 1) ** 0.1)
+    states = torch.randn(2, 3, 8, 5).repeat(2, 1, 1, 1, 1)
+    torch.testing.assert_close(run_in_chunks(inputs, states[0]), run_in_order(inputs, states[1]))
+    torch.testing.assert_close(states[0], states[1])

@@ -24,8 +24,10 @@ from qbackend.core.model_spec import (
     Norm,
     Rotary,
 )
+from qbackend.core.registry import registry
 from qbackend.nn.functional import multiply, multiply_groups
 from qbackend.nn.narrow_matmul import multiply_in_runs
+from qbackend.nn.portable_recurrence import DeltaInputs, run_in_chunks, run_in_order
 from qbackend.nn.portable_routing import choose_experts, expert_scores, expert_weights, selection_scores
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -317,16 +319,12 @@ class PortableOperations(Operations):
         rate = mixer.log_decay.float().exp() * F.softplus(a.float() + mixer.decay_bias)
         # Padding neither decays the state nor writes to it.
         is_padding = batch.slots[:, None] < 0
-        decay = by_head(rate.masked_fill(is_padding, 0), 1).neg().exp()
+        rate = by_head(rate.masked_fill(is_padding, 0), 1)
         strength = by_head(b.float().sigmoid().masked_fill(is_padding, 0), 1)
-        outputs = []
-        for token in range(batch.longest):
-            state *= decay[:, token, :, :, None]
-            recalled = (key[:, token, :, :, None] * state).sum(2)
-            correction = strength[:, token] * (value[:, token] - recalled)
-            state += key[:, token, :, :, None] * correction[:, :, None]
-            outputs.append((query[:, token, :, :, None] * state).sum(2))
-        output = _normalize(torch.stack(outputs, dim=1), mixer.norm) * F.silu(by_head(z, mixer.value_size))
+        # Where these operations are only the reference for a backend's own, they keep to the definition.
+        is_chunked = batch.longest > 1 and registry().backend(state.device.type).static_shapes
+        output = (run_in_chunks if is_chunked else run_in_order)(DeltaInputs(query, key, value, rate, strength), state)
+        output = _normalize(output, mixer.norm) * F.silu(by_head(z, mixer.value_size))
         return _flat(output, batch).flatten(1).to(qkv.dtype)
 
     def float32_linear(self, x: Tensor, layer: DenseLinear) -> Tensor:

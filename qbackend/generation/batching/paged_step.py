@@ -116,7 +116,7 @@ class PagedStep:
         counts = np.array([len(chunk.tokens) for chunk in chunks])
         exact = _Size(int(counts.sum()), len(chunks), int(counts.max()))
         recorded = self._recorded_size(exact)
-        size = recorded or exact
+        size = recorded or self._padded_size(exact)
         host_inputs = self._pack(chunks, counts, carried, size)
         host_table = self._block_table(chunks, size.sequences)
 
@@ -151,10 +151,21 @@ class PagedStep:
             self._recordings[size] = None
         return self.step.hidden(batch, states, self._rotary)
 
+    def _padded_size(self, size: _Size) -> _Size:
+        """One of a few sizes, if the device compiles a program for each."""
+        if not self.step.static_shapes:
+            return size
+        sequences = _next_power_of_two(size.sequences)
+        if size.longest == 1:
+            return _Size(sequences, sequences, 1)
+        return _Size(self.step.bucket(max(size.tokens, sequences)), sequences, self.step.bucket(size.longest))
+
     def _recorded_size(self, size: _Size) -> _Size | None:
         """The size of the recording that runs a step, if one should."""
         if not self._options.may_record:
             return None
+        if self.step.static_shapes:
+            return self._padded_size(size) if size.longest == 1 else None
         most_rows = self.step.operations.recorded_prompt_rows
         if size.longest > 1:
             tokens = ceil_div(size.tokens, PROMPT_BUCKET) * PROMPT_BUCKET

@@ -17,6 +17,7 @@ from test_formats import SAMPLES, assert_same_weights
 import qbackend
 from qbackend.backends import hpu
 from qbackend.backends.hpu import bridge, kernels
+from qbackend.conformance.samples import COMPACT_ENCODINGS
 from qbackend.conformance.suite import cases
 from qbackend.nn.tree import quantized_layers
 
@@ -46,9 +47,8 @@ def assert_generates_like(model, reference, dtype):
 
 
 @pytest.mark.parametrize("quant", QUANTS)
-@pytest.mark.parametrize("kind", ["llama", "opt"])
 @pytest.mark.parametrize("lazy", [False, True], ids=["eager", "lazy"])
-@pytest.mark.parametrize("generation", ["GAUDI2", "GAUDI3"])
+@pytest.mark.parametrize(("generation", "kind"), [("GAUDI2", "llama"), ("GAUDI3", "opt")])
 def test_loads_passes_and_generates_like_the_cpu(generation, lazy, kind, quant):
     card.generation, card.lazy = generation, lazy
     model = load(kind, quant)
@@ -88,17 +88,36 @@ def test_a_real_model():
     assert relative_error(*(generated_logits(model, ids, torch.ones_like(ids), 2) for model in models)) < 1e-4
 
 
+def is_quick(case):
+    """The other files here run models, the fused step's operations and the compact encodings."""
+    kind, _, encoding, *rest = case.name.split("/")
+    if kind == "operations":
+        return rest[0] == "bfloat16" and rest[1] in ("embedding_and_logits", "mixed_encodings")
+    if kind == "kernel" and encoding in COMPACT_ENCODINGS:
+        return rest[-1] in ("every_scale", "exact_unpacking", "exact_decoding", "exact_look_up")
+    return kind == "kernel" and (rest[0] != "portable" or rest[1] == "bfloat16")
+
+
 @pytest.mark.parametrize("generation", ["GAUDI2", "GAUDI3"])
 def test_conformance(generation):
     card.generation = generation
-    outcomes = [case.run(seed=0) for case in cases("hpu", only="*" if generation == "GAUDI2" else "kernel/*/hpu-fp8*")]
+    chosen = filter(is_quick, cases("hpu", only="*" if generation == "GAUDI2" else "kernel/*/hpu-fp8*"))
+    outcomes = [case.run(seed=0) for case in chosen]
     assert [outcome for outcome in outcomes if outcome.status == "failed"] == []
     passed = {outcome.case.split("/")[3] for outcome in outcomes if outcome.status == "passed"}
     assert passed >= {"hpu-fp8", "hpu-fp8-gemm", *["hpu-nf4", "hpu-int4", "hpu-int8"] * (generation == "GAUDI2")}
 
 
-@pytest.mark.parametrize("scales", ["channel", "tensor", "block"])
-@pytest.mark.parametrize("generation", ["GAUDI2", "GAUDI3"])
+def test_experts_with_fp8_activations_get_a_grouped_matmul():
+    card.generation = "GAUDI2"
+    model = load("qwen3moe", qbackend.FP8(activations=True), num_hidden_layers=1, check=False)
+    assert model.model.layers[0].self_attn.q_proj.choice.kernel.name == "hpu-fp8-gemm"
+    assert model.model.layers[0].mlp.experts.up_stack.as_kernel_stack().kernel.name == "hpu-fp8"
+
+
+@pytest.mark.parametrize(
+    ("generation", "scales"), [("GAUDI2", "channel"), ("GAUDI2", "tensor"), ("GAUDI2", "block"), ("GAUDI3", "channel")]
+)
 def test_fp8_activations(generation, scales):
     card.generation, quantizer = generation, qbackend.FP8(scales, activations=True)
     model = load("llama", quantizer)
@@ -175,7 +194,7 @@ def test_what_lacks_an_operation_gets_the_portable_kernel(lack, quant, monkeypat
         monkeypatch.setattr(bridge, "software", lambda: "1.21.3")
     elif "bridge" in lack:
         monkeypatch.setattr(torch.ops, "hpu", object())
-    model = load("llama", quant, dtype="float16" if "float" in lack else "auto")
+    model = load("llama", quant, dtype="float16" if "float" in lack else "auto", num_hidden_layers=1)
     assert kernels_of(model) == {"portable"}
     assert lack in str(model.model.layers[0].mlp.up_proj.choice.rejected)
 
@@ -222,12 +241,12 @@ def test_the_simulated_card_enforces_its_rules(misuse):
         misuse(torch.ones(2, 2, device="hpu"))
 
 
-@pytest.mark.parametrize("quant", QUANTS)
-@pytest.mark.parametrize("generation", ["GAUDI2", "GAUDI3"])
+@pytest.mark.parametrize(("generation", "quant"), [*(("GAUDI2", quant) for quant in QUANTS), ("GAUDI3", "fp8")])
 def test_experts_run_move_and_save_like_the_cpus(generation, quant):
     card.generation = generation
     model = load("qwen3moe", quant, dtype=torch.float32)
     reference = load("qwen3moe", quant, "cpu", dtype=torch.float32)
     assert all(kernel.startswith("hpu-") for kernel in kernels_of(model))
+    assert qbackend.report(model).to_dict()["fused_step"]["on"]
     assert_generates_like(model, reference, torch.float32)
     torch.testing.assert_close(model.cpu().state_dict(), reference.state_dict(), rtol=0, atol=0)

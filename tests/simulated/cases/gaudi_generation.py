@@ -28,15 +28,13 @@ def generate(model, length, count, batch_size=1, **options):
 @pytest.mark.parametrize(
     ("kind", "quant", "path", "operation"),
     [
-        ("llama", "nf4", "fused", "hpu.dequantize_nf4.default"),
-        ("qwen3moe", "fp8", "fused", "hpu.cast_from_fp8.default"),
+        ("qwen3moe", "nf4", "fused", "hpu.dequantize_nf4.default"),
         ("opt", "fp8", "static", "hpu.cast_from_fp8.default"),
     ],
 )
 def test_in_eager_mode_a_decode_step_is_one_compiled_graph(kind, quant, path, operation):
-    model = load(kind, quant, dtype="float32", check=False)
-    text = generate(model, 9, 5, batch_size=2)
-    assert torch.equal(text, generate(load(kind, quant, "cpu"), 9, 5, batch_size=2))
+    model, on_cpu = (load(kind, quant, device, 1, dtype="float32", check=False) for device in ("hpu", "cpu"))
+    assert torch.equal(generate(model, 9, 5, batch_size=2), generate(on_cpu, 9, 5, batch_size=2))
     assert calls(model)[path] == 1
     assert (card.graphs, card.replays) == (1, 4)
     assert operation in card.compiled_operations

@@ -11,12 +11,14 @@ import torch
 from gaudi_card import card
 from gaudi_helpers import fresh_card, load  # noqa: F401
 from helpers import ENCODINGS, MODEL_ERROR, calls, relative_error, tokens
+from test_continuous_batching import alone, batching, load_llama, prompts, together
 from test_embeddings import PackedSource
 from test_families import assert_generates_alike, fused_and_stock, padded_prompts
 
 import qbackend
 from qbackend.checks.kernels import KernelChecker
 from qbackend.conformance.samples import COMPACT_ENCODINGS, random_weight
+from qbackend.generation.batching.paged_step import PagedStep
 from qbackend.nn.stack import QuantizedStack
 from qbackend.nn.tree import quantized_layers
 
@@ -101,6 +103,21 @@ def test_each_kind_of_sublayer_is_captured(case):
     ids, mask = padded_prompts()
     assert_generates_alike(model, stock, ids, 4, attention_mask=mask)
     assert (card.graphs, card.replays) == (1, 2)
+
+
+def test_continuous_batching_runs_in_a_few_shapes(monkeypatch):
+    # The simulation has no pinned memory.
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr("transformers.generation.continuous_batching.input_outputs.get_available_devices", set)
+    card.lazy = True
+    model, stock = load_llama("hpu", check=False)
+    sizes = set()
+    pack = PagedStep._pack
+    monkeypatch.setattr(PagedStep, "_pack", lambda *arguments: sizes.add(arguments[-1]) or pack(*arguments))
+    requests = prompts()[:5]
+    assert together(model, requests, batching()) == alone(stock, requests)
+    assert sizes
+    assert all(number.bit_count() == 1 for size in sizes for number in size)
 
 
 def test_an_fp8_cache_is_refused():

@@ -6,6 +6,7 @@ from gaudi_card import card
 from helpers import tiny_model, tokens
 
 import qbackend
+from qbackend.backends.hpu import graphs
 
 
 @pytest.fixture(autouse=True)
@@ -15,10 +16,9 @@ def fresh_card():
 
 
 @pytest.fixture
-def without_compiling():
-    """Compiling a step takes seconds, so only the cases that are about it do so. The others still trace it."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
+def without_compiling(monkeypatch):
+    """Compiling a step takes seconds, so only the cases that are about it do so."""
+    monkeypatch.setattr(graphs, "_compile", lambda work: work)
 
 
 def load(kind, quant, device="hpu", num_hidden_layers=2, **options):
