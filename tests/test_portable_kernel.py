@@ -18,7 +18,7 @@ EVERY_ENCODING = ENCODINGS | COMPACT_ENCODINGS
 
 @pytest.fixture
 def short_runs(monkeypatch):
-    def row_runs(spec, device):
+    def row_runs(spec, *_):
         return (slice(start, min(start + 5, spec.rows)) for start in range(0, spec.rows, 5))
 
     monkeypatch.setattr(WeightSpec, "row_runs", row_runs)

@@ -45,7 +45,7 @@ def _compile(work: Callable[[], Result]) -> Callable[[], Result]:
     tensors = {node.target: getattr(trace, node.target) for node in trace.graph.find_nodes(op="get_attr")}
     key = (trace.code, *((tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors.values()))
     if key not in _compiled:
-        options = {"keep_input_mutations": True}
+        options: dict[str, Any] = {"keep_input_mutations": True}
         _compiled[key] = torch.compile(type(trace).forward, backend="hpu_backend", dynamic=False, options=options)
     compiled = _compiled[key]
     attributes = SimpleNamespace(**tensors)  # in the place of the trace, whose forward only reads them

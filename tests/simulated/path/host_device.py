@@ -15,7 +15,7 @@ KEY = "PrivateUse1"
 ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 SET_STORAGE = aten.set_.source_Storage_storage_offset
 COPIES = (aten._copy_from.default, aten.copy_.default)
-TAKE_HOST_INDICES = (aten.index.Tensor, aten._index_put_impl_.default)
+TAKE_HOST_INDICES = (aten.index.Tensor, aten.index.Tensor_out, aten._index_put_impl_.default)
 
 
 # These two do for an operation's arguments and results what torch's pytrees would, in a fraction of the time.
