@@ -69,13 +69,12 @@ def test_matmuls_compile(encoding, dtype, columns, capability):
 class CudaParts(Parts):
     """The conformance cases' parts, on the host, with weights in the CUDA kernels' layout."""
 
-    def linear(self, out_features, in_features=HIDDEN, has_bias=False):
-        weight = random_weight("nf4", out_features, in_features)
-        bias = self.normal(out_features) if has_bias else None
+    def _packed(self, weight, has_bias):
+        bias = self.normal(weight.spec.rows) if has_bias else None
         return PackedLinear("layer", TritonKernel(), layout.pack(weight), weight.spec, bias)
 
 
-class DenseParts(Parts):
+class DenseParts(CudaParts):
     """With dense weights, which torch multiplies."""
 
     def linear(self, out_features, in_features=HIDDEN, has_bias=False):
