@@ -1,6 +1,6 @@
 """Times the portable kernel against an earlier commit's, on one 2048 x 4096 layer.
 
-    python benchmarks/portable_matmuls.py [--device cpu] [--baseline 7fce452] [--dtypes float32 bfloat16]
+    python benchmarks/portable_matmuls.py [--device cpu] [--baseline 7fce452] [--dtypes float32]
 
 Times are milliseconds, the best of several that alternate between the two. A dense matmul in the same dtype shows how
 much of that is not dequantizing. The last table counts the bytes that one token's operations read and write on a device
@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--baseline", default="7fce452", help="a commit with the files of version 0.1.0")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--dtypes", nargs="+", default=["float32"])
     options = parser.parse_args()
     dense = torch.randn(SHAPE)
     weights = {quant: registry().quantizer(quant).quantize(dense) for quant in QUANTS}

@@ -26,7 +26,6 @@ from qbackend.plugin import (
 
 qbackend_api = 1
 
-CPU_WEIGHTS_AT_ONCE = 2**20  # with fewer, Python takes much of each slice's time
 FP8_AS_HALF = 2.0**8  # an E4M3 number over the float16 that has its sign, exponent bits and mantissa bits
 FP8_BITS_OF_HALF = ~0x4000  # all but the exponent's highest bit
 
@@ -70,7 +69,7 @@ class PortableKernel(DequantizingKernel):
         # A row's one scale can wait for its few outputs, unless the unscaled sums could overflow.
         scales_outputs = _has_row_scales(spec) and inputs.dtype != torch.float16
         output = inputs.new_empty((len(x), spec.rows))
-        for rows in spec.row_runs(x.device, CPU_WEIGHTS_AT_ONCE):
+        for rows in spec.row_runs(x.device):
             values = _values(packed["codes"][rows], spec, inputs.dtype)
             weight = values if scales_outputs else _scaled(values, blocks, spec, rows)
             output[:, rows] = (weight @ inputs.T).T if x.device.type == "cpu" else inputs @ weight.T

@@ -12,7 +12,6 @@ from torch import Tensor
 from qbackend.core.packing import packing_unit, unpack_codes
 from qbackend.core.scales import FLOAT32_SCALES, FLOAT_DTYPES, ScaleSpec, repeat_each, scale_values
 
-CPU_WEIGHTS = 2**19  # that a CPU dequantizes at once
 E4M3_MAX = 448.0  # the largest float8_e4m3fn
 # The sixteen values of 4-bit NormalFloat, as in QLoRA and bitsandbytes.
 NF4_VALUES = (
@@ -176,15 +175,15 @@ class WeightSpec:
             return per_block[flat_indices // width]
         return repeat_each(per_block[rows // height], width, self.columns)
 
-    def row_runs(self, device: torch.device, cpu_weights: int = CPU_WEIGHTS) -> Iterator[slice]:
+    def row_runs(self, device: torch.device) -> Iterator[slice]:
         """Split the rows into slices that are small enough to dequantize at once on a device."""
-        return row_runs(self.rows, self.columns, device, cpu_weights)
+        return row_runs(self.rows, self.columns, device)
 
 
-def row_runs(rows: int, columns: int, device: torch.device, cpu_weights: int = CPU_WEIGHTS) -> Iterator[slice]:
+def row_runs(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
     """Split a matrix's rows into slices whose float32 values are small enough to hold at once on a device."""
     # A CPU wants its temporaries in cache; an accelerator wants few launches.
-    weights_at_once = cpu_weights if device.type == "cpu" else 2**25
+    weights_at_once = 2**19 if device.type == "cpu" else 2**25
     step = max(1, weights_at_once // columns)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
