@@ -72,7 +72,7 @@ def compile_task(name: str, dtype: torch.dtype, constants: tuple[Hashable, ...])
     def microtask_stub(_thread: int, _thread_in_team: int, frame: int) -> None:
         _task_body(key, frame)
 
-    stub = microtask_stub if name == MICROTASK else task_stub
+    stub: Callable[..., None] = microtask_stub if name == MICROTASK else task_stub
     arguments = (numba.int64,) * stub.__code__.co_argcount
     _emitters[key] = emit
     stub.__qualname__ = key
