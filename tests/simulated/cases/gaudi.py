@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from gaudi_card import card
-from gaudi_helpers import fresh_card, load, without_compiling  # noqa: F401
+from gaudi_helpers import fresh_card, load  # noqa: F401
 from helpers import MODEL_ERROR, QUANTS, logits, random_weight, relative_error, tiny_model, tokens
 from safetensors.torch import load_file
 from test_formats import SAMPLES, assert_same_weights
@@ -21,7 +21,7 @@ from qbackend.conformance.samples import COMPACT_ENCODINGS
 from qbackend.conformance.suite import cases
 from qbackend.nn.tree import quantized_layers
 
-pytestmark = [pytest.mark.filterwarnings("error::RuntimeWarning"), pytest.mark.usefixtures("without_compiling")]
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def kernels_of(model):

@@ -10,12 +10,14 @@ import pytest
 import torch
 import transformers
 from gaudi_card import card
-from gaudi_helpers import fresh_card, load, without_compiling  # noqa: F401
+from gaudi_helpers import fresh_card, load, skip_compiling  # noqa: F401
 from helpers import MODEL_ERROR, calls, logits, relative_error, tokens
 
 import qbackend
 from qbackend.generation import dispatch, session
 from qbackend.nn import custom_op
+
+COMPILES = True
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -161,7 +163,8 @@ def test_a_prompt_of_several_chunks_has_the_shapes_of_one(monkeypatch):
     assert calls(model)["fused"] == 2
 
 
-def test_processors_and_criteria_of_any_kind_get_ids_on_the_card(without_compiling):  # noqa: F811
+def test_processors_and_criteria_of_any_kind_get_ids_on_the_card(monkeypatch):
+    skip_compiling(monkeypatch)
     devices = set()
 
     class StopAt(transformers.StoppingCriteria):

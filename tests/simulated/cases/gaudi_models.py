@@ -22,6 +22,7 @@ from qbackend.generation.batching.paged_step import PagedStep
 from qbackend.nn.stack import QuantizedStack
 from qbackend.nn.tree import quantized_layers
 
+COMPILES = True
 TESTS = Path(__file__).parents[2]
 SCORED = {"max_new_tokens": 4, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
 

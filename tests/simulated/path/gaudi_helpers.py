@@ -15,9 +15,7 @@ def fresh_card():
     torch.compiler.reset()
 
 
-@pytest.fixture
-def without_compiling(monkeypatch):
-    """Compiling a step takes seconds, so only the cases that are about it do so."""
+def skip_compiling(monkeypatch):
     monkeypatch.setattr(graphs, "_compile", lambda work: work)
 
 
