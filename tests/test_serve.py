@@ -5,10 +5,10 @@ import http.server
 import io
 import json
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from queue import Queue
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -196,31 +196,36 @@ def test_media_comes_inline_unless_urls_are_allowed(kind):
             check(path, True)
 
 
-def test_the_runner_batches_what_overlaps_and_only_what_it_can(device):
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_lone_request_moves_to_the_batch_when_another_comes(device, streams):
     from qbackend.serving.runner import BatchingRunner
 
-    model = qbackend.load(endless(tiny_model("llama", vocab_size=128)), "nf4", device)
+    dense = endless(tiny_model("llama", vocab_size=128, initializer_range=0.2, max_position_embeddings=256))
+    model = qbackend.load(dense.bfloat16(), "nf4", device, batch_invariant=True)
+    prompt = torch.randint(1, 128, (200,)).tolist()
+    alone = model.generate(torch.tensor([prompt], device=device), max_new_tokens=56)[0, 200:].tolist()
+    streamed = []
     results = Queue()
-    may_go_on = threading.Event()
 
     def send_results(ids, tokens, finished):
-        may_go_on.wait()
+        streamed.extend(tokens)
         for result in finished:
             results.put(result)
 
     runner = BatchingRunner(model, ascii_tokenizer(), send_results, cache_tokens=256, batches_lone_requests=False)
+    add_request = runner.manager.add_request = Mock(wraps=runner.manager.add_request)
     try:
-        changes = [{}, {}, {"repetition_penalty": 1.0}, {"seed": 0}, {"repetition_penalty": 1.1}]
-        for request_id, change in enumerate(changes):
-            settings = {"do_sample": False, "max_new_tokens": 56, **change}
-            runner.generate(request_id, {"input_ids": [5] * 200}, settings, stream=request_id == 0)
-        assert runner.unfinished_request_ids == {0, 3, 4}  # those of `generate()`
-        may_go_on.set()
-        answers = dict(results.get(timeout=120) for _ in changes)
+        changes = [{}, {}, {"repetition_penalty": 1.0}, {"seed": 0}, {"repetition_penalty": 1.5}]
+        with runner._routing:  # so that all arrive before the first token
+            for request_id, change in enumerate(changes):
+                settings = {"do_sample": False, "max_new_tokens": 56, **change}  # each may fill the whole cache
+                runner.generate(request_id, {"input_ids": prompt}, settings, stream=streams and request_id == 0)
+        answers = dict(results.get(timeout=300) for _ in changes)
     finally:
-        may_go_on.set()
         runner.close()
-    assert [len(answers[request_id]) for request_id in (1, 2, 3, 4)] == [56] * 4  # each may fill the whole cache
+    assert (streamed if streams else answers[0]) == answers[1] == answers[2] == answers[3] == alone != answers[4]
+    batched = [(call.kwargs["request_id"], len(call.args[0])) for call in add_request.call_args_list]
+    assert batched == [("1", 200), ("2", 200), ("0", 201)]
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """Gives each request to `generate()` or to the continuous batch, through transformers' runner for each."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner
+from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner, _GenerationCancelled
 
 from qbackend.core.fused_ops import NotCoveredError
 from qbackend.core.weights import ceil_div
@@ -69,8 +71,29 @@ class Runner(GenerateRunner):
             time.sleep(0.01)
 
 
+@dataclass
+class _LoneRequest:
+    """One that the batch could run, but that has `generate()` while no other comes."""
+
+    id: int
+    prompt: list[int]
+    settings: dict[str, Any]
+    streams: bool
+    tokens: list[int] = field(default_factory=list)
+    must_move: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        end_tokens = self.settings.get("eos_token_id")
+        has_ended = self.tokens[-1] in (end_tokens if isinstance(end_tokens, list) else [end_tokens])
+        return has_ended or len(self.tokens) == self.settings["max_new_tokens"]
+
+
 class BatchingRunner(Runner, CBGenerateRunner):
-    """Batches requests that overlap. One that comes alone takes `generate()`, which speculates and screens the head."""
+    """Batches requests that overlap. One that comes alone takes `generate()`, which speculates and screens the head.
+
+    When another comes, it moves to the batch with its answer so far. Side by side, the two would halve the throughput.
+    """
 
     def __init__(
         self,
@@ -80,27 +103,77 @@ class BatchingRunner(Runner, CBGenerateRunner):
         cache_tokens: int,
         batches_lone_requests: bool,
     ) -> None:
+        self._send = send_results
         self._batches_lone_requests = batches_lone_requests
+        self._routing = threading.RLock()  # guards the two below
+        self._lone: _LoneRequest | None = None
+        self._unsent_tokens: dict[int, list[int]] = {}  # of requests that have moved, and do not stream
         num_blocks = ceil_div(cache_tokens, PAGE_SIZE) + SPARE_PAGES
         config = ContinuousBatchingConfig(page_size=PAGE_SIZE, num_blocks=num_blocks)
         own_config = model.generation_config
         model.generation_config = GenerationConfig(**EVERY_PROCESSOR)  # which the batch takes as it starts
         try:
-            super().__init__(model, tokenizer, send_results, config)
+            super().__init__(model, tokenizer, self._relay, config)
         finally:
             model.generation_config = own_config
 
     def generate(self, request_id: int, inputs: dict, generation_kwargs: dict, stream: bool) -> None:
         inputs = _as_tensors(inputs)
-        is_alone = not self.unfinished_request_ids and not self.active_requests
-        is_plain = not unbatched_settings(self.model, generation_kwargs)
-        if is_alone and not self._batches_lone_requests:
+        if unbatched_settings(self.model, generation_kwargs) or has_media(self.model, inputs["input_ids"], inputs):
             super().generate(request_id, inputs, generation_kwargs, stream)
-        elif is_plain and not has_media(self.model, inputs["input_ids"], inputs):
-            prompt = {"input_ids": inputs["input_ids"][0].tolist()}
-            CBGenerateRunner.generate(self, request_id, prompt, _in_full(generation_kwargs), stream)
-        else:
-            super().generate(request_id, inputs, generation_kwargs, stream)
+            return
+        prompt = inputs["input_ids"][0].tolist()
+        with self._routing:
+            is_busy = self._lone or self.unfinished_request_ids or self.active_requests
+            if is_busy or self._batches_lone_requests:
+                self._add_to_batch(request_id, prompt, generation_kwargs, stream)
+                if self._lone is not None:
+                    self._lone.must_move = True
+            else:
+                self._lone = _LoneRequest(request_id, prompt, generation_kwargs, stream)
+                super().generate(request_id, inputs, generation_kwargs, stream=True)  # so that `_relay` sees each token
+
+    def cancel(self, request_id: int) -> None:
+        with self._routing:
+            if self._lone is not None and self._lone.id == request_id:
+                self._lone = None
+            self._unsent_tokens.pop(request_id, None)
+            super().cancel(request_id)
+
+    def _add_to_batch(self, request_id: int, prompt: list[int], settings: Mapping[str, Any], stream: bool) -> None:
+        CBGenerateRunner.generate(self, request_id, {"input_ids": prompt}, _in_full(settings), stream)
+
+    def _relay(self, ids: list[int], tokens: list[int], finished: list[tuple[int, Any]]) -> None:
+        """Gets the results of both runners. Those of `generate()` are each for one request."""
+        with self._routing:
+            lone = self._lone
+            if lone is not None and lone.id in ids:
+                self._take_lone_tokens(lone, tokens)
+            elif lone is not None and finished and finished[0][0] == lone.id:
+                self._end_lone(lone, error=finished[0][1])
+            else:
+                self._send(ids, tokens, [(id_, self._whole_result(id_, result)) for id_, result in finished])
+
+    def _take_lone_tokens(self, lone: _LoneRequest, tokens: list[int]) -> None:
+        lone.tokens += tokens
+        if lone.streams:
+            self._send([lone.id] * len(tokens), tokens, [])
+        if lone.must_move:
+            raise _GenerationCancelled  # out of `generate()`, whose streamer has called this
+
+    def _end_lone(self, lone: _LoneRequest, error: Exception | None) -> None:
+        self._lone = None
+        if error is not None or not lone.must_move or lone.is_complete:
+            self._send([], [], [(lone.id, error or (None if lone.streams else lone.tokens))])
+            return
+        if not lone.streams:
+            self._unsent_tokens[lone.id] = lone.tokens
+        rest = lone.settings | {"max_new_tokens": lone.settings["max_new_tokens"] - len(lone.tokens)}
+        self._add_to_batch(lone.id, lone.prompt + lone.tokens, rest, lone.streams)
+
+    def _whole_result(self, request_id: int, result: object) -> object:
+        earlier = self._unsent_tokens.pop(request_id, [])
+        return earlier + result if isinstance(result, list) else result
 
     @property
     def failure(self) -> BaseException | None:
