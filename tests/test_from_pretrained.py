@@ -141,7 +141,8 @@ def test_pipelines_and_sentence_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     arguments = {"quantization_config": QBackendConfig("fp8", check=False)}
     generator = transformers.pipeline("text-generation", name, model_kwargs=dict(arguments))
-    assert "Paris" in generator("The capital of France is", max_new_tokens=3, do_sample=False)[0]["generated_text"]
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in generator(messages, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]["content"]
     assert calls(generator.model)["fused"] > 0
 
     encoder_class = pytest.importorskip("sentence_transformers").SentenceTransformer

@@ -41,3 +41,7 @@ class QBackendConfig(QuantizationConfigMixin):
         options = self.options.items()
         described = {name: value if isinstance(value, str | int) else reprlib.repr(value) for name, value in options}
         return {"quant_method": self.quant_method, **described}
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What `repr` prints. transformers 4 has no default for it."""
+        return self.to_dict()
