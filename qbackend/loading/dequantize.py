@@ -52,6 +52,12 @@ def _refuse_impossible(model: nn.Module, dtype: object) -> None:
         raise OptionError("Each rank holds only a shard of a tensor-parallel model. Dequantize in a single process.")
     if any(isinstance(module, ScaledActivation) for module in model.modules()):
         raise OptionError("This model has AWQ's activation scales, which a dense model has no place for.")
+    for module in model.modules():
+        has_experts = any(isinstance(child, StackedExperts) for child in module.children())
+        if has_experts and len({parameter.device for parameter in module.parameters()}) > 1:
+            raise OptionError(
+                "This model's experts are in host memory, and dense ones cannot be. Call .to('cpu') first."
+            )
 
 
 def _dense_modules(model: nn.Module) -> dict[nn.Module, nn.Module]:
