@@ -117,7 +117,7 @@ def test_a_large_file_is_sampled_from_end_to_end(name, source, tmp_path, monkeyp
         ("a.csv", b"", "Cannot read"),
         ("a.csv", b"text\n", "0 tokens"),
         ("a.parquet", b"PAR1", "Cannot read"),
-        ("a.txt.gz", gzip.compress(b"text" * 999)[:-9], "Cannot read"),
+        ("a.txt.gz", gzip.compress(b"text" * 999, mtime=0)[:-9], "Cannot read"),
         ("a.json", b'[{"text": "a"}, {"text": 3}]', "Record 2 .*not int"),
         ("a.json", b'[{"text": "a"}', "not valid JSON"),
         ("a.jsonl", b'{"messages": [{"speaker": "a"}]}', "Line 1 .*'role' and 'content'"),
