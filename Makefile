@@ -5,7 +5,7 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 # setuptools warns about any editable install that maps a folder, as this one does for configs/.
 export PYTHONWARNINGS ?= ignore:Editable installation
 
-.PHONY: run test test-slow test-platforms sweep lint test-transformers-4
+.PHONY: run test test-slow test-platforms test-vllm sweep lint test-transformers-4
 
 run: $(VENV)/.installed
 	$(BIN)/qbackend run $(ARGS)
@@ -40,6 +40,18 @@ OLD_PYTHON ?= $(shell python3.10 -c pass 2>/dev/null && echo python3.10 || echo 
 test-transformers-4: $(OLD)/.installed
 	$(OLD)/bin/pytest $(addprefix tests/test_,$(addsuffix .py,models decoding fixed_shapes formats bad_input check model_check compat fallbacks families released shared_cache gguf))
 	$(OLD)/bin/pytest tests/test_simulated_devices.py -k optimum
+
+# vLLM's Python code on saved checkpoints. Its wheel comes without its dependencies, most of which are for GPUs.
+VLLM := $(VENV)-vllm
+test-vllm: $(VLLM)/.installed
+	$(VLLM)/bin/pytest tests/in_vllm $(ARGS)
+
+$(VLLM)/.installed: pyproject.toml constraints.txt tests/in_vllm/requirements.txt
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet --upgrade pip
+	$(VLLM)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(VLLM)/bin/pip install --quiet --no-deps --requirement tests/in_vllm/requirements.txt
+	touch $@
 
 $(OLD)/.installed: pyproject.toml constraints.txt
 	$(OLD_PYTHON) -m venv $(OLD)

@@ -78,3 +78,9 @@ def test_half_of_a_fused_pair_left_dense_gets_a_caveat(bits, values):
     weights = {LAYER: random_weight(WeightSpec(64, 128, bits, values, (1, 128)))}
     assert not write(weights, ["layers.0.mlp.down_proj", "layers.1.mlp.gate_proj"]).caveats
     assert "fuses gate_proj, up_proj of layers.0.mlp" in write(weights, ["layers.0.mlp.gate_proj"]).caveats[0]
+
+
+def test_bitsandbytes_skip_list_has_the_names_of_fused_dense_layers():
+    weights = {LAYER: random_weight(WeightSpec(64, 128, 4, NF4_VALUES, (1, 64)))}
+    dense = ["layers.1.mlp.gate_proj", "layers.1.mlp.up_proj", "layers.1.self_attn.q_proj"]
+    assert write(weights, dense).config["llm_int8_skip_modules"] == [*dense, "layers.1.mlp.gate_up_proj"]

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from qbackend.formats.common import is_positive_int, prefixed
-from qbackend.formats.vllm import fusion_caveats
+from qbackend.formats.vllm import fusion_caveats, with_fused_names
 from qbackend.plugin import (
     NF4_VALUES,
     BitsAndBytesScales,
@@ -85,7 +85,7 @@ class BitsAndBytesFormat(Format):
             "bnb_4bit_use_double_quant": example.spec.scales.flat,
             "bnb_4bit_compute_dtype": dtype_name,
             "bnb_4bit_quant_storage": "uint8",
-            "llm_int8_skip_modules": list(dense),
+            "llm_int8_skip_modules": with_fused_names(dense),
         }
         return Written(tensors, config, caveats=fusion_caveats(weights, dense))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from qbackend.plugin import QuantizedWeight, WeightSpec
 
 GROUP_SIZES = (32, 64, 128)
-FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def with_groups(weight: QuantizedWeight, size: int) -> QuantizedWeight:
@@ -73,7 +73,7 @@ def fusion_caveats(weights: Mapping[str, QuantizedWeight], dense: Sequence[str])
         schemes[name] = (spec.bits, spec.values, spec.block[1], spec.has_zeros)
     parents = {name.rpartition(".")[0] for name in weights}
     for parent in sorted(parents):
-        for fused_names in FUSED_LAYERS:
+        for fused_names in FUSED_LAYERS.values():
             members = [name for name in fused_names if f"{parent}.{name}" in schemes]
             if len({schemes[f"{parent}.{name}"] for name in members}) > 1:
                 return [
@@ -81,3 +81,19 @@ def fusion_caveats(weights: Mapping[str, QuantizedWeight], dense: Sequence[str])
                     "so they must be all dense or all quantized in the same way."
                 ]
     return []
+
+
+def with_fused_names(dense: Sequence[str]) -> list[str]:
+    """The dense layers, and vLLM's name for each set of them that it fuses.
+
+    Its bitsandbytes plugin looks only for that name. Without it, it loads such layers with no error, and wrongly.
+    """
+    names = set(dense)
+    parents = dict.fromkeys(name.rpartition(".")[0] for name in dense)
+    fused = [
+        f"{parent}.{fused_name}"
+        for parent in parents
+        for fused_name, members in FUSED_LAYERS.items()
+        if names.issuperset(f"{parent}.{member}" for member in members)
+    ]
+    return [*dense, *fused]
