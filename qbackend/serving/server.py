@@ -51,7 +51,8 @@ def serve(
     context = options.get("context", DEFAULT_CONTEXT)
     longest_request = min(context, max_seq_len(skeleton))
     batch_tokens = 0 if settings.batching == "never" else context
-    model = load(source, **(options | {"context": longest_request + batch_tokens}))
+    options = options | {"context": longest_request + batch_tokens}
+    model = load(source, **options)
 
     spawn = multiprocessing.get_context("spawn")
     requests = spawn.Queue()
