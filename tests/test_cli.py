@@ -243,8 +243,8 @@ def options_in_messages():
 
 
 def test_every_option_that_a_message_mentions_has_a_flag():
-    # Messages mention `parallel` only to those who have passed it, in a program of their own under torchrun.
-    mentioned = options_in_messages() - {"parallel"}
+    # Messages mention these two only to those who have passed them, and never as something to try.
+    mentioned = options_in_messages() - {"parallel", "use_safetensors"}
     assert {"fallback", "speculate", "token"} < mentioned
     commands = typer.main.get_command(cli.app).commands
     for name in ("run", "chat", "plan"):
