@@ -131,7 +131,7 @@ class CpuOperations(Operations):
         if not isinstance(table.kernel, VectorKernel) or table.spec.columns % K_STEP:
             return super().packed_embedding(table, indices, scale, add)
         with current_program() as program:
-            rows = add_look_up(program, indices, table.packed, table.spec, self.dtype)
+            rows = add_look_up(program, indices.flatten(), table.packed, table.spec, self.dtype)
         return self.embedding(rows, torch.arange(len(rows), device="cpu"), scale, add)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
