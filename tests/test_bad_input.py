@@ -318,7 +318,7 @@ DAMAGE = [
     lambda tensors, key: tensors.pop(key),
     lambda tensors, key: tensors.update({f"{key}_": tensors.pop(key)}),
     lambda tensors, key: tensors.update({key: tensors[key].flatten()[:0]}),
-    lambda tensors, key: tensors.update({key: tensors[key][:-1]}),
+    lambda tensors, key: tensors.update({key: torch.atleast_1d(tensors[key])[:-1]}),
     lambda tensors, key: tensors.update({key: torch.stack([tensors[key]] * 2)}),
     lambda tensors, key: tensors.update({key: tensors[key].to(torch.bool)}),
 ]
