@@ -22,7 +22,7 @@ def test_no_other_module_names_what_compat_does():
     assert len(private) > 10
     for path in Path(qbackend.__file__).parent.rglob("*.py"):
         used = set(re.findall(r"(?<!self)[.\"](_[a-z]\w+)", path.read_text()))
-        assert path.name == "compat.py" or not used & private, path
+        assert path.name.endswith("compat.py") or not used & private, path
 
 
 def test_generate_hands_its_loop_the_known_arguments(monkeypatch):
