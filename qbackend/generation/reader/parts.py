@@ -53,10 +53,11 @@ def text_model(model: nn.Module) -> Module:
 
 def whole_shape(layer: Module) -> tuple[int, int]:
     """The widths of a linear layer's output and input, outside any collective of its own."""
+    out_features = layer.out_features  # first, so that a missing layer is refused as any missing attribute is
     collective = collective_of(layer)
     if collective is None:
-        return layer.out_features, layer.in_features
-    return layer.out_features * collective.output_parts, layer.in_features * collective.input_parts
+        return out_features, layer.in_features
+    return out_features * collective.output_parts, layer.in_features * collective.input_parts
 
 
 class PartReader:
