@@ -357,6 +357,8 @@ class QuantizedWeight(WeightTensors):
 
     def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Dequantize the weight, or some rows of it, to float32. Every kernel is checked against this reference."""
+        if not len(range(self.spec.rows)[rows] if isinstance(rows, slice) else rows):
+            return self.codes.new_empty((0, self.spec.columns), dtype=torch.float32)
         taken = self.take_rows(rows)
         spec = taken.spec
         scales = _per_group(taken.block_scales(), spec)
