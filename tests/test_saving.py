@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import logits, tiny_model, tokens
+from helpers import logits, relative_error, tiny_model, tokens
 from safetensors.torch import load_file
 from test_formats import SAMPLES
 
@@ -335,14 +335,18 @@ def test_without_the_hub_quantize_copies_what_is_cached_and_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("beside_the_weights", [True, False])
-def test_quantize_refuses_an_adapter(tmp_path, beside_the_weights):
+def test_quantize_merges_an_adapter(tmp_path, beside_the_weights):
     source = dense_folder(tmp_path / "source")
+    before = logits(load_float32(source, "nf4"), tokens())
     dense = transformers.AutoModelForCausalLM.from_pretrained(source)
     adapter = source if beside_the_weights else tmp_path / "adapter"
-    pytest.importorskip("peft").get_peft_model(dense, lora_config()).save_pretrained(adapter)
-    with pytest.raises(qbackend.QBackendError, match="adapter"):
-        quantize(adapter, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    tuned = pytest.importorskip("peft").get_peft_model(dense, lora_config())
+    tuned.save_pretrained(adapter)
+    quantize(adapter, tmp_path / "out", dtype="float32")
+    expected = logits(load_float32(tuned.merge_and_unload(), "nf4"), tokens())
+    assert relative_error(before, expected) > 0.01
+    assert relative_error(logits(load_float32(tmp_path / "out"), tokens()), expected) < 1e-4
+    assert not list((tmp_path / "out").glob("adapter*"))
 
 
 def test_quantize_rewrites_a_quantized_checkpoint_without_its_old_description(tmp_path):
