@@ -22,7 +22,7 @@ def python(*arguments, **variables):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cases", sorted(path.stem for path in (SIMULATED / "cases").glob("*.py")))
+@pytest.mark.parametrize("cases", sorted({path.stem for path in (SIMULATED / "cases").glob("*.py")} - {"conftest"}))
 def test_cases(cases):
     if cases == "optimum_habana" and not any(distributions(name="optimum-habana")):
         pytest.skip("optimum-habana is not installed; `make test-transformers-4` runs this")
