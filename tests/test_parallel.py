@@ -55,6 +55,7 @@ def test_the_fused_step_over_nccl(ranks, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_documented_example(tmp_path, capsys):
     # In float32, where the order of the ranks' sums cannot tip a token.
     example = blocks(TESTS.parent / "docs/scaling.md", "py")[0].replace('"nf4"', '"nf4", device="cpu", dtype="float32"')

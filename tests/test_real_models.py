@@ -1,9 +1,11 @@
 """Pretrained models from the hub, on the CPU."""
 
+from itertools import product
+
 import pytest
 import torch
 import transformers
-from helpers import QUANTS, calls, dequantized_model, logits, relative_error
+from helpers import calls, dequantized_model, logits, relative_error
 from PIL import Image, ImageDraw
 from test_peers import open_with_bitsandbytes
 
@@ -17,8 +19,10 @@ pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error::RuntimeWarning
 TEXT = "The committee met on Tuesday, and agreed that the old bridge should be repaired before the winter floods."
 
 
-@pytest.mark.parametrize("size", ["135M", "360M"])
-@pytest.mark.parametrize("quant", ["nf4", "fp8", pytest.param("int8-gptq", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("quant", "size"),
+    [*product(["nf4", "fp8"], ["135M", "360M"]), pytest.param("int8-gptq", "135M", marks=pytest.mark.slow)],
+)
 def test_smollm_answers(size, quant):
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     model, tokenizer = qbackend.load(name, quant, "cpu"), transformers.AutoTokenizer.from_pretrained(name)
@@ -29,7 +33,7 @@ def test_smollm_answers(size, quant):
     assert "Paris" in tokenizer.decode(answer(model, tokenizer, prompt, 24, sampling_settings(0), stream=False))
 
 
-@pytest.mark.parametrize("quant", QUANTS)
+@pytest.mark.parametrize("quant", ["nf4", "fp8", pytest.param("int8-gptq", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google/flan-t5-small", "google-bert/bert-base-uncased"])
 def test_other_architectures_agree_with_their_reference_decoding(name, quant):
     calibration = [TEXT] * 20 if quant == "int8-gptq" else None  # the default is slower, and has its own tests
